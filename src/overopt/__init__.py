@@ -1,0 +1,1 @@
+"""Measure reward model overoptimization: proxy and gold reward against KL."""

@@ -1,0 +1,1 @@
+"""Estimators and the verdict. NumPy and SciPy only."""

@@ -1,0 +1,1 @@
+"""Record types, and the readers that turn files into them."""

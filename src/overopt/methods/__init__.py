@@ -1,0 +1,1 @@
+"""One module per way to train: what to sample, and which loss."""

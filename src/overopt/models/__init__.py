@@ -1,0 +1,1 @@
+"""Loading, sampling, log-probabilities and scoring."""

@@ -1,0 +1,1 @@
+"""The one update step, on a plain or a DeepSpeed engine."""
