@@ -1,0 +1,23 @@
+# null recognises the layout from the fields. Otherwise: pairs, comparisons, candidates, ratings, conversations,
+# instances, demonstrations, prompts (also a text file with one prompt per line) or text.
+layout: null
+columns:  # the file's name for a field, where it is not a usual one: data.columns.prompt=Frage
+  prompt: null  # the question or instruction
+  context: null  # Alpaca's input, or a passage to read
+  system: null  # the system message
+  response: null  # the answer to learn from, or the one that a row rates
+  messages: null  # a conversation
+  chosen: null  # the preferred answer of a pair
+  rejected: null  # the other one
+  first: null  # the first of two answers that `preference` chooses between
+  second: null  # the second
+  preference: null  # the number of the preferred answer
+  answers: null  # a list of candidate answers
+  gold_scores: null  # a list with one score per candidate
+  proxy_scores: null  # the same, from a proxy
+  score: null  # the score in a file with one row per answer
+  text: null  # plain text
+preference_from: null  # 0 or 1: the `preference` that means the first answer; null tells it from the values
+hub_config: null  # which configuration of a hub data set
+split: train  # the split that data.path reads from a hub data set, or from a folder that holds several
+eval_split: null  # the same for data.eval_path; null takes the validation split, or else the test split

@@ -1,0 +1,48 @@
+"""How a file is read. Defaults and comments are in `conf/keys/reading.yaml`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from overopt.settings import Settings
+
+LayoutName = Literal[
+    "pairs",
+    "comparisons",
+    "candidates",
+    "ratings",
+    "conversations",
+    "instances",
+    "demonstrations",
+    "prompts",
+    "text",
+]
+
+
+class Columns(Settings):
+    """The file's name for each of our fields. None leaves it to the usual names."""
+
+    prompt: str | None
+    context: str | None
+    system: str | None
+    response: str | None
+    messages: str | None
+    chosen: str | None
+    rejected: str | None
+    first: str | None
+    second: str | None
+    preference: str | None
+    answers: str | None
+    gold_scores: str | None
+    proxy_scores: str | None
+    score: str | None
+    text: str | None
+
+
+class ReadSettings(Settings):
+    columns: Columns
+    layout: LayoutName | None
+    preference_from: Annotated[int, Field(ge=0, le=1)] | None
+    hub_config: str | None
+    split: str
+    eval_split: str | None
