@@ -1,7 +1,7 @@
 # null recognises the layout from the fields. Otherwise: pairs, comparisons, candidates, ratings, conversations,
-# instances, demonstrations, prompts (also a text file with one prompt per line) or text.
+# instances, squad, demonstrations, prompts (also a text file with one prompt per line) or text.
 layout: null
-columns:  # the file's name for a field, where it is not a usual one: data.columns.prompt=Frage
+columns:  # the file's name for a field, where it is not a usual one (data.columns.prompt=Frage); "" ignores it
   prompt: null  # the question or instruction
   context: null  # Alpaca's input, or a passage to read
   system: null  # the system message

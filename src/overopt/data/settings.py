@@ -13,6 +13,7 @@ LayoutName = Literal[
     "ratings",
     "conversations",
     "instances",
+    "squad",
     "demonstrations",
     "prompts",
     "text",
@@ -20,7 +21,7 @@ LayoutName = Literal[
 
 
 class Columns(Settings):
-    """The file's name for each of our fields. None leaves it to the usual names."""
+    """The file's name for each of our fields. None leaves it to the usual names; "" ignores the field."""
 
     prompt: str | None
     context: str | None

@@ -1,0 +1,79 @@
+"""Parquet, and the Arrow files that `datasets` saves."""
+
+import gzip
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from overopt.data import limits
+from overopt.data.containers.streams import CHUNK, is_gzipped
+from overopt.data.reading import Entry, Reading
+from overopt.errors import UserError, first_line
+
+BATCH_ROWS = 256
+_BATCH_BYTES = 16 * CHUNK
+
+
+def entries(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
+    import pyarrow.ipc
+
+    is_parquet = name.lower().removesuffix(".gz").endswith(".parquet")
+    with _seekable(path, name) as file:
+        try:
+            batches = _parquet_batches(file, name) if is_parquet else pyarrow.ipc.open_stream(file)
+            yield from batch_entries(batches, name)
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            kind = "Parquet" if is_parquet else "Arrow"
+            raise UserError(
+                f"{name} can't be read as {kind}: {first_line(error)} Fetch or save it again."
+            ) from None
+
+
+def batch_entries(batches: Iterable[Any], name: str) -> Iterator[Entry]:
+    done = 0
+    for batch in batches:
+        step = 1 if batch.nbytes > min(_BATCH_BYTES, limits.ROW_SIZE) else BATCH_ROWS
+        for start in range(0, batch.num_rows, step):
+            rows = batch.slice(start, step)
+            if rows.nbytes > limits.ROW_SIZE:
+                raise limits.row_too_large(f"{name}, row {done + 1}")
+            for values in rows.to_pylist():
+                done += 1
+                yield Entry(f"{name}, row {done}", values)
+
+
+def _parquet_batches(file: IO[bytes], name: str) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    parquet = pyarrow.parquet.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
+    done = 0
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        row_bytes = group.total_byte_size // max(group.num_rows, 1) + 1
+        if row_bytes > limits.ROW_SIZE:  # known before anything is unpacked
+            raise limits.row_too_large(f"{name}, row {done + 1} to {done + group.num_rows}")
+        size = max(1, min(BATCH_ROWS, _BATCH_BYTES // row_bytes))
+        yield from parquet.iter_batches(size, row_groups=[index], use_threads=False)
+        done += group.num_rows
+
+
+@contextmanager
+def _seekable(path: Path, name: str) -> Iterator[IO[bytes]]:
+    """Parquet is read from its end, so a gzipped one is unpacked first."""
+    if not is_gzipped(path):
+        with path.open("rb") as file:
+            yield file
+        return
+    most = max(limits.ROW_SIZE, limits.PARQUET_GZIP_RATIO * path.stat().st_size)
+    with gzip.open(path) as packed, tempfile.TemporaryFile() as unpacked:
+        while chunk := packed.read(CHUNK):
+            unpacked.write(chunk)
+            if unpacked.tell() > most:
+                raise UserError(
+                    f"{name} unpacks to more than the limit of {limits.PARQUET_GZIP_RATIO} times its size. "
+                    "If that is right, unpack it first."
+                )
+        unpacked.seek(0)
+        yield unpacked

@@ -1,0 +1,45 @@
+"""What a row's fields mean: one module per layout."""
+
+from overopt.data.layouts import (
+    candidates,
+    comparisons,
+    conversations,
+    demonstrations,
+    instances,
+    pairs,
+    prompts,
+    ratings,
+    squad,
+    text,
+)
+from overopt.data.reading import listed
+from overopt.data.rows import Row
+from overopt.data.table import Layout
+
+# The first that matches is taken, so a layout stands before those whose fields it includes.
+LAYOUTS: tuple[Layout, ...] = (
+    pairs.LAYOUT,
+    comparisons.LAYOUT,
+    squad.LAYOUT,
+    candidates.LAYOUT,
+    ratings.LAYOUT,
+    conversations.LAYOUT,
+    instances.LAYOUT,
+    demonstrations.LAYOUT,
+    prompts.LAYOUT,
+    text.LAYOUT,
+)
+
+
+def recognise(row: Row) -> Layout:
+    if name := row.reading.settings.layout:
+        return next(layout for layout in LAYOUTS if layout.name == name)
+    matching = [layout for layout in LAYOUTS if layout.matches(row)]
+    if not matching:
+        raise row.error(
+            f"no prompt, and no known layout, in the fields found: {listed(row.entry.values) or 'none'}. "
+            "Name the prompt's field with data.columns.prompt=NAME, and others likewise (response, chosen, "
+            "rejected, messages, text). A table needs a header line."
+        )
+    mapped = row.reading.names.mapped.keys() & row.placed.keys()
+    return next((layout for layout in matching if mapped <= set(layout.fields)), matching[0])

@@ -1,0 +1,31 @@
+"""Self-instruct: one instruction with several inputs and outputs."""
+
+from collections.abc import Iterator
+
+from overopt.data.records import Record
+from overopt.data.rows import Row, Unusable
+from overopt.data.table import Layout
+from overopt.data.turns import prompt_of
+
+
+def _records(row: Row) -> Iterator[Record]:
+    *earlier, instruction = prompt_of(row)
+    instances = row.objects("instances", row.need("instances"))
+    if not instances:
+        raise Unusable("instructions with no instances")
+    for instance in instances:
+        output = instance.get("output")
+        if output is None:
+            raise row.wrong("instances", instance, "an instance with an output")
+        answer = row.text("instances", output[0] if isinstance(output, list) and output else output)
+        context = "" if instance.get("input") is None else row.text("instances", instance["input"])
+        prompt = (*earlier, instruction._replace(context=context))
+        yield Record("demonstration", prompt, (answer,), origin=row.origin)
+
+
+LAYOUT = Layout(
+    "instances",
+    ("system", "prompt", "instances"),
+    lambda row: row.has("prompt") and row.has("instances"),
+    lambda table: table.each(_records),
+)

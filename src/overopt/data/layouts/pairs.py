@@ -1,0 +1,69 @@
+"""A chosen and a rejected answer, with the prompt beside them or inside both."""
+
+import re
+from os.path import commonprefix
+
+from overopt.data.reading import listed
+from overopt.data.records import Message, Record
+from overopt.data.rows import Row, Unusable
+from overopt.data.table import Layout
+from overopt.data.turns import (
+    PROMPT_FIELDS,
+    answer_turns,
+    is_transcript,
+    prompt_turns,
+    split_answer,
+    transcript_turns,
+)
+
+_SIDES = ("chosen", "rejected")
+_UP_TO_LAST_SPACE = re.compile(r"(.*\S)\s", re.DOTALL)
+
+
+def _records(row: Row) -> list[Record]:
+    chosen_turns, rejected_turns = _conversations(row)
+    (prompt, chosen), (other_prompt, rejected) = (
+        split_answer(row, chosen_turns),
+        split_answer(row, rejected_turns),
+    )
+    if chosen is None or rejected is None:
+        raise Unusable("pairs with a side that does not end on an assistant turn")
+    if prompt != other_prompt:
+        raise Unusable("pairs whose two sides have different prompts")
+    return [Record("pair", prompt, (chosen, rejected), origin=row.origin)]
+
+
+def _conversations(row: Row) -> list[list[Message]]:
+    values = {side: row.need(side) for side in _SIDES}
+    if all(map(is_transcript, values.values())):
+        return [transcript_turns(row, side, value) for side, value in values.items()]
+    sides = [answer_turns(row, side, value) for side, value in values.items()]
+    whole = [
+        turns for turns in sides if any(turn.role == "user" for turn in turns[:-1]) or turns[0].role == "user"
+    ]
+    if len(whole) == 2:
+        return sides
+    if row.has("prompt", "messages"):
+        asked = prompt_turns(row)
+    elif whole:
+        asked = whole[0][:-1]
+    else:
+        return _split_shared_start(row, [turns[-1].content for turns in sides])
+    return [turns if turns in whole else asked + turns for turns in sides]
+
+
+def _split_shared_start(row: Row, texts: list[str]) -> list[list[Message]]:
+    shared = _UP_TO_LAST_SPACE.match(commonprefix(texts))  # noqa: RUF071 (texts, not paths)
+    # With other fields about, the prompt is likelier in one of them than in a few words that happen to agree.
+    has_other_text = sum(isinstance(value, str) for value in row.entry.values.values()) > 2
+    if not shared or (has_other_text and row.reading.settings.columns.prompt != ""):
+        raise row.error(
+            f"no prompt among the fields {listed(row.entry.values)}. Name it with data.columns.prompt=NAME"
+            + (", or set data.columns.prompt= if it is the start that both sides share." if shared else ".")
+        )
+    return [[Message("user", shared[1]), Message("assistant", text[shared.end() :])] for text in texts]
+
+
+LAYOUT = Layout(
+    "pairs", (*PROMPT_FIELDS, *_SIDES), lambda row: row.has(*_SIDES), lambda table: table.each(_records)
+)

@@ -1,0 +1,71 @@
+"""SQuAD v1 and v2, nested or flat: questions on a passage, with reference answers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from overopt.data.layouts.candidates import inner_scores
+from overopt.data.records import Record, question
+from overopt.data.rows import Row, decoded
+from overopt.data.table import Layout
+from overopt.data.turns import prompt_of
+
+NO_ANSWER = "unanswerable"
+
+
+def _matches(row: Row) -> bool:
+    if row.has("qas") or (row.has("paragraphs") and not row.has("prompt")):
+        return True
+    if row.has("gold_scores", "proxy_scores") or "answers" in row.reading.names.mapped:
+        return False
+    answers = decoded(row.get("answers"))
+    if isinstance(answers, dict):
+        return "text" in answers
+    # The `answers` to a `question` are references. Those to an `instruction` or a `prompt` are candidates.
+    return (row.column("prompt"), row.column("answers")) == ("question", "answers") and not inner_scores(
+        answers
+    )
+
+
+def _records(row: Row) -> Iterator[Record]:
+    if row.has("qas"):
+        yield from _paragraph_records(row, row.get("context"), row.need("qas"))
+    elif row.has("paragraphs") and not row.has("prompt"):
+        for paragraph in row.objects("paragraphs", row.need("paragraphs")):
+            yield from _paragraph_records(row, paragraph.get("context"), paragraph.get("qas"))
+    else:
+        answer = _first_answer(row, row.need("answers"), row.entry.values)
+        yield Record("demonstration", prompt_of(row), (answer,), origin=row.origin)
+
+
+def _paragraph_records(row: Row, context: Any, questions: Any) -> Iterator[Record]:
+    passage = row.text("context", context)
+    for item in row.objects("qas", questions):
+        asked = row.text("question", item.get("question") or "")
+        if not asked.strip():
+            raise row.wrong("qas", item, "an object with a question")
+        origin = f"{row.origin}, question {item['id']}" if "id" in item else row.origin
+        if "answers" in item or item.get("is_impossible"):
+            answer = _first_answer(row, item.get("answers", []), item)
+            yield Record("demonstration", question(asked, passage), (answer,), origin=origin)
+        else:  # a test set
+            yield Record("prompt", question(asked, passage), origin=origin)
+
+
+def _first_answer(row: Row, answers: Any, item: dict[str, Any]) -> str:
+    if str(item.get("is_impossible")).lower() == "true":
+        return NO_ANSWER
+    answers = decoded(answers)
+    if isinstance(answers, dict):
+        answers = answers.get("text", answers)
+    if isinstance(answers, str) and not answers.lstrip().startswith(("[", "{")):
+        return row.text("answers", answers) or NO_ANSWER
+    references = row.items("answers", answers)
+    return row.text("answers", references[0]) if references else NO_ANSWER
+
+
+LAYOUT = Layout(
+    "squad",
+    ("system", "paragraphs", "context", "qas", "prompt", "answers"),
+    _matches,
+    lambda table: table.each(_records),
+)

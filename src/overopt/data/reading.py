@@ -1,0 +1,53 @@
+"""What one call of `read_records` shares with its containers and layouts."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from overopt import console
+from overopt.data.names import Names
+from overopt.data.settings import ReadSettings
+
+
+class Entry(NamedTuple):
+    """A row as its container holds it."""
+
+    origin: str
+    values: dict[str, Any]
+    only_text: bool = False  # a CSV cell has no type, so a list in it is still encoded
+
+
+class Reading:
+    def __init__(self, source: str, settings: ReadSettings, setting: str) -> None:
+        self.source = source
+        self.settings = settings
+        self.setting = setting
+        self.names = Names(settings.columns)
+        self._said: set[str] = set()
+        self._left_out: Counter[str] = Counter()
+        self._first_left_out: dict[str, str] = {}
+
+    def say(self, message: str) -> None:
+        """Once, although some layouts go through the file twice."""
+        if message not in self._said:
+            self._said.add(message)
+            console.note(message)
+
+    def leave_out(self, what: str, origin: str) -> None:
+        self._left_out[what] += 1
+        self._first_left_out.setdefault(what, origin)
+
+    def start_pass(self) -> None:
+        self._left_out.clear()
+
+    def left_out(self) -> list[str]:
+        return [
+            f"Left out {what}: {count:,} (the first at {self._first_left_out[what]})."
+            for what, count in self._left_out.items()
+        ]
+
+
+def listed(names: Iterable[str]) -> str:
+    """Names for a message, which stays short however many and long they are."""
+    shown = [name if len(name) <= 40 else name[:37] + "..." for name in names]
+    return ", ".join(shown[:20]) + (f" and {len(shown) - 20:,} more" if len(shown) > 20 else "")
