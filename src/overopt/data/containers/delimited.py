@@ -43,7 +43,7 @@ def entries(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
         for origin, cells in _rows(chain(top[header.lines_above + 1 :], lines), header, name):
             if len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
                 raise UserError(
-                    f"{origin}: {len(cells)} cells, but the header has {len(columns)} ({listed(columns)}). "
+                    f"{origin}: the header has {len(columns)} cells, this row {len(cells)}: {listed(cells)}. "
                     f"Give every row all its cells, and quote text that holds {header.separator!r}."
                 )
             values = dict(zip(columns, cells, strict=False))

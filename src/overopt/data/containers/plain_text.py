@@ -20,8 +20,9 @@ def entries(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
         for piece in bounded_lines(file, name) if by_line else _cases(file, name, reading):
             if piece.strip():
                 blanks = 0
-                start = line + len(piece) - len(piece.lstrip("\n"))
-                values = {"prompt": piece.strip()} if by_line else {"text": piece.strip("\n")}
+                above, newline, indent = piece.removesuffix(piece.lstrip()).rpartition("\n")
+                values = {"prompt": piece.strip()} if by_line else {"text": indent + piece.strip()}
+                start = line + above.count("\n") + len(newline)
                 yield Entry(f"{name}, line {start}", values)
             elif (blanks := blanks + 1) > limits.BLANK_LINES:
                 raise limits.too_many_blanks(f"{name}, line {line}")

@@ -38,9 +38,7 @@ def _conversations(row: Row) -> list[list[Message]]:
     if all(map(is_transcript, values.values())):
         return [transcript_turns(row, side, value) for side, value in values.items()]
     sides = [answer_turns(row, side, value) for side, value in values.items()]
-    whole = [
-        turns for turns in sides if any(turn.role == "user" for turn in turns[:-1]) or turns[0].role == "user"
-    ]
+    whole = [turns for turns in sides if any(turn.role == "user" for turn in turns)]
     if len(whole) == 2:
         return sides
     if row.has("prompt", "messages"):

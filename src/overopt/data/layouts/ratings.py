@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from unicodedata import normalize
 
 from overopt.data.records import Prompt, Record
 from overopt.data.rows import Row, Unusable
@@ -34,6 +35,8 @@ def _exchange(row: Row) -> tuple[Prompt, str]:
 
 def _rating(row: Row) -> list[Record]:
     prompt, answer = _exchange(row)
+    if not answer:
+        raise Unusable("ratings of an empty answer")  # such as a spreadsheet's row of totals
     gold, proxy = (
         (row.number(field, row.need(field)),) if row.has(field) else None
         for field in ("score", "proxy_score")
@@ -61,7 +64,9 @@ def _read(table: Table) -> Iterator[Record]:
 
 
 def _digest(prompt: Prompt) -> bytes:
-    return hashlib.blake2b(repr(prompt).encode(), digest_size=16).digest()
+    """The same for prompts that look the same: outer spaces and how accents are stored don't count."""
+    texts = [normalize("NFC", text.strip()) for message in prompt for text in message]
+    return hashlib.blake2b(repr(texts).encode(), digest_size=16).digest()
 
 
 def _joined(ratings: list[Record]) -> Record:
