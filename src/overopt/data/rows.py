@@ -32,13 +32,15 @@ class Row:
 
     def has(self, *fields: str) -> bool:
         """Whether the file has a column for any of them."""
-        return any(field in self.placed for field in fields)
+        return not self.placed.keys().isdisjoint(fields)
 
     def column(self, field: str) -> str:
         return plain(self.placed[field][0]) if field in self.placed else ""
 
     def get(self, field: str) -> Any:
-        columns, values = self.placed.get(field, ()), self.entry.values
+        if field not in self.placed:
+            return None
+        columns, values = self.placed[field], self.entry.values
         if len(columns) == 1:
             return values.get(columns[0])
         present = [values[column] for column in columns if values.get(column) is not None]
