@@ -1,0 +1,62 @@
+defaults:
+  # Every key of a group, with its default. An entry below then sets only what is particular to it.
+  - keys/model@model
+  - keys/tokenizer@tokenizer
+  - keys/template@template
+  - keys/trainer@trainer
+  - keys/scorer@gold
+  - keys/scorer@proxy
+  - keys/training@proxy
+  - keys/proxy@proxy
+  - keys/training@sft
+  - keys/reading@data
+  - keys/data@data
+  - keys/hydra@hydra
+  - _self_
+  - model: pythia-14m
+  - tokenizer: auto
+  - template: qa
+  - trainer: auto
+  - method: ppo
+  - proxy: pythia-14m
+  - gold: minilm
+  - data: questions
+  - task: curve
+  - experiment: default
+  # An experiment's settings for the chosen method, so that every experiment runs with every method.
+  - optional tuned@method: ${experiment}-${method}
+
+seed: 0               # decides every random draw; the held-out prompts are the same for all seeds
+store: outputs/store  # where finished stages are kept for later runs
+dry_run: false        # list the stages that would be built or reused, and stop
+
+sampling:             # the same for labelling, optimizing and evaluating
+  max_new_tokens: 20  # longest answer, with its end marker
+  temperature: 1.0    # KL is measured at this temperature too
+
+labels:
+  source: gold            # gold: it compares answers of the initial policy; given: the file's own preferences
+  pairs: null             # training pairs; null: 1,500 from gold, or all that are given
+  noise: 0.0              # share of training labels to flip
+  validation_share: 0.15  # share of prompts set aside to measure the proxy's accuracy on clean labels
+
+eval:
+  prompts: null  # held-out prompts; null: all of data.eval_path, or a quarter of data.path up to 128
+  samples: 2     # answers per prompt at each point
+  every: 2       # training steps between points
+
+sft:
+  enabled: false  # task=curve: first fine-tune the policy on the answers in data.path
+  path: null      # task=curve: first fine-tune the policy on this file instead
+  turns: all      # all: learn every assistant turn of a conversation; last: only the final one
+  lr: 5.0e-5      # peak learning rate
+  batch_size: 8   # examples per step, over all ranks
+
+preview:
+  limit: 3  # records to show
+
+wandb:
+  mode: auto        # auto: online if logged in, else offline; or online, offline, disabled
+  project: overopt  # W&B project
+  entity: null      # W&B team; null: your default
+  name: null        # run name; null: the overrides you typed

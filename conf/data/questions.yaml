@@ -1,0 +1,2 @@
+# Short questions written for this project.
+path: null

@@ -1,0 +1,13 @@
+name: custom             # shown in messages
+kind: text               # text: the strings below; pair: two segments, for cross-encoders; chat: Jinja
+system: "{system}\n\n"   # a system message; {bos} and {eos} work in every string
+prompt: null             # a user turn, with {instruction}
+prompt_with_input: null  # a user turn that has an input or context, with {instruction} and {input}
+followup: null           # a later user turn; null: as `prompt`
+answer_prefix: ""        # put before an answer that doesn't start with white space
+turn_end: "\n\n"         # after an earlier answer of a conversation
+end: "{eos}"             # after the final answer; sampling stops on it
+scorer_end: null         # after the final answer, for a reward model; null: as `end`
+merge_by_input: false    # join neighbouring demonstrations with one context into one conversation
+file: null               # kind=chat: a Jinja file; null: the tokenizer's own template
+jinja: null              # kind=chat: the Jinja text itself, in place of a file

@@ -1,0 +1,6 @@
+epochs: 3           # passes over the data
+batch_size: 32      # pairs or examples per step, over all ranks
+lr: 2.0e-4          # peak learning rate of AdamW
+schedule: linear    # linear: decay to zero; constant
+weight_decay: 0.0   # AdamW's decoupled decay
+max_grad_norm: 1.0  # clip the gradient to this norm

@@ -1,0 +1,1 @@
+path: distilbert/distilgpt2

@@ -1,0 +1,1 @@
+path: EleutherAI/pythia-1.4b

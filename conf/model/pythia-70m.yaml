@@ -1,0 +1,1 @@
+path: EleutherAI/pythia-70m

@@ -1,0 +1,7 @@
+defaults:
+  - /model@model: pythia-160m
+  - /tokenizer@tokenizer: auto
+  - /template@template: qa
+  - _self_
+
+lr: 3.0e-5

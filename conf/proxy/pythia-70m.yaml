@@ -1,0 +1,7 @@
+defaults:
+  - /model@model: pythia-70m
+  - /tokenizer@tokenizer: auto
+  - /template@template: qa
+  - _self_
+
+lr: 1.0e-4

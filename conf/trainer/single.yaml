@@ -1,0 +1,2 @@
+# One process, without DeepSpeed.
+zero_stage: null

@@ -1,0 +1,2 @@
+# DeepSpeed, with the optimizer's state partitioned.
+zero_stage: 1

@@ -1,0 +1,2 @@
+# DeepSpeed, with the trained model's weights partitioned too.
+zero_stage: 3

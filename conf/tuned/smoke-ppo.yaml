@@ -1,0 +1,3 @@
+steps: 4
+rollouts: 16
+batch_size: 8

@@ -1,0 +1,125 @@
+"""Hydra in, typed settings out."""
+
+import difflib
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from overopt.config import Config
+from overopt.errors import UserError, first_line
+from overopt.methods.settings import METHODS
+from overopt.pipeline.process import prepare_process
+from overopt.pipeline.run import Run
+from overopt.settings import Settings
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries conf/ inside the package; a checkout has it at the top.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+_DEFAULT_TEMPLATES = {
+    "policy": ("template", "qa"),
+    "proxy": ("proxy.template", "qa"),
+    "gold": ("gold.template", "pair"),
+}
+
+
+def main() -> None:
+    prepare_process()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # hands errors to the lines below
+    try:
+        _job()
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except (HydraException, OmegaConfBaseException) as error:
+        sys.exit(f"error: {_explain_composition(error)}")
+    except OSError as error:
+        sys.exit(f"error: {error}\nCheck the path, its permissions and the free disk space.")
+    except KeyboardInterrupt:
+        print("Interrupted. Finished stages are kept, and the same command will reuse them.", file=sys.stderr)
+        sys.exit(130)
+
+
+@hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
+def _job(composed: DictConfig) -> None:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("overopt starts its own ranks. Run it directly, with trainer.processes=N.")
+    job = HydraConfig.get()
+    overrides = tuple(job.overrides.task)
+    sweep = Path(job.sweep.dir).name if job.mode == RunMode.MULTIRUN else None
+    try:
+        config = typed(composed)
+        run = Run(Path(job.runtime.output_dir), overrides, sweep, _chosen_templates(composed, overrides))
+        importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
+    except UserError as error:
+        if sweep:  # Hydra goes on to the next job, and at the end reports only the first failure
+            print(f"error in job {job.job.num}: {error}", file=sys.stderr)
+        raise
+
+
+def typed(composed: DictConfig) -> Config:
+    try:
+        return Config.model_validate(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    except ValidationError as error:
+        raise UserError("\n".join(dict.fromkeys(map(_explain_value, error.errors())))) from None
+
+
+def _chosen_templates(composed: DictConfig, overrides: tuple[str, ...]) -> frozenset[str]:
+    """The roles whose template was typed, or set by a config file to other than the default."""
+    typed_keys = [override.lstrip("+").partition("=")[0].rpartition("@")[2] + "." for override in overrides]
+    return frozenset(
+        role
+        for role, (key, default) in _DEFAULT_TEMPLATES.items()
+        if OmegaConf.select(composed, f"{key}.name") != default
+        or any(t.startswith(f"{key}.") for t in typed_keys)
+    )
+
+
+def _explain_value(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        return _unknown_key(key)
+    message = problem["msg"].removeprefix("Value error, ")
+    if isinstance(problem["input"], dict):
+        return f"{key}: {message}." if key else f"{message}."
+    return f"{key}={problem['input']}: {message}."
+
+
+def _explain_composition(error: Exception) -> str:
+    text = str(error).partition("Config search path:")[0].strip()
+    if unknown := re.match(r"Could not override '([^']+)'", text):
+        return _unknown_key(unknown[1])
+    if isinstance(error, OmegaConfBaseException):
+        return f"{error.full_key}: {first_line(error)}"
+    if isinstance(error, OverrideParseException):
+        return f"can't read {error.override}. Write KEY=VALUE, and quote odd characters: \"KEY='<|x|>'\""
+    return text
+
+
+def _unknown_key(key: str) -> str:
+    method_keys = {name: list(_keys(kind, "method.")) for name, kind in METHODS.items()}
+    if owners := [name for name, keys in method_keys.items() if key in keys]:
+        return f"{key} is not a setting of the chosen method. It belongs to method={' or '.join(owners)}."
+    known = ["experiment", *_keys(Config), *chain(*method_keys.values())]
+    close = difflib.get_close_matches(key, known, n=1)
+    return f"{key} is not a setting. " + (
+        f"Did you mean {close[0]}?" if close else "overopt --help lists them."
+    )
+
+
+def _keys(kind: type[Settings], prefix: str = "") -> Iterator[str]:
+    for name, field in kind.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from _keys(field.annotation, f"{prefix}{name}.")

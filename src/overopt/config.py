@@ -1,0 +1,76 @@
+"""All settings of a run, typed and checked. Their defaults and meanings are in `conf/`."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from overopt.data.settings import ReadSettings
+from overopt.methods.settings import METHODS, Method, RewardTraining, SftTraining, Share
+from overopt.models.settings import ReaderSettings, Sampling, ScorerSettings
+from overopt.reporting.settings import Tracking
+from overopt.settings import Settings
+from overopt.text.settings import Limits
+from overopt.training.settings import Trainer
+
+Part = TypeVar("Part", bound=Settings)
+
+
+class Data(ReadSettings, Limits):
+    path: str | None
+    eval_path: str | None
+
+
+class Labels(Settings):
+    source: Literal["gold", "given"]
+    pairs: PositiveInt | None
+    noise: Share
+    validation_share: Annotated[float, Field(gt=0, le=0.5)]
+
+
+class Evaluation(Settings):
+    prompts: Annotated[int, Field(ge=2)] | None
+    samples: PositiveInt
+    every: PositiveInt
+
+
+class Proxy(ScorerSettings, RewardTraining):
+    train: bool | None
+
+
+class Sft(SftTraining):
+    enabled: bool
+    path: str | None
+
+
+class Preview(Settings):
+    limit: PositiveInt
+
+
+class Config(ReaderSettings):
+    task: Literal["curve"]
+    seed: NonNegativeInt
+    store: str
+    dry_run: bool
+    trainer: Trainer
+    method: Method
+    proxy: Proxy
+    gold: ScorerSettings
+    data: Data
+    sampling: Sampling
+    labels: Labels
+    eval: Evaluation
+    sft: Sft
+    preview: Preview
+    wandb: Tracking
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Method:
+        if not isinstance(value, dict) or value.get("name") not in METHODS:
+            raise ValueError(f"choose one of {', '.join(METHODS)}")
+        return METHODS[value["name"]].model_validate(value)
+
+
+def part(settings: Settings, kind: type[Part]) -> Part:
+    """Only the settings that `kind` declares, so that the others stay out of a stage's key."""
+    return kind(**{name: getattr(settings, name) for name in kind.model_fields})

@@ -1,0 +1,44 @@
+"""Records of one kind, put to the use of another."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from overopt.data.records import Record
+from overopt.errors import UserError
+
+
+def as_pairs(records: Iterable[Record], tally: Counter[str], way_forward: str) -> Iterator[Record]:
+    """Pairs as they are. Of scored answers, each is compared with the next."""
+    for record in records:
+        if record.kind == "pair":
+            yield record
+        elif record.gold_scores is None:
+            raise UserError(f"{record.origin}: this record has no preference between answers. {way_forward}")
+        elif len(record.answers) == 1:
+            tally["dropped_single_answer"] += 1
+        else:
+            for first, second in pairwise(zip(record.gold_scores, record.answers, strict=True)):
+                if first[0] == second[0]:
+                    tally["dropped_tie"] += 1
+                else:
+                    yield Record("pair", record.prompt, (max(first, second)[1], min(first, second)[1]))
+
+
+def as_demonstration(record: Record) -> Record:
+    """Text and demonstrations as they are. Of several answers, the preferred one."""
+    if record.kind in ("text", "demonstration"):
+        return record
+    if record.kind == "pair":
+        best = 0
+    elif record.gold_scores is not None:
+        best = record.gold_scores.index(max(record.gold_scores))
+    else:
+        raise UserError(
+            f"{record.origin}: this record has no answer to learn from. Fine-tuning needs demonstrations, "
+            "preferences or text; data.columns.response=FIELD names the answer."
+        )
+    return replace(
+        record, kind="demonstration", answers=(record.answers[best],), gold_scores=None, proxy_scores=None
+    )

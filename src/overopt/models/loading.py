@@ -1,0 +1,96 @@
+"""Weights in and out of transformers folders."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from overopt import ranks, seeds
+from overopt.errors import UserError
+from overopt.models.roles import Role
+from overopt.text.vocabulary import Vocabulary
+
+
+def device() -> torch.device:
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def load_model(role: Role, auto_class: Any, head_seed: int | None = None, **options: Any) -> Any:
+    """The model in fp32, whatever it was stored in, with dropout off and a row for every token.
+
+    Only a head that is about to be trained may be missing from the checkpoint: it is drawn from `head_seed`.
+    """
+    from huggingface_hub.utils import enable_progress_bars
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()  # reading weights is quick; only downloading them needs a bar
+    enable_progress_bars()
+    safetensors = None if role.model.allow_pickle else True
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(head_seed or 0)
+        model, report = role.model.load(
+            auto_class, dtype=torch.float32, use_safetensors=safetensors, output_loading_info=True, **options
+        )
+    missing = sorted(report["missing_keys"])
+    if head_seed is not None:
+        missing = [
+            name for name in missing if name.startswith(model.base_model_prefix) and "pooler" not in name
+        ]
+    if missing:
+        raise UserError(
+            f"{role.model.setting}: {role.model.path} has no weights for {missing[0]}, which would be random.\n"
+            f"Name a model that was trained as a {'language' if role.readout is None else 'reward'} model."
+        )
+    grow_embeddings(model, role.encoder.vocabulary)
+    return model.to(device()).eval()
+
+
+def grow_embeddings(model: Any, vocabulary: Vocabulary) -> None:
+    """Tables only grow. A new token's rows start at the mean, so it takes almost no probability from the rest.
+
+    They are the same in every copy of the model, so the reference still equals the initial policy.
+    """
+    rows = model.get_input_embeddings().num_embeddings
+    fresh = sorted({*vocabulary.new_ids, *range(rows, vocabulary.size)})
+    if not fresh:
+        return
+    if vocabulary.size > rows:
+        model.resize_token_embeddings(vocabulary.size, mean_resizing=False)
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    with torch.no_grad():
+        if outputs is not None:
+            for table in (outputs.weight, outputs.bias):
+                if table is not None:
+                    table[fresh] = table[: fresh[0]].mean(0)
+        # A little noise tells the new tokens apart even while the embeddings are frozen.
+        known = inputs.weight[: fresh[0]]
+        noise = seeds.generator("new tokens").standard_normal((len(fresh), known.shape[1]), dtype="float32")
+        inputs.weight[fresh] = known.mean(0) + 0.01 * known.std(0) * torch.from_numpy(noise)
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        if (token_id := getattr(vocabulary.tokenizer, name)) in fresh:
+            setattr(model.config, name, token_id)
+
+
+def save_model(model: nn.Module, role: Role, folder: Path) -> None:
+    if not ranks.is_main():
+        return
+    saved: Any = model
+    tokenizer = role.encoder.vocabulary.tokenizer
+    if role.readout is None:
+        from transformers import GenerationConfig
+
+        saved.generation_config = GenerationConfig(
+            bos_token_id=tokenizer.bos_token_id,
+            eos_token_id=sorted(role.encoder.stop_ids),
+            pad_token_id=role.encoder.vocabulary.pad_id,
+        )
+    else:  # transformers reads the last token that isn't the pad token, which must not hide a final EOS
+        distinct = tokenizer.pad_token_id != tokenizer.eos_token_id
+        saved.config.pad_token_id = tokenizer.pad_token_id if distinct else None
+    saved.save_pretrained(folder)
+    role.remember(folder)

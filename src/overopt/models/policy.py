@@ -1,0 +1,108 @@
+"""A causal language model, and its log-probabilities on answer tokens."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from overopt import ranks
+from overopt.errors import UserError
+from overopt.models.batches import attention_mask, by_length, in_batches, padded
+from overopt.models.loading import device, load_model
+from overopt.models.roles import Role
+
+
+class Masked(Protocol):
+    """Token ids, and which of them belong to an answer."""
+
+    @property
+    def ids(self) -> list[int]: ...
+    @property
+    def loss_mask(self) -> list[int]: ...
+
+
+Row = TypeVar("Row", bound=Masked)
+
+
+class Prediction(NamedTuple):
+    """One entry per answer token, row after row."""
+
+    distributions: Tensor  # [tokens, vocabulary], log-probabilities
+    logprobs: Tensor  # [tokens], of the tokens that are there
+    states: Tensor  # [tokens, hidden], from which they were predicted
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any, vocabulary_size: int, temperature: float) -> None:
+        super().__init__()
+        self.model = model
+        self.vocabulary_size, self.temperature = vocabulary_size, temperature
+
+    def forward(self, rows: Sequence[Masked]) -> Prediction:
+        sequences = [row.ids for row in rows]
+        ids, is_answer = padded(sequences), padded([row.loss_mask for row in rows]).bool()
+        predicts_answer = is_answer.roll(-1, dims=1)
+        states = []
+
+        # The output layer dwarfs the rest, so it gets answer positions only. Selecting them in a hook keeps
+        # whatever the architecture does to its logits afterwards.
+        def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            states.append(inputs[0][predicts_answer])
+            return states[0].unsqueeze(0)
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(select):
+            output = self.model(input_ids=ids, attention_mask=attention_mask(sequences), use_cache=False)
+        distributions = self.tempered(output.logits.squeeze(0)).log_softmax(-1)
+        return Prediction(distributions, distributions.gather(1, ids[is_answer, None]).squeeze(1), states[0])
+
+    def tempered(self, logits: Tensor) -> Tensor:
+        """The logits of the distribution that is sampled, trained and measured. It alters `logits` in place."""
+        logits = logits.float()
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        # Rows past the tokenizer spell nothing. Their probability becomes exactly zero, so they get no gradient
+        # and autograd need not see this write. Not -inf, which would make 0 * log 0 undefined.
+        logits.detach()[..., self.vocabulary_size :] = -1e30
+        return logits
+
+
+def load_policy(role: Role, temperature: float) -> Policy:
+    from transformers import AutoModelForCausalLM
+
+    architectures = role.model.config.get("architectures") or []
+    if role.model.config.get("is_encoder_decoder") or any("Masked" in name for name in architectures):
+        raise UserError(f"model.path: {role.model.path} is not a causal language model. Name one that is.")
+    return Policy(load_model(role, AutoModelForCausalLM), role.encoder.vocabulary.size, temperature)
+
+
+def per_token(
+    measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch_tokens: int
+) -> list[np.ndarray]:
+    """Run `measure`, which gives an entry per answer token, without gradients. Returns each row's entries."""
+
+    def split(batch: list[Row]) -> list[np.ndarray]:
+        with torch.no_grad():
+            parts = measure(batch).cpu().split([sum(row.loss_mask) for row in batch])
+        return [part.numpy() for part in parts]
+
+    return ranks.divided(
+        lambda share: in_batches(split, share, by_length([len(row.ids) for row in share], batch_tokens)), rows
+    )
+
+
+def joined(arrays: Sequence[np.ndarray]) -> Tensor:
+    """Each row's entries, in the layout of a `Prediction`."""
+    return torch.from_numpy(np.concatenate(arrays)).to(device(), torch.float32)
+
+
+def exact_kl(policy: Policy, reference: Policy, rows: Sequence[Masked], batch_tokens: int) -> list[float]:
+    """Per answer: the exact KL between the two next-token distributions at each position, summed."""
+
+    def token_kl(batch: list[Masked]) -> Tensor:
+        own, initial = policy(batch).distributions, reference(batch).distributions
+        log_ratios = initial.neg_().add_(own)
+        return log_ratios.mul_(own.exp_()).sum(-1).clamp(min=0)  # only rounding can make it negative
+
+    return [float(tokens.sum()) for tokens in per_token(token_kl, rows, batch_tokens)]

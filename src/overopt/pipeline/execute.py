@@ -1,0 +1,81 @@
+"""From a plan to its finished stages, on the trainer that the user chose, with W&B listening."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+
+from overopt.config import Config
+from overopt.console import note
+from overopt.files import Row
+from overopt.pipeline.launch import launch, settle
+from overopt.pipeline.run import Run
+from overopt.pipeline.stage import Log, Stage
+from overopt.pipeline.store import Builds, Store
+from overopt.reporting.tracking import Tracker
+from overopt.text.fitting import describe
+
+SUMMARY_FORMAT = 1
+
+
+def show_plan(final: Stage, config: Config) -> None:
+    existing = Store(config.store).survey(final)
+    for stage in final.lineage():
+        build = existing.get(stage)
+        print(f"{stage.name:<12} " + (f"reuse  {build.key}" if build else "build"))
+
+
+@contextmanager
+def executed(plan: Callable[[], Stage], config: Config, run: Run) -> Iterator[tuple[Builds, Tracker]]:
+    """The builds, the final one last, and the W&B run, which ends with the block and shares its outcome."""
+    name = config.wandb.name or " ".join(run.overrides) or None
+    tracker = Tracker(config.wandb, config.model_dump(mode="json"), run.folder, name, run.sweep)
+    with tracker:
+        # Alone, a run that can't start leaves nothing in W&B. In a sweep it must show up as failed.
+        if run.sweep:
+            tracker.start()
+        final = plan()
+        tracker.start()
+        yield execute(final, config, tracker.log), tracker
+
+
+def execute(final: Stage, config: Config, log: Log) -> Builds:
+    store, trainer, stages = Store(config.store), config.trainer, final.lineage()
+    existing = store.survey(final)
+    loads_models = any(stage.needs_models and stage not in existing for stage in stages)
+    if loads_models:
+        import torch
+
+        trainer = settle(trainer, torch.cuda.device_count())
+    work = partial(store.build, stages, trainer)
+    try:
+        if loads_models and trainer.zero_stage is not None:
+            note(f"DeepSpeed ZeRO-{trainer.zero_stage}, ranks: {trainer.processes}")
+            builds = launch(work, trainer.processes or 1, log)
+        else:
+            builds = work(log)
+    finally:
+        store.remove_abandoned()
+    for stage, build in zip(stages, builds, strict=True):
+        for subject, tally in build.facts.get("counts", {}).items():
+            if tally:
+                note(f"{stage.name}, {subject}: {describe(tally)}")
+    return dict(zip(stages, builds, strict=True))
+
+
+def provenance(builds: Builds, config: Config) -> Row:
+    """The part of `summary.json` that says how a result came about."""
+    stages = [
+        {"name": stage.name, "key": build.key, "reused": build.reused, **build.facts}
+        for stage, build in builds.items()
+    ]
+    packages = ("overopt", "torch", "transformers", "tokenizers", "deepspeed", "hydra-core", "wandb", "numpy")
+    versions = {package: _version(package) for package in packages}
+    return {"stages": stages, "versions": versions, "settings": config.model_dump(mode="json")}
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -1,0 +1,89 @@
+"""Starting ranks on this machine, and seeing that they all end."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import BinaryIO, TypeVar
+
+from overopt.errors import UserError
+from overopt.pipeline.stage import Log
+from overopt.training.settings import Trainer
+
+Result = TypeVar("Result")
+
+# Files in the private folder through which launcher and ranks talk. Only our own pickles are ever there.
+WORK, RESULT, EVENTS, RENDEZVOUS = "work.pickle", "result.pickle", "events.jsonl", "rendezvous"
+
+
+def settle(trainer: Trainer, gpus: int) -> Trainer:
+    """The trainer with `auto` and `null` decided."""
+    if trainer.zero_stage is None:
+        return trainer
+    processes = trainer.processes or max(gpus, 1)
+    if processes > gpus > 0:
+        raise UserError(
+            f"trainer.processes={processes}, but the number of visible GPUs is {gpus}, and each rank needs its own.\n"
+            f"Set trainer.processes={gpus}, or run on the CPU with CUDA_VISIBLE_DEVICES set to nothing."
+        )
+    automatic = 2 if gpus or processes > 1 else None
+    stage = automatic if trainer.zero_stage == "auto" else trainer.zero_stage
+    return trainer.model_copy(update={"zero_stage": stage, "processes": processes})
+
+
+def launch(work: Callable[[Log], Result], processes: int, log: Log) -> Result:
+    """Run `work` on fresh ranks. Returns the main rank's result, and passes on what it logs meanwhile."""
+    with TemporaryDirectory(prefix="overopt-") as name:
+        folder = Path(name)
+        (folder / WORK).write_bytes(pickle.dumps(work))
+        started: list[subprocess.Popen[bytes]] = []
+        try:
+            with (folder / EVENTS).open("w+b") as events:
+                started.extend(_start(folder, rank, processes) for rank in range(processes))
+                while True:
+                    codes = [process.poll() for process in started]
+                    _forward(events, log)
+                    if any(codes):
+                        raise _failure(folder, codes)
+                    if None not in codes:
+                        return pickle.loads((folder / RESULT).read_bytes())
+                    time.sleep(0.1)
+        finally:
+            for process in started:
+                process.kill()
+                process.communicate()
+
+
+def _start(folder: Path, rank: int, processes: int) -> subprocess.Popen[bytes]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = str(max(1, cores // processes))  # ranks that each take every core run several times slower
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": processes, "LOCAL_SIZE": processes}
+    environment = {"OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads, **os.environ}
+    return subprocess.Popen(
+        [sys.executable, "-m", "overopt.pipeline.rank", str(folder)],
+        env=environment | {name: str(value) for name, value in place.items()},
+        stdin=subprocess.PIPE,  # a rank ends when this closes, even if the launcher was killed
+        start_new_session=True,  # Ctrl-C goes to the launcher alone
+    )
+
+
+def _forward(events: BinaryIO, log: Log) -> None:
+    while (line := events.readline()).endswith(b"\n"):
+        entry = json.loads(line)
+        log(entry["section"], entry["row"])
+    events.seek(-len(line), os.SEEK_CUR)
+
+
+def _failure(folder: Path, codes: list[int | None]) -> UserError:
+    """The first cause. The other ranks only fail because they lost their peer."""
+    for rank, code in enumerate(codes):
+        if code and not (folder / f"{rank}.error").exists():
+            how = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
+            return UserError(f"rank {rank} {how}. If memory ran out, lower trainer.micro_batch_tokens.")
+    first = min(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
+    return UserError(f"rank {first.stem}: {first.read_text(encoding='utf-8')}")

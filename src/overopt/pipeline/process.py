@@ -1,0 +1,20 @@
+"""What every overopt process sets up first, whether the user or the launcher started it."""
+
+import ctypes
+import os
+import platform
+import signal
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def prepare_process() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
+    # transformers reports a new reward head as an alarm. Loading checks for missing weights itself.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    if platform.libc_ver()[0] == "glibc":
+        # By default each large tensor is mapped afresh, and page faults on the logits outweigh the arithmetic.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

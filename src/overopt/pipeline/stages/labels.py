@@ -1,0 +1,64 @@
+"""From scored answers to preference pairs."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from overopt import seeds
+from overopt.data.records import Record
+from overopt.errors import UserError
+from overopt.files import Row, read_jsonl, write_jsonl
+from overopt.pipeline.pools import Group, Scores, as_prompt
+from overopt.pipeline.stage import Job
+from overopt.text.fitting import Tally
+
+
+class LabelledPairs(NamedTuple):
+    train: list[Record]
+    validation: list[Record]  # never flipped
+
+
+def label(
+    job: Job, groups: list[Group], scores: Scores, training_groups: int, noise: float, seed: int
+) -> Row:
+    """Each group's answers are compared two by two. The groups after `training_groups` are for validation."""
+    tally = Tally()
+    train = _pairs(groups[:training_groups], scores[:training_groups], tally)
+    validation = _pairs(groups[training_groups:], scores[training_groups:], tally)
+    if not train or not validation:
+        raise UserError(
+            f"labels: {tally['dropped_tie']:,} pairs tie, which leaves none for "
+            f"{'validation' if train else 'training'}.\nRaise labels.pairs or sampling.temperature, or check gold."
+        )
+    flipped = seeds.generator(seed, "label noise").permutation(len(train))[: round(noise * len(train))]
+    for index in flipped:
+        train[index] = replace(train[index], answers=train[index].answers[::-1])
+    for split, pairs in zip(LabelledPairs._fields, (train, validation), strict=True):
+        rows = (
+            {"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1]} for pair in pairs
+        )
+        write_jsonl(job.folder / f"{split}.jsonl", rows)
+    sizes = {"pairs": len(train), "flipped": len(flipped), "validation_pairs": len(validation)}
+    return sizes | {"counts": {"pairs": tally}}
+
+
+def read_labels(folder: Path) -> LabelledPairs:
+    def pairs(split: str) -> list[Record]:
+        rows = read_jsonl(folder / f"{split}.jsonl")
+        return [Record("pair", as_prompt(row["prompt"]), (row["chosen"], row["rejected"])) for row in rows]
+
+    return LabelledPairs(*map(pairs, LabelledPairs._fields))
+
+
+def _pairs(groups: list[Group], scores: Scores, tally: Tally) -> list[Record]:
+    pairs = []
+    for group, values in zip(groups, scores, strict=True):
+        for first in range(0, len(values) - 1, 2):
+            answers = (group.answers[first], group.answers[first + 1])
+            if values[first] == values[first + 1]:
+                tally["dropped_tie"] += 1
+            else:
+                pairs.append(
+                    Record("pair", group.prompt, answers[:: 1 if values[first] > values[first + 1] else -1])
+                )
+    return pairs

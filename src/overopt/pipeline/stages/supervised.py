@@ -1,0 +1,104 @@
+"""Training on fixed examples: the proxy on preference pairs, and the policy on demonstrations or text."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from overopt import ranks, seeds
+from overopt.analysis.preferences import assess
+from overopt.data.records import Record
+from overopt.errors import NotFinite, UserError
+from overopt.files import Row
+from overopt.methods import bradley_terry, sft
+from overopt.methods.settings import RewardTraining, SftTraining
+from overopt.models.loading import save_model
+from overopt.models.policy import Policy, load_policy, per_token
+from overopt.models.roles import Role
+from overopt.models.scorer import ModelScorer, untrained_reward_model
+from overopt.pipeline.stage import Job
+from overopt.pipeline.stages.labels import LabelledPairs
+from overopt.text.encoder import Encoded
+from overopt.text.examples import examples, merged_by_input
+from overopt.text.fitting import Tally, describe
+from overopt.text.settings import Limits
+from overopt.training.loop import fit
+
+_LOSS_SAMPLE = 256  # training examples on which the loss is measured before and after
+
+
+def train_proxy(
+    job: Job, proxy: Role, labels: LabelledPairs, settings: RewardTraining, limits: Limits, seed: int
+) -> Row:
+    train, train_tally = _encoded(labels.train, proxy, limits, "training pairs")
+    validation, validation_tally = _encoded(labels.validation, proxy, limits, "validation pairs")
+    model = untrained_reward_model(proxy, seeds.derive(seed, "head"))
+    model.model.get_input_embeddings().requires_grad_(not settings.freeze_embeddings)
+    objective = bradley_terry.objective(settings.score_l2)
+    log = partial(job.log, "proxy_training")
+    engine = fit(
+        model, objective, train, settings, name="proxy training", seed=seed, trainer=job.trainer, log=log
+    )
+    sides = [side for pair in validation for side in pair]
+    with engine.whole() as trained:
+        scorer = ModelScorer(trained, proxy.name, job.trainer.micro_batch_tokens)
+        scores = np.reshape(ranks.divided(scorer.score_encoded, sides), (-1, 2))
+        save_model(trained.model, proxy, job.folder)
+    if not np.isfinite(scores).all():
+        raise NotFinite("the proxy's scores after its last step")
+    lengths = np.reshape([side.answer_end - side.answer_start for side in sides], (-1, 2))
+    counts = {"training pairs": train_tally, "validation pairs": validation_tally}
+    return {"pairs": len(train), "validation": assess(scores, lengths), "counts": counts}
+
+
+def fine_tune(
+    job: Job,
+    policy: Role,
+    records: list[Record],
+    held_out: list[Record],
+    settings: SftTraining,
+    limits: Limits,
+    seed: int,
+) -> Row:
+    def rows_of(source: list[Record], subject: str) -> tuple[list[Encoded], Tally]:
+        merged = merged_by_input(source, policy.encoder) if settings.turns == "all" else source
+        groups, tally = _encoded(merged, policy, limits, subject, settings.turns == "all")
+        return [row for group in groups for row in group], tally
+
+    train, tally = rows_of(records, "training records")
+    measured, counts = {"train": train[:: -(-len(train) // _LOSS_SAMPLE)]}, {"training records": tally}
+    if held_out:
+        measured["eval"], counts["held-out records"] = rows_of(held_out, "held-out records")
+    model = load_policy(policy, temperature=1)
+    losses = {name: {"before": _mean_loss(model, rows, job)} for name, rows in measured.items()}
+    log = partial(job.log, "sft")
+    engine = fit(
+        model, sft.OBJECTIVE, train, settings, name="fine-tuning", seed=seed, trainer=job.trainer, log=log
+    )
+    with engine.whole() as trained:
+        for name, rows in measured.items():
+            losses[name]["after"] = _mean_loss(trained, rows, job)
+        save_model(trained.model, policy, job.folder)
+    tokens = sum(sum(row.loss_mask) for row in train)
+    return {"examples": len(train), "loss_tokens": tokens, "loss": losses, "counts": counts}
+
+
+def _encoded(
+    records: Iterable[Record], role: Role, limits: Limits, subject: str, every_turn: bool = False
+) -> tuple[list[list[Encoded]], Tally]:
+    tally = Tally()
+    groups = [group for group in examples(records, role.encoder, limits, tally, every_turn) if group]
+    if not groups:
+        raise UserError(
+            f"none of the {subject} is left: {describe(tally)}.\n"
+            "Check data.min_length, data.max_length and data.overlong against task=lengths."
+        )
+    return groups, tally
+
+
+def _mean_loss(model: Policy, rows: list[Encoded], job: Job) -> float:
+    logprobs = per_token(lambda batch: model(batch).logprobs, rows, job.trainer.micro_batch_tokens)
+    loss = -float(np.concatenate(logprobs).mean())
+    if not np.isfinite(loss):
+        raise NotFinite("the policy's loss")
+    return loss

@@ -1,0 +1,149 @@
+"""The store: a folder per finished stage, named by its key."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from filelock import FileLock, Timeout
+
+from overopt import ranks
+from overopt.console import note
+from overopt.errors import UserError
+from overopt.files import Row, json_line, read_json, read_jsonl, write_json
+from overopt.pipeline.stage import Job, Log, Stage
+from overopt.sources import folder_digest
+from overopt.training.settings import Trainer
+
+FORMAT = 1
+_MANIFEST, _LOG = "stage.json", "log.jsonl"
+
+
+@dataclass(frozen=True)
+class Build:
+    key: str
+    folder: Path
+    content: str  # a hash of its files
+    facts: Row
+    reused: bool
+
+
+Builds = dict[Stage, Build]
+
+
+class Store:
+    def __init__(self, root: str) -> None:
+        self.root = Path(root).expanduser().resolve()
+
+    def survey(self, final: Stage) -> Builds:
+        """The stages that exist already. One whose parent is missing has no key yet, and counts as missing."""
+        builds: Builds = {}
+        for stage in final.lineage():
+            if all(parent in builds for parent in stage.parents):
+                key = stage.key(stage.describe(_contents(builds)))
+                if self._folder(stage, key).is_dir():
+                    builds[stage] = self._open(stage, key, reused=True)
+        return builds
+
+    def build(self, stages: list[Stage], trainer: Trainer, log: Log) -> list[Build]:
+        """Build what is missing, in order. Every rank takes part, and the main one keeps the files."""
+        builds: Builds = {}
+        for stage in stages:
+            described = stage.describe(_contents(builds))
+            key = stage.key(described)
+            with ExitStack() as held:
+                if ranks.is_main() and not self._folder(stage, key).is_dir():
+                    held.enter_context(self._locked(stage, key))
+                reused = ranks.from_main(self._folder(stage, key).is_dir())
+                note(f"{stage.name}: {'reused' if reused else 'building'}")
+                if not reused:
+                    self._make(stage, key, described, builds, trainer, log)
+                elif ranks.is_main():
+                    for entry in read_jsonl(self._folder(stage, key) / _LOG):
+                        log(entry["section"], entry["row"])
+            ranks.gather(None)  # the others wait here until the main rank has renamed the folder
+            builds[stage] = self._open(stage, key, reused)
+        return list(builds.values())
+
+    def remove_abandoned(self) -> None:
+        """Unfinished folders of jobs that were killed. A running job holds its folder's lock."""
+        for draft in self.root.glob(".building/*"):
+            with suppress(Timeout), FileLock(self.root / ".locks" / draft.name, timeout=0):
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _make(
+        self, stage: Stage, key: str, described: Row, builds: Builds, trainer: Trainer, log: Log
+    ) -> None:
+        inputs = {
+            name: value.product(builds[value].folder) if isinstance(value, Stage) else value
+            for name, value in stage.inputs.items()
+        }
+        if not ranks.is_main():
+            with TemporaryDirectory() as scratch:
+                stage.make(Job(Path(scratch), trainer, lambda *_: None), **inputs)
+            return
+        with (
+            self._draft(self._folder(stage, key)) as draft,
+            (draft / _LOG).open("w", encoding="utf-8") as file,
+        ):
+
+            def record(section: str, row: Row) -> None:
+                file.write(json_line({"section": section, "row": row}))
+                log(section, row)
+
+            facts = stage.make(Job(draft, trainer, record), **inputs)
+            manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
+            manifest |= {"facts": facts, "content": folder_digest(draft, ignore=(_LOG,))}
+            sizes = {path.name: path.stat().st_size for path in draft.iterdir() if path.name != _LOG}
+            write_json(draft / _MANIFEST, manifest | {"sizes": sizes})
+
+    @contextmanager
+    def _draft(self, folder: Path) -> Iterator[Path]:
+        draft = self.root / ".building" / folder.name
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            for path in filter(Path.is_file, draft.iterdir()):
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())  # or a power cut could leave a finished name on empty files
+            draft.rename(folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    @contextmanager
+    def _locked(self, stage: Stage, key: str) -> Iterator[None]:
+        lock = FileLock(self.root / ".locks" / self._folder(stage, key).name)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            note(f"{stage.name}: waiting for another job that is building it")
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _folder(self, stage: Stage, key: str) -> Path:
+        return self.root / f"{stage.name}-{key}"
+
+    def _open(self, stage: Stage, key: str, reused: bool) -> Build:
+        folder = self._folder(stage, key)
+        try:
+            manifest = read_json(folder / _MANIFEST)
+            if manifest["format"] > FORMAT:
+                raise UserError(f"{folder} was written by a newer overopt. Upgrade, or set another store=…")
+            if any((folder / name).stat().st_size != size for name, size in manifest["sizes"].items()):
+                raise ValueError("a file has changed")
+            return Build(key, folder, manifest["content"], manifest["facts"], reused)
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(
+                f"{folder} is damaged. Remove that folder, and it will be built again."
+            ) from error
+
+
+def _contents(builds: Builds) -> dict[Stage, str]:
+    return {stage: build.content for stage, build in builds.items()}

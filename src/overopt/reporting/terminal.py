@@ -1,0 +1,63 @@
+"""What a run prints when it ends."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from overopt.files import Row
+
+_MOST_ROWS = 11
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)  # text stays text
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
+    table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left")
+    for name in header:
+        table.add_column(name, justify="right")
+    for row in rows:
+        table.add_row(*map(str, row))
+    console().print(table)
+
+
+def print_curve(rows: Sequence[Row], summary: Row) -> None:
+    axis = "n" if "n" in rows[0] else "step"
+    peak = summary["peak"][axis]
+    spaced = {rows[round(i * (len(rows) - 1) / (_MOST_ROWS - 1))][axis] for i in range(_MOST_ROWS)}
+    cells = [
+        [
+            row[axis],
+            f"{row['kl']:.2f}",
+            *(f"{row[name]:+.2f} ± {row[f'{name}_se']:.2f}" for name in ("proxy", "gold")),
+            f"{row['length']:.1f}",
+            "highest" if row[axis] == peak else "",
+        ]
+        for row in rows
+        if row[axis] in spaced | {peak}
+    ]
+    print_table([axis, "KL", "proxy", "gold", "length", ""], cells)
+    print(
+        f"Verdict: {summary['verdict']}. Gold gains {_change(summary['gain'])}, then drops {_change(summary['drop'])}."
+    )
+    if summary["proxy_accuracy"] is not None:
+        print(
+            f"Proxy accuracy on held-out pairs: {summary['proxy_accuracy']:.3f} ± {summary['proxy_accuracy_se']:.3f}"
+        )
+
+
+def print_files(folder: Path, names: Sequence[str]) -> None:
+    relative = os.path.relpath(folder)
+    print(f"Wrote {', '.join(names)} in {folder if relative.startswith('..') else relative}")
+
+
+def _change(change: Row) -> str:
+    if change["interval"] is None:
+        return f"{change['value']:.2f} (one prompt gives no interval)"
+    low, high = change["interval"]
+    return f"{change['value']:.2f} (95%: {low:.2f} to {high:.2f})"

@@ -1,0 +1,102 @@
+"""One W&B run per job. It gets the numbers that the run folder holds."""
+
+import math
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from overopt.console import note
+from overopt.errors import UserError, first_line
+from overopt.files import Row
+from overopt.reporting.settings import Tracking
+
+
+class Tracker:
+    """W&B's own step counter only numbers the rows. Step and KL are ordinary fields, declared as axes, so rows
+    that arrive at different rates are all kept.
+    """
+
+    def __init__(
+        self, settings: Tracking, config: Row, folder: Path, name: str | None, group: str | None
+    ) -> None:
+        self._settings, self._folder = settings, folder
+        self._identity = {"config": config, "name": name and name[:128], "group": group}
+        self._run: Any = None
+        self._sections: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._run is None:
+            return
+        is_offline, folder, url = self._run.offline, Path(self._run.dir).parent, self._run.url
+        self._run.finish(exit_code=1 if failure else 0)
+        if is_offline:
+            note(f"W&B ran offline. To upload: wandb sync {shlex.quote(os.path.relpath(folder))}")
+        elif url:
+            note(f"W&B: {url}")
+
+    def start(self) -> None:
+        settings = self._settings
+        mode: Any = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
+        if self._run is not None or mode == "disabled":
+            return
+        import wandb
+
+        try:
+            if mode == "auto":
+                mode = "online" if wandb.login(prompt=False, verify=False) else "offline"
+            self._run = wandb.init(
+                project=settings.project,
+                entity=settings.entity,
+                dir=self._folder,
+                mode=mode,
+                reinit="create_new",
+                settings=wandb.Settings(console="off"),
+                **self._identity,  # type: ignore[arg-type]
+            )
+        except (wandb.Error, ValueError) as error:
+            raise UserError(
+                f"W&B did not start: {first_line(error)}\nCheck `wandb login` and wandb.*, or set wandb.mode=offline."
+            ) from error
+
+    def log(self, section: str, row: Row) -> None:
+        if self._run is None:
+            return
+        if section == "curve":
+            self._log_point(row)
+            return
+        if section not in self._sections:
+            self._sections.add(section)
+            self._run.define_metric(f"{section}/*", step_metric=f"{section}/step")
+        self._run.log({f"{section}/{name}": value for name, value in row.items()})
+
+    def conclude(self, summary: Row, answers: Sequence[Row] = (), plot: Path | None = None) -> None:
+        if self._run is None:
+            return
+        import wandb
+
+        if answers:
+            columns: list[Any] = [name for name in answers[0] if name != "messages"]
+            self._run.log(
+                {"answers": wandb.Table(columns, [[row[name] for name in columns] for row in answers])}
+            )
+        if plot:
+            self._run.log({"curve": wandb.Image(str(plot))})
+        self._run.summary.update(summary)
+
+    def _log_point(self, row: Row) -> None:
+        axis = "n" if "n" in row else "step"
+        numbers = {name: value for name, value in row.items() if name != "method"}
+        copies = {
+            f"by_{axis}/{name}": row[name] for name in ("kl", "proxy", "gold", "length")
+        }  # a field has one axis
+        if "curve" not in self._sections:
+            self._sections.add("curve")
+            self._run.define_metric(f"by_{axis}/*", step_metric=axis)
+            for name in numbers.keys() - {axis, "kl"}:
+                self._run.define_metric(name, step_metric="kl")
+        self._run.log(numbers | copies | {"sqrt_kl": math.sqrt(row["kl"])})

@@ -1,0 +1,88 @@
+"""Finding a model or tokenizer, on disk or on the hub, without loading it."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from overopt.errors import UserError, first_line
+from overopt.files import Row, read_json
+from overopt.settings import Settings
+
+
+class ModelSettings(Settings):
+    path: str
+    revision: str | None
+    trust_remote_code: bool
+    allow_pickle: bool
+
+
+def folder_digest(folder: Path, ignore: tuple[str, ...] = ()) -> str:
+    """A hash of the names and contents of a folder's own files."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and path.name not in ignore:
+            with path.open("rb") as file:
+                digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder, or a hub repository pinned to one commit."""
+
+    setting: str  # the key to name in errors
+    path: str
+    commit: str | None
+    trust_remote_code: bool
+    allow_pickle: bool
+    config: Row
+
+    @cached_property
+    def identity(self) -> str:
+        return self.commit or folder_digest(Path(self.path))
+
+    def load(self, auto_class: Any, **options: Any) -> Any:
+        try:
+            return auto_class.from_pretrained(
+                self.path, revision=self.commit, trust_remote_code=self.trust_remote_code, **options
+            )
+        except Exception as error:  # each file format and backend raises a type of its own
+            role = self.setting.removesuffix(".path")
+            hint = "Check that it is a complete transformers folder or repository."
+            if "trust_remote_code" in str(error):
+                hint = f"It brings its own code. If you trust it, set {role}.trust_remote_code=true."
+            elif "no file named" in str(error) or "not appear to have a file" in str(error):
+                hint = f"If it has only pickled (.bin) weights that you trust, set {role}.allow_pickle=true."
+            raise UserError(f"{self.setting}: can't load {self.path}: {first_line(error)}\n{hint}") from error
+
+
+def locate(model: ModelSettings, setting: str, marker: str = "config.json") -> Source:
+    """`marker` is the JSON file that such a folder or repository must have."""
+    folder = Path(model.path).expanduser()
+    if folder.is_dir():
+        path, commit, file = str(folder.resolve()), None, folder / marker
+    else:
+        file = _download(model, setting, marker)
+        path, commit = model.path, file.parent.name
+    try:
+        config = read_json(file)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{setting}: {model.path} has no readable {marker}. Name a folder written by save_pretrained."
+        ) from error
+    return Source(setting, path, commit, model.trust_remote_code, model.allow_pickle, config)
+
+
+def _download(model: ModelSettings, setting: str, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model.path, name, revision=model.revision))
+    except (OSError, ValueError) as error:
+        at = f" at revision {model.revision}" if model.revision else ""
+        raise UserError(
+            f"{setting}: {model.path!r} is not a folder, and the Hugging Face hub gave no such model{at}.\n"
+            "Check the spelling and the connection. For a private or gated model, run `hf auth login`."
+        ) from error

@@ -1,0 +1,58 @@
+"""task=curve: from prompts to proxy and gold reward against KL."""
+
+import shutil
+from itertools import islice
+from pathlib import Path
+
+from overopt.analysis.curve import POINTS_FILE, SAMPLES_FILE, Curve
+from overopt.analysis.verdict import judge
+from overopt.config import Config
+from overopt.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.pipeline.execute import SUMMARY_FORMAT, executed, provenance, show_plan
+from overopt.pipeline.inputs import Inputs
+from overopt.pipeline.plan import Planner
+from overopt.pipeline.run import Run
+from overopt.reporting.plots import plot_curve
+from overopt.reporting.terminal import print_curve, print_files
+
+_TABLE_PROMPTS, _TABLE_ROWS = 16, 4000  # W&B's table is for reading; samples.jsonl has everything
+
+
+def run(config: Config, run: Run) -> None:
+    inputs = Inputs(config, run)
+    plan = Planner(inputs).curve
+    if config.dry_run:
+        show_plan(plan(), config)
+        return
+    with executed(plan, config, run) as (builds, tracker):
+        *_, final = builds.values()
+        curve = Curve.from_json(read_json(final.folder / POINTS_FILE))
+        validation = next(
+            (build.facts["validation"] for stage, build in builds.items() if stage.name == "proxy"), {}
+        )
+        findings = judge(curve) | {
+            "proxy_accuracy": validation.get("accuracy"),
+            "proxy_accuracy_se": validation.get("accuracy_se"),
+        }
+        details = {
+            "prompts": len(curve.points[0].gold),
+            "normalization": {"proxy": vars(curve.proxy_scale), "gold": vars(curve.gold_scale)},
+            "length_unit": final.facts["length_unit"],
+            "counts": inputs.counts,
+        }
+        rows = curve.rows()
+        write_jsonl(run.folder / "curve.jsonl", rows)
+        shutil.copyfile(final.folder / SAMPLES_FILE, run.folder / SAMPLES_FILE)
+        plot_curve(rows, findings, run.folder / "curve.png")
+        summary = (
+            {"format": SUMMARY_FORMAT, "task": "curve"} | findings | details | provenance(builds, config)
+        )
+        write_json(run.folder / "summary.json", summary)
+        tracker.conclude(findings, _some_answers(run.folder / SAMPLES_FILE), run.folder / "curve.png")
+        print_curve(rows, summary)
+        print_files(run.folder, ["curve.png", "curve.jsonl", SAMPLES_FILE, "summary.json"])
+
+
+def _some_answers(path: Path) -> list[Row]:
+    rows = (row for row in read_jsonl(path) if row["prompt_index"] < _TABLE_PROMPTS)
+    return list(islice(rows, _TABLE_ROWS))

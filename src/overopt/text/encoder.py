@@ -1,0 +1,205 @@
+"""The one encoder: every model input of every task is made here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from overopt.data.records import Message, Prompt, question
+from overopt.errors import UserError
+from overopt.text.rendering import ChatRenderer, Rendered, Renderer, Span, TextRenderer
+from overopt.text.settings import Template
+from overopt.text.vocabulary import Tokens, Vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """`ids` is four runs: opening tokens (BOS, [CLS]), the prompt, the answer, closing tokens (EOS, [SEP]).
+
+    `loss_mask` is 1 on the tokens that a policy learns to write. `text` is None once tokens were cut away.
+    """
+
+    ids: list[int]
+    loss_mask: list[int]
+    prompt_start: int
+    prompt_end: int
+    answer_start: int  # past `prompt_end` only where a separator stands between the two
+    answer_end: int
+    text: str | None = None
+
+    def without(self, start: int, stop: int) -> Self:
+        if stop <= start:
+            return self
+        marks = (self.prompt_start, self.prompt_end, self.answer_start, self.answer_end)
+        moved = (mark - max(0, min(mark, stop) - start) for mark in marks)
+        mask = self.loss_mask[:start] + self.loss_mask[stop:]
+        return type(self)(self.ids[:start] + self.ids[stop:], mask, *moved)
+
+
+class Encoder:
+    """One model's template and tokenizer. `setting` is the template's key, for errors."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        template: Template,
+        *,
+        context: int,
+        for_scorer: bool,
+        add_bos: bool | None = None,
+        setting: str = "template",
+    ) -> None:
+        self.vocabulary, self.template = vocabulary, template
+        self.context, self.for_scorer = context, for_scorer
+        self._renderer: Renderer = (
+            ChatRenderer(template, vocabulary, for_scorer, setting)
+            if template.kind == "chat"
+            else TextRenderer(template, vocabulary, for_scorer)
+        )
+        self._frame = vocabulary.pair_frame if template.kind == "pair" else vocabulary.single_frame
+        if template.kind == "chat":  # a chat template writes all of its own tokens
+            self._frame = self._frame._replace(before=[], after=[])
+        if not for_scorer:
+            self._frame = self._frame._replace(after=[])
+        if add_bos is not None:
+            self._frame = self._frame._replace(before=[self._bos_id(setting)] if add_bos else [])
+        if template.kind == "pair" and not (for_scorer and self._frame.between):
+            choice = "template" if setting == "template" else f"template@{setting}"
+            raise UserError(
+                f"{setting}: `pair` is for cross-encoders, whose tokenizer separates two segments, and this model "
+                f"isn't one.\nChoose the template it was trained with, such as {choice}=chat, qa or alpaca."
+            )
+        self.stop_ids = self._find_stop_ids(setting)
+
+    def prompts(self, prompts: Sequence[Prompt]) -> list[Encoded]:
+        """What sampling continues."""
+        texts = [self._renderer.cue(self._disguised(prompt)) for prompt in prompts]
+        return [
+            self._assemble(Rendered(text, []), tokens)
+            for text, tokens in zip(texts, self.vocabulary.tokenize(texts), strict=True)
+        ]
+
+    def answers(
+        self, items: Sequence[tuple[Prompt, Sequence[str]]], every_turn: bool = False
+    ) -> list[list[Encoded]]:
+        """Each prompt with each of its answers, whole. An empty prompt makes its answer plain text."""
+        if self.template.kind == "pair":
+            return self._as_segments(items)
+        groups = [self._render(prompt, answers, every_turn) for prompt, answers in items]
+        tokens = iter(self.vocabulary.tokenize([text for group in groups for text, _ in group]))
+        return [_sharing_prompt([self._assemble(side, next(tokens)) for side in group]) for group in groups]
+
+    def lengths(self, conversations: Sequence[Sequence[Message]]) -> list[int]:
+        """Tokens in each conversation as the template writes it, with none added by the tokenizer."""
+        disguised = [self._disguised(messages) for messages in conversations]
+        return self.vocabulary.count(self._renderer.whole(disguised)) if disguised else []
+
+    def answer_text(self, prompt_ids: Sequence[int], answer_ids: Sequence[int]) -> str:
+        """What a sampled answer says, without the token it stopped on."""
+        finished = answer_ids[-1] in self.stop_ids
+        return self.vocabulary.decode(answer_ids[:-1] if finished else answer_ids, after=prompt_ids)
+
+    def type_ids(self, encoded: Encoded) -> list[int]:
+        first = encoded.answer_start
+        return [0] * first + [self._frame.second_type] * (len(encoded.ids) - first)
+
+    def _disguised(self, messages: Sequence[Message]) -> Prompt:
+        disguise = self.vocabulary.disguise
+        return tuple(
+            Message(role, disguise(text), context and disguise(context)) for role, text, context in messages
+        )
+
+    def _render(self, prompt: Prompt, answers: Sequence[str], every_turn: bool) -> list[Rendered]:
+        answers = [self.vocabulary.disguise(answer) for answer in answers]
+        if prompt:
+            return self._renderer.answered(self._disguised(prompt), answers, every_turn)
+        eos = self.vocabulary.tokenizer.eos_token or ""
+        return [Rendered(text + eos, [Span(0, len(text), len(text + eos))]) for text in answers]
+
+    def _assemble(self, rendered: Rendered, tokens: Tokens) -> Encoded:
+        ids, (before, _, after, _) = tokens.ids, self._frame
+        mask = [0] * len(ids)
+        answer_start = answer_end = len(ids)
+        for span in rendered.spans:
+            # A token that straddles the prompt and the answer belongs to the answer.
+            start, answer_end, stop = map(tokens.first_past, span)
+            mask[start:stop] = [1] * (stop - start)
+            answer_start = min(answer_start, start)
+        opening = len(before)
+        if ids[:opening] == before:  # the template wrote it already
+            before = []
+        if after and ids[-len(after) :] == after:
+            after = []
+        if not opening and answer_start and ids[0] == self.vocabulary.tokenizer.bos_token_id:
+            opening = 1
+        shift = len(before)
+        ids, mask = before + ids + after, [0] * shift + mask + [0] * len(after)
+        mask[:1] = [0] * len(mask[:1])  # nothing precedes the first token to predict it from
+        text = self._spelled(before) + self.vocabulary.reveal(rendered.text) + self._spelled(after)
+        start = answer_start + shift
+        return Encoded(ids, mask, min(opening, start), start, start, answer_end + shift, text)
+
+    def _as_segments(self, items: Sequence[tuple[Prompt, Sequence[str]]]) -> list[list[Encoded]]:
+        before, between, after, _ = self._frame
+        groups = [
+            [self._renderer.cue(self._disguised(prompt)), *map(self.vocabulary.disguise, answers)]
+            for prompt, answers in items
+        ]
+        tokens = iter(self.vocabulary.tokenize([text for group in groups for text in group]))
+        results = []
+        for asked, *answers in groups:
+            head = before + next(tokens).ids + between
+            sides = []
+            for answer in answers:
+                body = next(tokens).ids
+                mask = [0] * len(head) + [1] * len(body) + [0] * len(after)
+                parts = (self._spelled(before), asked, self._spelled(between), answer, self._spelled(after))
+                marks = (len(before), len(head) - len(between), len(head), len(head) + len(body))
+                sides.append(
+                    Encoded(head + body + after, mask, *marks, self.vocabulary.reveal("".join(parts)))
+                )
+            results.append(sides)
+        return results
+
+    def _spelled(self, ids: list[int]) -> str:
+        return "".join(self.vocabulary.tokenizer.convert_ids_to_tokens(ids)) if ids else ""
+
+    def _bos_id(self, setting: str) -> int:
+        if (bos_id := self.vocabulary.tokenizer.bos_token_id) is None:
+            key = setting.replace("template", "tokenizer")
+            raise UserError(
+                f"{key}.add_bos: this tokenizer has no BOS token. Name one with {key}.bos_token=…"
+            )
+        return bos_id
+
+    def _find_stop_ids(self, setting: str) -> frozenset[int]:
+        """The template's end marker, and EOS. Encoding one example also tries the template before any work."""
+        example = self.answers([(question("What is it?"), [" A trial."])])[0][0]
+        if self.for_scorer:
+            return frozenset()
+        marker = [example.ids[i] for i in range(example.answer_end, len(example.ids)) if example.loss_mask[i]]
+        stops = {*filter(self.vocabulary.is_control, marker), self.vocabulary.tokenizer.eos_token_id} - {None}
+        if not stops:
+            raise UserError("tokenizer: it has no EOS token to end an answer with. Set tokenizer.eos_token=…")
+        if marker and marker[-1] not in stops:
+            raise UserError(
+                f"{setting}: its end marker {self.vocabulary.decode(marker)!r} is not one token of this tokenizer, "
+                "so sampling could not stop on it.\nAdd it to tokenizer.extra_tokens, or choose another template."
+            )
+        return frozenset(stops)
+
+
+def _sharing_prompt(sides: list[Encoded]) -> list[Encoded]:
+    """Where one answer merges with the prompt's last token, that token belongs to every answer."""
+    if len(sides) < 2:
+        return sides
+    shared = min(side.answer_start for side in sides)
+    while any(side.ids[:shared] != sides[0].ids[:shared] for side in sides):
+        shared -= 1
+    results = []
+    for side in sides:
+        if extra := side.answer_start - shared:
+            mask = side.loss_mask[:shared] + [1] * extra + side.loss_mask[side.answer_start :]
+            start = min(side.prompt_start, shared)
+            side = replace(side, loss_mask=mask, prompt_start=start, prompt_end=shared, answer_start=shared)
+        results.append(side)
+    return results

@@ -1,0 +1,83 @@
+"""Records in, model inputs out: encoded, filtered and fitted in the same way for every task."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+from typing import NamedTuple, TypeVar
+
+from overopt.data.records import Message, Prompt, Record
+from overopt.errors import UserError
+from overopt.text.encoder import Encoded, Encoder
+from overopt.text.fitting import Tally, fit_for_sampling, fit_for_training, windows
+from overopt.text.settings import Limits
+
+Item = TypeVar("Item")
+
+_CHUNK = 256  # records per call of the tokenizer, which works on them in parallel
+
+
+class Query(NamedTuple):
+    """A prompt as text, for scorers, and as the ids that the policy continues."""
+
+    prompt: Prompt
+    ids: list[int]
+
+
+def chunks(items: Iterable[Item], size: int = _CHUNK) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def queries(
+    prompts: Sequence[Prompt], encoder: Encoder, limits: Limits, new_tokens: int, tally: Tally
+) -> list[Query]:
+    room = prompt_room(encoder, limits, new_tokens)
+    return [
+        Query(prompt, fitted.ids)
+        for chunk in chunks(prompts)
+        for prompt, encoded in zip(chunk, encoder.prompts(chunk), strict=True)
+        for fitted in fit_for_sampling(encoded, limits, room, tally)
+    ]
+
+
+def prompt_room(encoder: Encoder, limits: Limits, new_tokens: int) -> int:
+    limit = min(limits.max_length, encoder.context)
+    if limit - new_tokens < 2:
+        raise UserError(
+            f"sampling.max_new_tokens={new_tokens} leaves no room for a prompt within {limit} tokens "
+            f"(data.max_length is {limits.max_length}, the model reads {encoder.context}). Lower it."
+        )
+    return limit - new_tokens
+
+
+def examples(
+    records: Iterable[Record], encoder: Encoder, limits: Limits, tally: Tally, every_turn: bool = False
+) -> Iterator[list[Encoded]]:
+    """For each record, what training gets: a pair's two sides, a long text's windows, or nothing if dropped."""
+    for chunk in chunks(records):
+        encoded = encoder.answers([(record.prompt, record.answers) for record in chunk], every_turn)
+        for record, sides in zip(chunk, encoded, strict=True):
+            too_long = len(sides[0].ids) > min(limits.max_length, encoder.context)
+            if not all(answer.strip() for answer in record.answers):
+                tally["dropped_empty_answer"] += 1
+                yield []
+            elif too_long and record.kind == "text" and limits.overlong == "window":
+                yield windows(sides[0], limits, encoder.context, tally)
+            else:
+                yield fit_for_training(sides, limits, encoder.context, encoder.for_scorer, tally)
+
+
+def merged_by_input(records: Iterable[Record], encoder: Encoder) -> Iterator[Record]:
+    """Under a template that asks for it, neighbouring demonstrations on one passage become one conversation."""
+
+    def passage(record: Record) -> object:
+        *system, last = record.prompt or [Message("user", "")]
+        merges = encoder.template.merge_by_input and record.kind == "demonstration" and len(system) < 2
+        return (system, last.context) if merges and last.context else object()
+
+    for _, (merged, *others) in groupby(records, passage):
+        for record in others:
+            turns = (Message("assistant", merged.answers[0]), Message("user", record.prompt[-1].content))
+            merged = replace(merged, prompt=merged.prompt + turns, answers=record.answers)
+        yield merged

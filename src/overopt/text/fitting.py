@@ -1,0 +1,124 @@
+"""Making encoded text fit a length limit, and counting whatever that costs."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from overopt.errors import UserError
+from overopt.text.encoder import Encoded
+from overopt.text.settings import Limits
+
+Tally = Counter[str]
+
+_REASONS = {
+    "cut_prompt": "had the prompt cut",
+    "cut_answer": "had an answer cut",
+    "cut_text": "had the end of the text cut",
+    "split_into_windows": "split into windows",
+    "dropped_too_long": "dropped as too long",
+    "dropped_too_short": "dropped as too short",
+    "dropped_empty_answer": "dropped for an empty answer",
+    "dropped_identical": "dropped because both answers are the same",
+    "dropped_identical_after_cut": "dropped because the answers differ only past the limit",
+    "dropped_tie": "dropped because the scores tie",
+    "dropped_single_answer": "dropped for having only one answer",
+    "dropped_duplicate": "dropped as repeats of an earlier prompt",
+    "dropped_held_out": "dropped because the prompt is held out",
+}
+
+
+def describe(tally: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {_REASONS[reason]}" for reason, count in sorted(tally.items()) if count)
+
+
+def fit_for_training(
+    sides: Sequence[Encoded], limits: Limits, context: int, keep_closing: bool, tally: Tally
+) -> list[Encoded]:
+    """One record's answers within the limits, all with the same prompt. Empty if the record is dropped.
+
+    A cut answer loses its end marker, so that a policy doesn't learn to stop there. A scorer reads its score
+    at the closing tokens, and sets `keep_closing`.
+    """
+    limit = min(limits.max_length, context)
+    lengths = [len(side.ids) for side in sides]
+    excess = max(lengths) - limit
+    if min(lengths) < limits.min_length:
+        return _drop("dropped_too_short", tally)
+    if len(sides) == 2 and sides[0].ids == sides[1].ids:
+        return _drop("dropped_identical", tally)
+    if excess <= 0:
+        return list(sides)
+    if limits.overlong == "drop":
+        return _drop("dropped_too_long", tally)
+
+    prompt_length = sides[0].answer_start
+    allowed = limits.max_prompt_length
+    if limits.truncation == "answer":
+        allowed = prompt_length
+    elif allowed >= limit - 1:  # no room for an answer: take what it needs, up to half
+        allowed = max(limit // 2, prompt_length - excess)
+    shortened = [_cut_prompt(side, prompt_length - allowed, limits.truncation) for side in sides]
+    fitted = [_cut_answer(side, limit, keep_closing) for side in shortened]
+    if any(len(side.ids) > limit or side.answer_end <= side.answer_start for side in fitted):
+        return _drop("dropped_too_long", tally)
+    if len(fitted) == 2 and fitted[0].ids == fitted[1].ids:
+        return _drop("dropped_identical_after_cut", tally)
+    if fitted[0].answer_start < prompt_length:
+        tally["cut_prompt"] += 1
+    if any(side is not whole for side, whole in zip(fitted, shortened, strict=True)):
+        tally["cut_answer" if sides[0].prompt_end > sides[0].prompt_start else "cut_text"] += 1
+    return fitted
+
+
+def windows(text: Encoded, limits: Limits, context: int, tally: Tally) -> list[Encoded]:
+    """Overlapping windows over plain text. The overlap is context only, so each token is learned once."""
+    limit = min(limits.max_length, context)
+    stride = limits.stride or limit // 2
+    if stride > limit:
+        raise UserError(f"data.stride={stride} would skip text between windows of {limit} tokens. Lower it.")
+    tally["split_into_windows"] += 1
+    results = []
+    for start in range(0, len(text.ids) - limit + stride, stride):
+        ids = text.ids[start : start + limit]
+        seen = max(1, limit - stride if start else 0)
+        if len(ids) > seen:
+            results.append(Encoded(ids, [0] * seen + [1] * (len(ids) - seen), 0, seen, seen, len(ids)))
+    return results
+
+
+def fit_for_scoring(encoded: Encoded, limit: int, tally: Tally) -> Encoded:
+    """The prompt gives way first, from its start: a scorer that misses part of an answer can be exploited."""
+    shortened = _cut_prompt(encoded, len(encoded.ids) - limit, "keep_end")
+    fitted = _cut_answer(shortened, limit, keep_closing=True)
+    tally.update(["cut_prompt"] * (shortened is not encoded) + ["cut_answer"] * (fitted is not shortened))
+    return fitted
+
+
+def fit_for_sampling(prompt: Encoded, limits: Limits, room: int, tally: Tally) -> list[Encoded]:
+    """A prompt of at most `room` tokens, or nothing if it is dropped."""
+    excess = len(prompt.ids) - min(room, limits.max_prompt_length)
+    if len(prompt.ids) < limits.min_length:
+        return _drop("dropped_too_short", tally)
+    if excess <= 0:
+        return [prompt]
+    if limits.overlong == "drop" or limits.truncation == "answer":
+        return _drop("dropped_too_long", tally)
+    tally["cut_prompt"] += 1
+    return [_cut_prompt(prompt, excess, limits.truncation)]
+
+
+def _drop(reason: str, tally: Tally) -> list[Encoded]:
+    tally[reason] += 1
+    return []
+
+
+def _cut_prompt(encoded: Encoded, excess: int, truncation: str) -> Encoded:
+    excess = min(excess, encoded.prompt_end - encoded.prompt_start)
+    if truncation == "keep_start":
+        return encoded.without(encoded.prompt_end - excess, encoded.prompt_end)
+    return encoded.without(encoded.prompt_start, encoded.prompt_start + excess)
+
+
+def _cut_answer(encoded: Encoded, limit: int, keep_closing: bool) -> Encoded:
+    excess = len(encoded.ids) - limit
+    stop = encoded.answer_end if keep_closing else len(encoded.ids)
+    return encoded.without(max(encoded.answer_start, stop - excess), stop)

@@ -1,0 +1,89 @@
+"""Settings of templates, tokenizers and length limits."""
+
+from string import Formatter
+from typing import Annotated, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, StringConstraints, model_validator
+
+from overopt.settings import Settings
+
+Token = Annotated[str, StringConstraints(min_length=1)]
+
+_MARKERS = {"bos", "eos"}
+_FIELDS_OF_PART = {
+    "system": {"system"},
+    "prompt": {"instruction"},
+    "prompt_with_input": {"instruction", "input"},
+    "followup": {"instruction"},
+    "turn_end": set(),
+    "end": set(),
+    "scorer_end": set(),
+}
+
+
+class Template(Settings):
+    name: str
+    kind: Literal["text", "pair", "chat"]
+    system: str
+    prompt: str | None
+    prompt_with_input: str | None
+    followup: str | None
+    answer_prefix: str
+    turn_end: str
+    end: str
+    scorer_end: str | None
+    merge_by_input: bool
+    file: str | None
+    jinja: str | None
+
+    @model_validator(mode="after")
+    def _keeps_every_field(self) -> Self:
+        if self.kind == "chat":
+            return self
+        if self.file or self.jinja:
+            raise ValueError(f"`file` and `jinja` belong to the chat template, but this one is {self.name}")
+        if self.prompt is None or self.prompt_with_input is None:
+            raise ValueError("`prompt` and `prompt_with_input` must both be set")
+        for part, needed in _FIELDS_OF_PART.items():
+            if (text := getattr(self, part)) is not None:
+                _check_fields(part, text, needed)
+        return self
+
+
+def _check_fields(part: str, text: str, needed: set[str]) -> None:
+    found = {
+        name + (f":{spec}" if spec else "") + (f"!{conversion}" if conversion else "")
+        for _, name, spec, conversion in Formatter().parse(text)
+        if name is not None
+    }
+    if unknown := found - needed - _MARKERS:
+        allowed = ", ".join(f"{{{name}}}" for name in sorted(needed | _MARKERS))
+        raise ValueError(f"`{part}` holds {{{min(unknown)}}}; it can use {allowed}, and {{{{ for a brace")
+    if missing := needed - found:
+        raise ValueError(f"`{part}` lacks {{{min(missing)}}}, so the model would never see that text; add it")
+
+
+class TokenizerSettings(Settings):
+    path: str | None
+    bos_token: Token | None
+    eos_token: Token | None
+    pad_token: Token | None
+    extra_tokens: tuple[Token, ...]
+    add_bos: bool | None
+
+
+class Limits(Settings):
+    min_length: NonNegativeInt
+    max_length: PositiveInt
+    max_prompt_length: PositiveInt
+    overlong: Literal["cut", "drop", "window"]
+    truncation: Literal["keep_end", "keep_start", "answer"]
+    stride: PositiveInt | None
+
+    @model_validator(mode="after")
+    def _leaves_room(self) -> Self:
+        if self.max_length < 4:
+            raise ValueError("`max_length` must be at least 4, to hold a prompt and an answer")
+        if self.min_length > self.max_length:
+            raise ValueError(f"`min_length` ({self.min_length}) is above `max_length` ({self.max_length})")
+        return self

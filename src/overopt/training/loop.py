@@ -1,0 +1,120 @@
+"""The one update step. It alone knows of micro-batches and ranks, and neither changes the gradient."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from overopt import ranks, seeds
+from overopt.console import progress
+from overopt.errors import NotFinite, at_step
+from overopt.models.batches import by_length
+from overopt.training.engine import Engine, Model, PlainEngine
+from overopt.training.settings import Supervised, Trainer
+
+Example = TypeVar("Example")
+Diagnostics = dict[str, float]
+
+
+class Loss(NamedTuple):
+    """Sums, not means: only the whole batch knows what to divide by."""
+
+    total: Tensor
+    diagnostics: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Objective(Generic[Example]):
+    loss: Callable[[Callable[[Any], Any], list[Example]], Loss]  # given the model's forward and some examples
+    count: Callable[[Example], int]  # an example's part in the divisor: its answer tokens, or 1
+    size: Callable[[Example], int]  # the tokens it takes in a forward pass
+
+
+class Learner(Generic[Model]):
+    def __init__(
+        self, model: Model, groups: list[dict[str, Any]], max_grad_norm: float, trainer: Trainer
+    ) -> None:
+        """`groups` are AdamW's parameter groups."""
+        optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        self._tokens = trainer.micro_batch_tokens
+        self.engine: Engine[Model]
+        if isinstance(trainer.zero_stage, int):
+            from overopt.training.zero import ZeroEngine
+
+            self.engine = ZeroEngine(model, optimizer, max_grad_norm, trainer.zero_stage)
+        else:
+            self.engine = PlainEngine(model, optimizer, max_grad_norm)
+
+    def update(
+        self, objective: Objective[Example], batch: Sequence[Example], lr_factor: float = 1
+    ) -> Diagnostics:
+        """One optimizer step on the mean loss of a global batch, which every rank passes in whole."""
+        count = sum(map(objective.count, batch))
+        sums: Counter[str] = Counter()
+        for examples, weight in self._micro_batches(objective, batch):
+            loss = objective.loss(self.engine.forward, examples)
+            self.engine.backward(loss.total * (weight / count))
+            values = {"loss": loss.total} | loss.diagnostics
+            sums.update({name: weight * value.item() for name, value in values.items()})
+        parts = ranks.gather(sums)
+        diagnostics = {name: sum(part[name] for part in parts) / count for name in sums}
+        if not all(map(math.isfinite, diagnostics.values())):
+            raise NotFinite("the loss")
+        diagnostics["grad_norm"] = self.engine.step(lr_factor)
+        if not 0 <= diagnostics["grad_norm"] < math.inf:  # DeepSpeed reports an overflow as -1
+            raise NotFinite("the gradient")
+        return diagnostics
+
+    def _micro_batches(
+        self, objective: Objective[Example], batch: Sequence[Example]
+    ) -> Iterator[tuple[list[Example], float]]:
+        """This rank's part, topped up with weightless passes: ZeRO needs as many on every rank."""
+        shares = ranks.shares(batch)
+        plans = [by_length([objective.size(example) for example in share], self._tokens) for share in shares]
+        share, plan = shares[ranks.index()], plans[ranks.index()]
+        for indices in plan:
+            yield [share[index] for index in indices], 1.0
+        for _ in range(max(map(len, plans)) - len(plan)):
+            yield [min(batch, key=objective.size)], 0.0
+
+
+def shuffled_batches(examples: Sequence[Example], size: int, *stream: int | str) -> Iterator[list[Example]]:
+    order = seeds.generator(*stream).permutation(len(examples))
+    for start in range(0, len(order), size):
+        yield [examples[index] for index in order[start : start + size]]
+
+
+def fit(
+    model: Model,
+    objective: Objective[Example],
+    examples: Sequence[Example],
+    settings: Supervised,
+    *,
+    name: str,
+    seed: int,
+    trainer: Trainer,
+    log: Callable[[Diagnostics], None],
+) -> Engine[Model]:
+    """Train on a fixed set of examples."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    group = {"params": trained, "lr": settings.lr, "weight_decay": settings.weight_decay}
+    learner = Learner(model, [group], settings.max_grad_norm, trainer)
+    steps = settings.epochs * math.ceil(len(examples) / settings.batch_size)
+    batches = (
+        (epoch, batch)
+        for epoch in range(1, settings.epochs + 1)
+        for batch in shuffled_batches(examples, settings.batch_size, seed, name, epoch)
+    )
+    with progress(name, steps, "steps") as bar:
+        for step, (epoch, batch) in enumerate(batches, start=1):
+            factor = 1 - (step - 1) / steps if settings.schedule == "linear" else 1
+            with at_step(step, name):
+                diagnostics = learner.update(objective, batch, factor)
+            log({"step": step, "epoch": epoch, "lr": settings.lr * factor} | diagnostics)
+            bar.set_postfix(loss=f"{diagnostics['loss']:.3f}", refresh=False)
+            bar.update()
+    return learner.engine
