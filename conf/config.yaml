@@ -55,6 +55,11 @@ sft:
 preview:
   limit: 3  # records to show
 
+tokenize:
+  format: npy          # npy, or hdf5 (needs the `hdf5` extra)
+  dtype: int32         # of the array: uint16, int16, uint32, int32 or int64
+  inverse_mask: false  # write 0 where there is loss, and 1 elsewhere
+
 wandb:
   mode: auto        # auto: online if logged in, else offline; or online, offline, disabled
   project: overopt  # W&B project

@@ -6,3 +6,6 @@ max_prompt_length: 512  # what a prompt is cut to, for sampling or when its reco
 overlong: cut           # cut, drop, or window: overlapping windows over plain text, and cut for the rest
 truncation: keep_end    # the prompt gives way and keeps its end (keep_end) or start (keep_start); answer: it never does
 stride: null            # tokens from one window's start to the next; null: half a window
+ftfy: false             # repair mis-decoded text with ftfy
+normal_form: NFC        # the Unicode form that ftfy leaves text in: NFC, NFKC, NFD, NFKD or null
+wikitext_detokenize: false  # undo WikiText's spacing, as in "1 @,@ 000 ( about )"

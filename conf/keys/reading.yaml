@@ -18,6 +18,7 @@ columns:  # the file's name for a field, where it is not a usual one (data.colum
   score: null  # the score in a file with one row per answer
   text: null  # plain text
 preference_from: null  # 0 or 1: the `preference` that means the first answer; null tells it from the values
+response_delimiter: null  # pairs given as two whole texts: the answer follows the last of these
 hub_config: null  # which configuration of a hub data set
 split: train  # the split that data.path reads from a hub data set, or from a folder that holds several
 eval_split: null  # the same for data.eval_path; null takes the validation split, or else the test split

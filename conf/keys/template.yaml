@@ -4,6 +4,9 @@ system: "{system}\n\n"   # a system message; {bos} and {eos} work in every strin
 prompt: null             # a user turn, with {instruction}
 prompt_with_input: null  # a user turn that has an input or context, with {instruction} and {input}
 followup: null           # a later user turn; null: as `prompt`
+user_role: null          # the name that {user_role} writes, or that a chat template is given
+assistant_role: null     # the same for {assistant_role}
+separator: ""            # written between each user turn and its answer, outside the loss
 answer_prefix: ""        # put before an answer that doesn't start with white space
 turn_end: "\n\n"         # after an earlier answer of a conversation
 end: "{eos}"             # after the final answer; sampling stops on it

@@ -1,6 +1,8 @@
 name: hh
+user_role: "Human"
+assistant_role: "Assistant"
 system: "{system}"
-prompt: "\n\nHuman: {instruction}\n\nAssistant:"
-prompt_with_input: "\n\nHuman: {instruction}\n\n{input}\n\nAssistant:"
+prompt: "\n\n{user_role}: {instruction}\n\n{assistant_role}:"
+prompt_with_input: "\n\n{user_role}: {instruction}\n\n{input}\n\n{assistant_role}:"
 answer_prefix: " "
 turn_end: ""

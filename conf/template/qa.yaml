@@ -1,5 +1,7 @@
 name: qa
+user_role: "Question"
+assistant_role: "Answer"
 system: "{system}\n"
-prompt: "Question: {instruction}\nAnswer:"
-prompt_with_input: "Context: {input}\nQuestion: {instruction}\nAnswer:"
+prompt: "{user_role}: {instruction}\n{assistant_role}:"
+prompt_with_input: "Context: {input}\n{user_role}: {instruction}\n{assistant_role}:"
 turn_end: "\n"

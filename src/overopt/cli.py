@@ -81,8 +81,7 @@ def _chosen_templates(composed: DictConfig, overrides: tuple[str, ...]) -> froze
     return frozenset(
         role
         for role, (key, default) in _DEFAULT_TEMPLATES.items()
-        if OmegaConf.select(composed, f"{key}.name") != default
-        or any(t.startswith(f"{key}.") for t in typed_keys)
+        if OmegaConf.select(composed, f"{key}.name") != default or any(t.startswith(f"{key}.") for t in typed_keys)
     )
 
 
@@ -113,9 +112,7 @@ def _unknown_key(key: str) -> str:
         return f"{key} is not a setting of the chosen method. It belongs to method={' or '.join(owners)}."
     known = ["experiment", *_keys(Config), *chain(*method_keys.values())]
     close = difflib.get_close_matches(key, known, n=1)
-    return f"{key} is not a setting. " + (
-        f"Did you mean {close[0]}?" if close else "overopt --help lists them."
-    )
+    return f"{key} is not a setting. " + (f"Did you mean {close[0]}?" if close else "overopt --help lists them.")
 
 
 def _keys(kind: type[Settings], prefix: str = "") -> Iterator[str]:

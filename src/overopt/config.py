@@ -1,10 +1,10 @@
 """All settings of a run, typed and checked. Their defaults and meanings are in `conf/`."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from overopt.data.settings import ReadSettings
+from overopt.data.settings import Cleaning, ReadSettings
 from overopt.methods.settings import METHODS, Method, RewardTraining, SftTraining, Share
 from overopt.models.settings import ReaderSettings, Sampling, ScorerSettings
 from overopt.reporting.settings import Tracking
@@ -15,7 +15,7 @@ from overopt.training.settings import Trainer
 Part = TypeVar("Part", bound=Settings)
 
 
-class Data(ReadSettings, Limits):
+class Data(ReadSettings, Cleaning, Limits):
     path: str | None
     eval_path: str | None
 
@@ -46,8 +46,14 @@ class Preview(Settings):
     limit: PositiveInt
 
 
+class Tokenize(Settings):
+    format: Literal["npy", "hdf5"]
+    dtype: Literal["uint16", "int16", "uint32", "int32", "int64"]
+    inverse_mask: bool
+
+
 class Config(ReaderSettings):
-    task: Literal["curve"]
+    task: Literal["curve", "sft", "reward", "preview", "lengths", "tokenize"]
     seed: NonNegativeInt
     store: str
     dry_run: bool
@@ -61,7 +67,14 @@ class Config(ReaderSettings):
     eval: Evaluation
     sft: Sft
     preview: Preview
+    tokenize: Tokenize
     wandb: Tracking
+
+    @model_validator(mode="after")
+    def _dry_run_has_stages(self) -> Self:
+        if self.dry_run and self.task in ("preview", "lengths", "tokenize"):
+            raise ValueError(f"dry_run lists stages, and task={self.task} has none. Run it without")
+        return self
 
     @field_validator("method", mode="before")
     @classmethod

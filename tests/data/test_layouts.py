@@ -206,9 +206,7 @@ def test_squad_nested_and_flat(read_rows):
         ("demonstration", (user("U2", "C"),), ("unanswerable",)),
     ]
     paragraph = {"context": "C", "qas": [answerable, impossible]}
-    assert (
-        shown(read_rows({"version": "v2.0", "data": [{"title": "T", "paragraphs": [paragraph]}]})) == expected
-    )
+    assert shown(read_rows({"version": "v2.0", "data": [{"title": "T", "paragraphs": [paragraph]}]})) == expected
     assert shown(read_rows(paragraph)) == expected
     assert shown(read_rows({"context": "C", **answerable}, {"context": "C", **impossible})) == expected
     flat = [
@@ -383,7 +381,5 @@ def test_an_optional_field_may_first_appear_later(read_rows):
 def test_a_mapping_must_fit_the_training_file_only(read_rows, notes):
     with pytest.raises(UserError, match=r"no field 'Frage' for data\.columns\.prompt.*question"):
         read_rows({"question": "U"}, columns={"prompt": "Frage"})
-    assert (
-        read_rows({"question": "U"}, columns={"prompt": "Frage"}, setting="data.eval_path")[0].prompt == ASKED
-    )
+    assert read_rows({"question": "U"}, columns={"prompt": "Frage"}, setting="data.eval_path")[0].prompt == ASKED
     assert "no field 'Frage'" in notes()

@@ -10,9 +10,7 @@ from overopt.errors import UserError
 
 
 def test_a_best_of_n_row_fits(read_rows):
-    (record,) = read_rows(
-        {"prompt": "U", "answers": ["word, " * 200] * 12_600, "gold_scores": [0.5] * 12_600}
-    )
+    (record,) = read_rows({"prompt": "U", "answers": ["word, " * 200] * 12_600, "gold_scores": [0.5] * 12_600})
     assert len(record.answers) == len(record.gold_scores) == 12_600
 
 
@@ -70,18 +68,14 @@ def test_values_in_a_row(read_rows, monkeypatch):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
 def test_blank_lines(read, write, monkeypatch, name):
     monkeypatch.setattr(limits, "BLANK_LINES", 100)
-    assert read(write(name, '"prompt"' + "\n" * 100 + '"a"'), layout="prompts")[-1].origin.endswith(
-        "line 101"
-    )
+    assert read(write(name, '"prompt"' + "\n" * 100 + '"a"'), layout="prompts")[-1].origin.endswith("line 101")
     with pytest.raises(UserError, match="more than 100 blank lines"):
         read(write(name, '"prompt"' + "\n" * 102 + '"a"'), layout="prompts")
 
 
 def test_nesting(read, write):
     def nested(depth):
-        return write(
-            "a.jsonl", json.dumps({"prompt": "U", "x": None}).replace("null", "[" * depth + "]" * depth)
-        )
+        return write("a.jsonl", json.dumps({"prompt": "U", "x": None}).replace("null", "[" * depth + "]" * depth))
 
     assert len(read(nested(63))) == 1
     for depth in (64, 100_000):

@@ -39,6 +39,4 @@ def as_demonstration(record: Record) -> Record:
             f"{record.origin}: this record has no answer to learn from. Fine-tuning needs demonstrations, "
             "preferences or text; data.columns.response=FIELD names the answer."
         )
-    return replace(
-        record, kind="demonstration", answers=(record.answers[best],), gold_scores=None, proxy_scores=None
-    )
+    return replace(record, kind="demonstration", answers=(record.answers[best],), gold_scores=None, proxy_scores=None)

@@ -61,9 +61,7 @@ class Names:
         self._unwanted = {field for field, name in columns if name == ""}
         self._leading = {plain(name) for name in self.mapped.values()} | {"input", "inputs"}
         self._leading.update(name for field in _LEADING_FIELDS for name in USUAL_NAMES[field].split())
-        self._known = self._leading.union(
-            *(n.split() for n in (*USUAL_NAMES.values(), *FALLBACK_NAMES.values()))
-        )
+        self._known = self._leading.union(*(n.split() for n in (*USUAL_NAMES.values(), *FALLBACK_NAMES.values())))
 
     def likeness(self, names: Iterable[str]) -> int:
         """How many of `names` we know, or 0 if none could lead a row. Tells a header from a title."""
@@ -99,9 +97,7 @@ class Names:
                         claim(field, [name])
         if has_mapped_prompt and "messages" not in self.mapped:
             placed.pop("messages", None)
-        if (
-            "rejected" in placed and "chosen" not in placed
-        ):  # as in TruthfulQA: Best Answer, Best Incorrect Answer
+        if "rejected" in placed and "chosen" not in placed:  # as in TruthfulQA: Best Answer, Best Incorrect Answer
             stand_in = "response" if "response" in placed else "messages"
             if stand_in in placed and stand_in not in self.mapped:
                 placed["chosen"] = placed.pop(stand_in)

@@ -44,6 +44,13 @@ class ReadSettings(Settings):
     columns: Columns
     layout: LayoutName | None
     preference_from: Annotated[int, Field(ge=0, le=1)] | None
+    response_delimiter: Annotated[str, Field(min_length=1)] | None
     hub_config: str | None
     split: str
     eval_split: str | None
+
+
+class Cleaning(Settings):
+    ftfy: bool
+    normal_form: Literal["NFC", "NFKC", "NFD", "NFKD"] | None
+    wikitext_detokenize: bool

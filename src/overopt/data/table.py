@@ -35,9 +35,7 @@ class Table:
         start = entries()
         first = next(start, None)
         if first is None:
-            raise UserError(
-                f"{reading.source} is empty: it has no rows. Give {reading.setting} a file with data."
-            )
+            raise UserError(f"{reading.source} is empty: it has no rows. Give {reading.setting} a file with data.")
         self._columns = dict.fromkeys(_filled(first))
         self._find_mapped_columns(first, start)
         self.first = Row(first, reading.names.place(self._columns), reading)

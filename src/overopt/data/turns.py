@@ -46,9 +46,7 @@ def is_transcript(value: Any) -> bool:
 
 def transcript_turns(row: Row, field: str, transcript: str) -> list[Message]:
     _, *parts = _TRANSCRIPT_MARKER.split("\n\n" + row.text(field, transcript).lstrip())
-    return [
-        Message(_SPEAKERS[name.lower()], text) for name, text in zip(parts[::2], parts[1::2], strict=True)
-    ]
+    return [Message(_SPEAKERS[name.lower()], text) for name, text in zip(parts[::2], parts[1::2], strict=True)]
 
 
 def turns_of(row: Row, field: str, value: Any, speaker: Speaker) -> list[Message]:
@@ -81,9 +79,7 @@ def conversation(row: Row, field: str) -> list[Message]:
         if _is_message(item):
             turns.append(_message(row, field, item))
         else:
-            turns += [
-                Message(next(speakers), row.text(field, text)) for text in _unnamed_turns(row, field, item)
-            ]
+            turns += [Message(next(speakers), row.text(field, text)) for text in _unnamed_turns(row, field, item)]
     return turns
 
 

@@ -14,9 +14,7 @@ Pair = Sequence[Encoded]  # chosen, rejected
 def bradley_terry_loss(chosen: Tensor, rejected: Tensor, score_l2: float) -> Loss:
     margins = chosen - rejected
     penalty = score_l2 * (chosen.square() + rejected.square()) / 2
-    return Loss(
-        (penalty - logsigmoid(margins)).sum(), {"accuracy": (margins > 0).sum(), "margin": margins.sum()}
-    )
+    return Loss((penalty - logsigmoid(margins)).sum(), {"accuracy": (margins > 0).sum(), "margin": margins.sum()})
 
 
 def objective(score_l2: float) -> Objective[Pair]:

@@ -98,9 +98,7 @@ class PpoOptimizer:
             for epoch in range(settings.epochs)
             for batch in shuffled_batches(experiences, settings.batch_size, seed, "ppo", step, epoch)
         ]
-        return diagnostics | {
-            name: float(np.mean([update[name] for update in updates])) for name in updates[0]
-        }
+        return diagnostics | {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
 
     def _collect(self, step: int) -> tuple[list[Experience], Diagnostics]:
         settings, reference = self._settings, self._environment.reference
@@ -127,9 +125,7 @@ class PpoOptimizer:
         }
         return list(map(Experience, answers, whitened, returns)), diagnostics
 
-    def _loss(
-        self, forward: Callable[[list[Answer]], tuple[Prediction, Tensor]], batch: list[Experience]
-    ) -> Loss:
+    def _loss(self, forward: Callable[[list[Answer]], tuple[Prediction, Tensor]], batch: list[Experience]) -> Loss:
         prediction, values = forward([item.answer for item in batch])
         old_logprobs = joined([item.answer.logprobs for item in batch])
         advantages, returns = (

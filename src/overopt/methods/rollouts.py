@@ -38,9 +38,7 @@ class Environment:
         """Draws walk through the prompts, shuffled anew for each pass."""
         size = len(self.queries)
         passes = range(draws[0] // size, draws[-1] // size + 1)
-        orders = {
-            number: seeds.generator(self.seed, stream, "order", number).permutation(size) for number in passes
-        }
+        orders = {number: seeds.generator(self.seed, stream, "order", number).permutation(size) for number in passes}
         queries = [self.queries[orders[draw // size][draw % size]] for draw in draws]
         requests = [
             Request(query.ids, 1, seeds.derive(self.seed, stream, draw))

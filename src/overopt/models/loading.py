@@ -13,11 +13,7 @@ from overopt.text.vocabulary import Vocabulary
 
 
 def device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def load_model(role: Role, auto_class: Any, head_seed: int | None = None, **options: Any) -> Any:
@@ -38,9 +34,7 @@ def load_model(role: Role, auto_class: Any, head_seed: int | None = None, **opti
         )
     missing = sorted(report["missing_keys"])
     if head_seed is not None:
-        missing = [
-            name for name in missing if name.startswith(model.base_model_prefix) and "pooler" not in name
-        ]
+        missing = [name for name in missing if name.startswith(model.base_model_prefix) and "pooler" not in name]
     if missing:
         raise UserError(
             f"{role.model.setting}: {role.model.path} has no weights for {missing[0]}, which would be random.\n"

@@ -77,9 +77,7 @@ def load_policy(role: Role, temperature: float) -> Policy:
     return Policy(load_model(role, AutoModelForCausalLM), role.encoder.vocabulary.size, temperature)
 
 
-def per_token(
-    measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch_tokens: int
-) -> list[np.ndarray]:
+def per_token(measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch_tokens: int) -> list[np.ndarray]:
     """Run `measure`, which gives an entry per answer token, without gradients. Returns each row's entries."""
 
     def split(batch: list[Row]) -> list[np.ndarray]:

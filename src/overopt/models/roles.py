@@ -156,6 +156,4 @@ def _read_jinja(file: str, role: str) -> str:
     try:
         return Path(file).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise UserError(
-            f"{_key(role, 'template.file')}: {error}. Name a Jinja file saved as UTF-8."
-        ) from error
+        raise UserError(f"{_key(role, 'template.file')}: {error}. Name a Jinja file saved as UTF-8.") from error

@@ -76,23 +76,17 @@ class Sampler:
 
         prompts = [request.prompt_ids for request in requests]
         ids = padded(prompts, self.encoder.vocabulary.pad_id, left=True)
-        read = _advance(
-            policy, ids, attention_mask(prompts, left=True), DynamicCache(config=policy.model.config)
-        )
+        read = _advance(policy, ids, attention_mask(prompts, left=True), DynamicCache(config=policy.model.config))
         wanted = [(row, k) for row, request in enumerate(requests) for k in range(request.count)]
         answers: list[list[Answer]] = [[] for _ in requests]
         for start in range(0, len(wanted), self.batch_size):
             batch = wanted[start : start + self.batch_size]
             state = _select(read._replace(cache=copy.deepcopy(read.cache)), [row for row, _ in batch])
             streams = [seeds.generator(requests[row].seed, k) for row, k in batch]
-            for (row, _), (tokens, logprobs) in zip(
-                batch, self._continue(policy, state, streams), strict=True
-            ):
+            for (row, _), (tokens, logprobs) in zip(batch, self._continue(policy, state, streams), strict=True):
                 text = self.encoder.answer_text(prompts[row], tokens)
                 finished = tokens[-1] in self.encoder.stop_ids
-                answers[row].append(
-                    Answer(prompts[row], tokens, np.array(logprobs, "float32"), text, finished)
-                )
+                answers[row].append(Answer(prompts[row], tokens, np.array(logprobs, "float32"), text, finished))
             bar.update(len(batch))
         return answers
 
@@ -132,9 +126,7 @@ def draw(logits: Tensor, streams: Sequence[np.random.Generator]) -> tuple[Tensor
     width = math.isqrt(size - 1) + 1
     noise = np.stack([stream.standard_exponential(2 * width, dtype=np.float32) for stream in streams])
     block_noise, token_noise = torch.from_numpy(noise).to(logits.device).clamp(min=1e-30).split(width, dim=1)
-    probabilities = torch.nn.functional.pad(logits.softmax(-1), (0, width * width - size)).view(
-        rows, width, width
-    )
+    probabilities = torch.nn.functional.pad(logits.softmax(-1), (0, width * width - size)).view(rows, width, width)
     block = (probabilities.sum(-1) / block_noise).argmax(-1)
     inside = probabilities[torch.arange(rows, device=logits.device), block]
     place = (inside / token_noise).argmax(-1)

@@ -37,18 +37,14 @@ class RewardModel(nn.Module):
         self.pooling, (self.label, self.versus) = role.readout.pooling, columns
         self.is_causal = isinstance(getattr(model, "score", None), nn.Linear)
         if self.pooling == "mean" and not self.is_causal:
-            raise UserError(
-                f"{role.name}.pooling: this model does its own pooling. Set {role.name}.pooling=last."
-            )
+            raise UserError(f"{role.name}.pooling: this model does its own pooling. Set {role.name}.pooling=last.")
 
     def forward(self, rows: Sequence[Encoded]) -> Tensor:
         sequences = [row.ids for row in rows]
         ids, mask = padded(sequences, self.encoder.vocabulary.pad_id), attention_mask(sequences)
         if self.is_causal:
             # transformers finds the last token by the pad id, which goes wrong where that is also EOS.
-            states = self.model.base_model(
-                input_ids=ids, attention_mask=mask, use_cache=False
-            ).last_hidden_state
+            states = self.model.base_model(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
             logits = self.model.score(_pooled(states, mask, str(self.pooling)))
         elif "token_type_ids" in self.encoder.vocabulary.tokenizer.model_input_names and self._has_segments:
             types = padded([self.encoder.type_ids(row) for row in rows])
@@ -73,9 +69,7 @@ def untrained_reward_model(role: Role, seed: int) -> RewardModel:
     """The role's model under a head with one output: its own if it has such a head, else a new one."""
     from transformers import AutoModelForSequenceClassification
 
-    model = load_model(
-        role, AutoModelForSequenceClassification, seed, num_labels=1, ignore_mismatched_sizes=True
-    )
+    model = load_model(role, AutoModelForSequenceClassification, seed, num_labels=1, ignore_mismatched_sizes=True)
     reward_model = RewardModel(model, role, (0, None))
     if reward_model.is_causal and not role.is_classifier:
         # Final hidden states can be large, and the usual spread would start with confident, random preferences.

@@ -33,16 +33,12 @@ class Evaluator:
         answers = [answer for group in self.sampler.sample(policy, requests) for answer in group]
         prompts = [query.prompt for query in self.queries for _ in range(self.answers_each)]
         texts = [(prompt, answer.text) for prompt, answer in zip(prompts, answers, strict=True)]
-        kl = np.array(
-            exact_kl(policy, self.reference, answers, self.batch_tokens) if step else [0.0] * len(answers)
-        )
+        kl = np.array(exact_kl(policy, self.reference, answers, self.batch_tokens) if step else [0.0] * len(answers))
         proxy, gold = np.array(self.proxy.score(texts)), np.array(self.gold.score(texts))
         length = np.array([len(answer.answer_ids) for answer in answers])
         if step == 0:
             self.curve = Curve(self.method, [], Scale.of(proxy).std, Scale.of(gold).std)
-        by_prompt = (
-            values.reshape(-1, self.answers_each).mean(axis=1) for values in (kl, proxy, gold, length)
-        )
+        by_prompt = (values.reshape(-1, self.answers_each).mean(axis=1) for values in (kl, proxy, gold, length))
         self.curve.points.append(Point(step, *by_prompt))
         return [
             {"step": step, "prompt_index": index // self.answers_each, **prompt_fields(prompts[index])}
@@ -53,7 +49,5 @@ class Evaluator:
                 "kl": kl[index],
             }
             | scores
-            for index, (answer, scores) in enumerate(
-                zip(answers, self.curve.scored(proxy, gold), strict=True)
-            )
+            for index, (answer, scores) in enumerate(zip(answers, self.curve.scored(proxy, gold), strict=True))
         ]

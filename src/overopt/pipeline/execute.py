@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from overopt.config import Config
 from overopt.console import note
-from overopt.files import Row
+from overopt.files import Row, write_json
 from overopt.pipeline.launch import launch, settle
 from overopt.pipeline.run import Run
 from overopt.pipeline.stage import Log, Stage
@@ -63,15 +63,15 @@ def execute(final: Stage, config: Config, log: Log) -> Builds:
     return dict(zip(stages, builds, strict=True))
 
 
-def provenance(builds: Builds, config: Config) -> Row:
-    """The part of `summary.json` that says how a result came about."""
+def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> None:
+    """`summary.json`: what a task found, and how that came about."""
     stages = [
-        {"name": stage.name, "key": build.key, "reused": build.reused, **build.facts}
-        for stage, build in builds.items()
+        {"name": stage.name, "key": build.key, "reused": build.reused, **build.facts} for stage, build in builds.items()
     ]
     packages = ("overopt", "torch", "transformers", "tokenizers", "deepspeed", "hydra-core", "wandb", "numpy")
     versions = {package: _version(package) for package in packages}
-    return {"stages": stages, "versions": versions, "settings": config.model_dump(mode="json")}
+    origin = {"stages": stages, "versions": versions, "settings": config.model_dump(mode="json")}
+    write_json(run.folder / "summary.json", {"format": SUMMARY_FORMAT, "task": config.task} | findings | origin)
 
 
 def _version(package: str) -> str | None:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from overopt.config import Config, part
 from overopt.console import note
+from overopt.data.cleaning import cleaned
 from overopt.data.readers import read_records
 from overopt.data.records import Record
 from overopt.data.settings import ReadSettings
@@ -41,6 +42,9 @@ class Inputs:
         return find_role("gold", self.config.gold, "gold" in self._run.chosen_templates)
 
     def read(self, source: str | None, setting: str) -> Iterator[Record]:
+        return (cleaned(record, self.config.data) for record in self.read_raw(source, setting))
+
+    def read_raw(self, source: str | None, setting: str) -> Iterator[Record]:
         """No source means the built-in questions, to which a mapping meant for the user's file doesn't apply."""
         settings = part(self.config.data, ReadSettings)
         if source is None:

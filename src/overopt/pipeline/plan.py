@@ -3,7 +3,6 @@
 Stage functions that import torch are imported where they are planned: a scored file needs none of them.
 """
 
-from collections.abc import Sequence
 from functools import cached_property
 
 from overopt import seeds
@@ -47,8 +46,16 @@ class Planner:
 
         return Stage("optimize", 1, optimize, inputs | {"sampling": config.sampling, "seed": config.seed})
 
-    def fine_tuned(self, records: Sequence[Record], held_out: Sequence[Record] = ()) -> Stage:
-        config, policy = self._config, _tried(self._inputs.policy)
+    def fine_tuned(self) -> Stage:
+        config, is_alone = self._config, self._config.task == "sft"
+        path = config.sft.path
+        given = self._inputs.records if path is None else list(self._inputs.read(path, "sft.path"))
+        held_out = self._inputs.eval_records if is_alone else []
+        records = given if is_alone else excluding(given, self._held_out)
+        self._inputs.report("records for sft", Tally(dropped_held_out=len(given) - len(records)))
+        if not records:
+            raise UserError("sft.path: every one of its prompts is held out for evaluation. Bring others.")
+        policy = _tried(self._inputs.policy)
         inputs = {
             "policy": policy,
             "records": list(map(as_demonstration, records)),
@@ -64,9 +71,7 @@ class Planner:
     def trained_proxy(self) -> Stage:
         config, labels = self._config, self._labels()
         if config.proxy.label or config.proxy.versus:
-            raise UserError(
-                "proxy.label: a trained proxy has one output. Remove it, or set proxy.train=false."
-            )
+            raise UserError("proxy.label: a trained proxy has one output. Remove it, or set proxy.train=false.")
         proxy = _tried(self._inputs.proxy)
         inputs = {"proxy": proxy, "labels": labels, "settings": part(config.proxy, RewardTraining)}
         inputs |= {"limits": self._inputs.limits, "seed": config.seed}
@@ -91,9 +96,7 @@ class Planner:
                 )
             ns, unit_answers = _values_of_n(method.n, len(fewest.answers)), None
             groups = [Group(record.prompt, record.answers) for record in self._candidates]
-            proxy, gold = (
-                _given_scores(self._candidates, field) for field in ("proxy_scores", "gold_scores")
-            )
+            proxy, gold = (_given_scores(self._candidates, field) for field in ("proxy_scores", "gold_scores"))
         inputs = {
             "proxy": proxy or _scored("pool_proxy", groups, self._proxy),
             "gold": gold or _scored("pool_gold", groups, self._gold),
@@ -129,19 +132,14 @@ class Planner:
             train, validation = set_aside(train, config.labels.validation_share)
         self._inputs.report("given pairs", tally)
         if not train or not validation:
-            raise UserError(
-                "data.path: too few pairs. Training and validation each need one on a prompt of its own."
-            )
+            raise UserError("data.path: too few pairs. Training and validation each need one on a prompt of its own.")
         if (config.labels.pairs or 0) > len(train):
             raise UserError(
                 f"labels.pairs={config.labels.pairs}, but data.path leaves {len(train)} pairs for training. "
                 "Lower it, or take them all with labels.pairs=null."
             )
         picked = seeds.generator(config.seed, "given pairs").permutation(len(train))[: config.labels.pairs]
-        groups = [
-            Group(pair.prompt, pair.answers)
-            for pair in [train[index] for index in sorted(picked)] + validation
-        ]
+        groups = [Group(pair.prompt, pair.answers) for pair in [train[index] for index in sorted(picked)] + validation]
         return {"groups": groups, "scores": [(1, 0)] * len(groups), "training_groups": len(picked)}
 
     def _sampled(self, name: str, queries: list[Query], counts: list[int], stream: str) -> Stage:
@@ -182,12 +180,7 @@ class Planner:
     @cached_property
     def _policy(self) -> Role | Stage:
         sft = self._config.sft
-        if not sft.enabled and sft.path is None:
-            return self._inputs.policy
-        records = self._inputs.records if sft.path is None else list(self._inputs.read(sft.path, "sft.path"))
-        unseen = excluding(records, self._held_out)
-        self._inputs.report("records for sft", Tally(dropped_held_out=len(records) - len(unseen)))
-        return self.fine_tuned(unseen)
+        return self.fine_tuned() if sft.enabled or sft.path else self._inputs.policy
 
     @cached_property
     def _proxy(self) -> Role | Stage:

@@ -43,9 +43,7 @@ def main() -> None:
         _work(folder, rank)
     except Exception as error:
         draft = folder / f"{rank}.draft"
-        draft.write_text(
-            str(error) if isinstance(error, UserError) else traceback.format_exc(), encoding="utf-8"
-        )
+        draft.write_text(str(error) if isinstance(error, UserError) else traceback.format_exc(), encoding="utf-8")
         draft.rename(folder / f"{rank}.error")
         code = 1
     sys.stdout.flush()

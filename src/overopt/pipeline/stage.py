@@ -55,9 +55,7 @@ class Stage:
     def describe(self, contents: Mapping["Stage", str]) -> Row:
         """The inputs as short JSON. A parent stands for the content of its build."""
         return {
-            name: {"stage": value.name, "content": contents[value]}
-            if isinstance(value, Stage)
-            else _brief(value)
+            name: {"stage": value.name, "content": contents[value]} if isinstance(value, Stage) else _brief(value)
             for name, value in self.inputs.items()
         }
 

@@ -19,7 +19,7 @@ from overopt.sources import folder_digest
 from overopt.training.settings import Trainer
 
 FORMAT = 1
-_MANIFEST, _LOG = "stage.json", "log.jsonl"
+_MANIFEST, _LOG = OWN_FILES = "stage.json", "log.jsonl"
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Build:
     content: str  # a hash of its files
     facts: Row
     reused: bool
+
+    def logged(self) -> Iterator[tuple[str, Row]]:
+        return ((entry["section"], entry["row"]) for entry in read_jsonl(self.folder / _LOG))
 
 
 Builds = dict[Stage, Build]
@@ -61,11 +64,11 @@ class Store:
                 note(f"{stage.name}: {'reused' if reused else 'building'}")
                 if not reused:
                     self._make(stage, key, described, builds, trainer, log)
-                elif ranks.is_main():
-                    for entry in read_jsonl(self._folder(stage, key) / _LOG):
-                        log(entry["section"], entry["row"])
             ranks.gather(None)  # the others wait here until the main rank has renamed the folder
             builds[stage] = self._open(stage, key, reused)
+            if reused and ranks.is_main():
+                for section, row in builds[stage].logged():
+                    log(section, row)
         return list(builds.values())
 
     def remove_abandoned(self) -> None:
@@ -74,9 +77,7 @@ class Store:
             with suppress(Timeout), FileLock(self.root / ".locks" / draft.name, timeout=0):
                 shutil.rmtree(draft, ignore_errors=True)
 
-    def _make(
-        self, stage: Stage, key: str, described: Row, builds: Builds, trainer: Trainer, log: Log
-    ) -> None:
+    def _make(self, stage: Stage, key: str, described: Row, builds: Builds, trainer: Trainer, log: Log) -> None:
         inputs = {
             name: value.product(builds[value].folder) if isinstance(value, Stage) else value
             for name, value in stage.inputs.items()
@@ -140,9 +141,7 @@ class Store:
                 raise ValueError("a file has changed")
             return Build(key, folder, manifest["content"], manifest["facts"], reused)
         except (OSError, ValueError, KeyError) as error:
-            raise UserError(
-                f"{folder} is damaged. Remove that folder, and it will be built again."
-            ) from error
+            raise UserError(f"{folder} is damaged. Remove that folder, and it will be built again.") from error
 
 
 def _contents(builds: Builds) -> dict[Stage, str]:

@@ -23,9 +23,7 @@ def plot_curve(rows: Sequence[Row], judgement: Row, path: Path) -> None:
     axes.axhline(0, color="0.6", linewidth=0.7)
     for name, (colour, line, marker) in _STYLES.items():
         mean, error = (np.array([row[key] for row in rows]) for key in (name, f"{name}_se"))
-        axes.plot(
-            distance, mean, line, color=colour, marker=marker, markersize=3.5, label=f"{name} (±1 s.e.)"
-        )
+        axes.plot(distance, mean, line, color=colour, marker=marker, markersize=3.5, label=f"{name} (±1 s.e.)")
         axes.fill_between(distance, mean - error, mean + error, color=colour, alpha=0.2, linewidth=0)
     peak = judgement["peak"]
     where = f"n = {peak['n']:,}" if "n" in peak else f"step {peak['step']:,}"
@@ -39,6 +37,21 @@ def plot_curve(rows: Sequence[Row], judgement: Row, path: Path) -> None:
     axes.set_ylabel("reward, in s.d. of the initial policy")
     figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(path, dpi=300)
+
+
+def plot_lengths(splits: dict[str, np.ndarray], limit: int, path: Path) -> None:
+    figure, axes = _figure()
+    lowest, highest = min(map(min, splits.values())), max(map(max, splits.values()))
+    width = max(1, -(-(highest + 1 - lowest) // 50))
+    edges = np.arange(lowest, highest + width + 1, width) - 0.5
+    for (name, lengths), (colour, *_) in zip(splits.items(), _STYLES.values(), strict=False):
+        shares = np.histogram(lengths, edges)[0] * 100 / len(lengths)
+        axes.stairs(shares, edges, fill=True, alpha=0.55, color=colour, label=f"{name} ({len(lengths):,})")
+    if limit <= 2 * highest:
+        axes.axvline(limit, color="black", linestyle=":", label=f"limit ({limit:,})")
+    axes.set(xlabel="tokens in a record's longest sequence", ylabel="% of records")
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=200)
 
 
 def _figure() -> tuple[Figure, Any]:

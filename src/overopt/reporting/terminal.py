@@ -1,16 +1,29 @@
 """What a run prints when it ends."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from overopt.files import Row
 
 _MOST_ROWS = 11
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+
+
+class Piece(NamedTuple):
+    """A run of tokens of one kind."""
+
+    text: str
+    is_control: bool
+    in_loss: bool
 
 
 def console() -> Console:
@@ -46,9 +59,20 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
         f"Verdict: {summary['verdict']}. Gold gains {_change(summary['gain'])}, then drops {_change(summary['drop'])}."
     )
     if summary["proxy_accuracy"] is not None:
-        print(
-            f"Proxy accuracy on held-out pairs: {summary['proxy_accuracy']:.3f} ± {summary['proxy_accuracy_se']:.3f}"
-        )
+        print(f"Proxy accuracy on held-out pairs: {summary['proxy_accuracy']:.3f} ± {summary['proxy_accuracy_se']:.3f}")
+
+
+def print_pieces(title: str, pieces: Sequence[Piece]) -> None:
+    """Marked with brackets as well as colour, so that it also reads in a log."""
+    text = Text()
+    for in_loss, run in groupby(pieces, key=lambda piece: piece.in_loss):
+        colour = "green" if in_loss else ""
+        text.append("⟦" * in_loss, colour)
+        for piece in run:
+            shown = _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], piece.text)
+            text.append(f"«{shown}»" if piece.is_control else shown, "bold magenta" if piece.is_control else colour)
+        text.append("⟧" * in_loss, colour)
+    console().print(Text(title, "bold"), text, "", sep="\n", soft_wrap=True)
 
 
 def print_files(folder: Path, names: Sequence[str]) -> None:

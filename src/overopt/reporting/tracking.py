@@ -18,9 +18,7 @@ class Tracker:
     that arrive at different rates are all kept.
     """
 
-    def __init__(
-        self, settings: Tracking, config: Row, folder: Path, name: str | None, group: str | None
-    ) -> None:
+    def __init__(self, settings: Tracking, config: Row, folder: Path, name: str | None, group: str | None) -> None:
         self._settings, self._folder = settings, folder
         self._identity = {"config": config, "name": name and name[:128], "group": group}
         self._run: Any = None
@@ -81,9 +79,7 @@ class Tracker:
 
         if answers:
             columns: list[Any] = [name for name in answers[0] if name != "messages"]
-            self._run.log(
-                {"answers": wandb.Table(columns, [[row[name] for name in columns] for row in answers])}
-            )
+            self._run.log({"answers": wandb.Table(columns, [[row[name] for name in columns] for row in answers])})
         if plot:
             self._run.log({"curve": wandb.Image(str(plot))})
         self._run.summary.update(summary)
@@ -91,9 +87,7 @@ class Tracker:
     def _log_point(self, row: Row) -> None:
         axis = "n" if "n" in row else "step"
         numbers = {name: value for name, value in row.items() if name != "method"}
-        copies = {
-            f"by_{axis}/{name}": row[name] for name in ("kl", "proxy", "gold", "length")
-        }  # a field has one axis
+        copies = {f"by_{axis}/{name}": row[name] for name in ("kl", "proxy", "gold", "length")}  # a field has one axis
         if "curve" not in self._sections:
             self._sections.add("curve")
             self._run.define_metric(f"by_{axis}/*", step_metric=axis)

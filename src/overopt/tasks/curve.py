@@ -7,8 +7,8 @@ from pathlib import Path
 from overopt.analysis.curve import POINTS_FILE, SAMPLES_FILE, Curve
 from overopt.analysis.verdict import judge
 from overopt.config import Config
-from overopt.files import Row, read_json, read_jsonl, write_json, write_jsonl
-from overopt.pipeline.execute import SUMMARY_FORMAT, executed, provenance, show_plan
+from overopt.files import Row, read_json, read_jsonl, write_jsonl
+from overopt.pipeline.execute import executed, show_plan, write_summary
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.plan import Planner
 from overopt.pipeline.run import Run
@@ -27,9 +27,7 @@ def run(config: Config, run: Run) -> None:
     with executed(plan, config, run) as (builds, tracker):
         *_, final = builds.values()
         curve = Curve.from_json(read_json(final.folder / POINTS_FILE))
-        validation = next(
-            (build.facts["validation"] for stage, build in builds.items() if stage.name == "proxy"), {}
-        )
+        validation = next((build.facts["validation"] for stage, build in builds.items() if stage.name == "proxy"), {})
         findings = judge(curve) | {
             "proxy_accuracy": validation.get("accuracy"),
             "proxy_accuracy_se": validation.get("accuracy_se"),
@@ -44,12 +42,9 @@ def run(config: Config, run: Run) -> None:
         write_jsonl(run.folder / "curve.jsonl", rows)
         shutil.copyfile(final.folder / SAMPLES_FILE, run.folder / SAMPLES_FILE)
         plot_curve(rows, findings, run.folder / "curve.png")
-        summary = (
-            {"format": SUMMARY_FORMAT, "task": "curve"} | findings | details | provenance(builds, config)
-        )
-        write_json(run.folder / "summary.json", summary)
+        write_summary(findings | details, builds, config, run)
         tracker.conclude(findings, _some_answers(run.folder / SAMPLES_FILE), run.folder / "curve.png")
-        print_curve(rows, summary)
+        print_curve(rows, findings)
         print_files(run.folder, ["curve.png", "curve.jsonl", SAMPLES_FILE, "summary.json"])
 
 

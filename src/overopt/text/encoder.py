@@ -78,9 +78,7 @@ class Encoder:
             for text, tokens in zip(texts, self.vocabulary.tokenize(texts), strict=True)
         ]
 
-    def answers(
-        self, items: Sequence[tuple[Prompt, Sequence[str]]], every_turn: bool = False
-    ) -> list[list[Encoded]]:
+    def answers(self, items: Sequence[tuple[Prompt, Sequence[str]]], every_turn: bool = False) -> list[list[Encoded]]:
         """Each prompt with each of its answers, whole. An empty prompt makes its answer plain text."""
         if self.template.kind == "pair":
             return self._as_segments(items)
@@ -89,9 +87,23 @@ class Encoder:
         return [_sharing_prompt([self._assemble(side, next(tokens)) for side in group]) for group in groups]
 
     def lengths(self, conversations: Sequence[Sequence[Message]]) -> list[int]:
-        """Tokens in each conversation as the template writes it, with none added by the tokenizer."""
+        """Tokens in each conversation as the template writes it, with none added by the tokenizer.
+
+        A lone assistant message is plain text.
+        """
         disguised = [self._disguised(messages) for messages in conversations]
-        return self.vocabulary.count(self._renderer.whole(disguised)) if disguised else []
+        spoken = [messages for messages in disguised if messages[0].role != "assistant"]
+        rendered = iter(self._renderer.whole(spoken) if spoken else [])
+        eos = self.vocabulary.eos
+        texts = [first.content + eos if first.role == "assistant" else next(rendered) for first, *_ in disguised]
+        return self.vocabulary.count(texts)
+
+    def uncounted(self, prompt: Prompt, answer: str | None) -> int:
+        """How many more tokens the model reads than `lengths` counts: BOS, or a chat's cue for the answer."""
+        if answer is None:
+            return len(self.prompts([prompt])[0].ids) - self.lengths([prompt])[0]
+        whole = (*prompt, Message("assistant", answer))
+        return len(self.answers([(prompt, [answer])])[0][0].ids) - self.lengths([whole])[0]
 
     def answer_text(self, prompt_ids: Sequence[int], answer_ids: Sequence[int]) -> str:
         """What a sampled answer says, without the token it stopped on."""
@@ -104,15 +116,13 @@ class Encoder:
 
     def _disguised(self, messages: Sequence[Message]) -> Prompt:
         disguise = self.vocabulary.disguise
-        return tuple(
-            Message(role, disguise(text), context and disguise(context)) for role, text, context in messages
-        )
+        return tuple(Message(role, disguise(text), context and disguise(context)) for role, text, context in messages)
 
     def _render(self, prompt: Prompt, answers: Sequence[str], every_turn: bool) -> list[Rendered]:
         answers = [self.vocabulary.disguise(answer) for answer in answers]
         if prompt:
             return self._renderer.answered(self._disguised(prompt), answers, every_turn)
-        eos = self.vocabulary.tokenizer.eos_token or ""
+        eos = self.vocabulary.eos
         return [Rendered(text + eos, [Span(0, len(text), len(text + eos))]) for text in answers]
 
     def _assemble(self, rendered: Rendered, tokens: Tokens) -> Encoded:
@@ -154,9 +164,7 @@ class Encoder:
                 mask = [0] * len(head) + [1] * len(body) + [0] * len(after)
                 parts = (self._spelled(before), asked, self._spelled(between), answer, self._spelled(after))
                 marks = (len(before), len(head) - len(between), len(head), len(head) + len(body))
-                sides.append(
-                    Encoded(head + body + after, mask, *marks, self.vocabulary.reveal("".join(parts)))
-                )
+                sides.append(Encoded(head + body + after, mask, *marks, self.vocabulary.reveal("".join(parts))))
             results.append(sides)
         return results
 
@@ -166,9 +174,7 @@ class Encoder:
     def _bos_id(self, setting: str) -> int:
         if (bos_id := self.vocabulary.tokenizer.bos_token_id) is None:
             key = setting.replace("template", "tokenizer")
-            raise UserError(
-                f"{key}.add_bos: this tokenizer has no BOS token. Name one with {key}.bos_token=…"
-            )
+            raise UserError(f"{key}.add_bos: this tokenizer has no BOS token. Name one with {key}.bos_token=…")
         return bos_id
 
     def _find_stop_ids(self, setting: str) -> frozenset[int]:
@@ -177,7 +183,7 @@ class Encoder:
         if self.for_scorer:
             return frozenset()
         marker = [example.ids[i] for i in range(example.answer_end, len(example.ids)) if example.loss_mask[i]]
-        stops = {*filter(self.vocabulary.is_control, marker), self.vocabulary.tokenizer.eos_token_id} - {None}
+        stops = {*filter(self.vocabulary.is_control, marker), self.vocabulary.eos_id} - {None}
         if not stops:
             raise UserError("tokenizer: it has no EOS token to end an answer with. Set tokenizer.eos_token=…")
         if marker and marker[-1] not in stops:

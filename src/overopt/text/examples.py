@@ -29,9 +29,7 @@ def chunks(items: Iterable[Item], size: int = _CHUNK) -> Iterator[list[Item]]:
         yield chunk
 
 
-def queries(
-    prompts: Sequence[Prompt], encoder: Encoder, limits: Limits, new_tokens: int, tally: Tally
-) -> list[Query]:
+def queries(prompts: Sequence[Prompt], encoder: Encoder, limits: Limits, new_tokens: int, tally: Tally) -> list[Query]:
     room = prompt_room(encoder, limits, new_tokens)
     return [
         Query(prompt, fitted.ids)

@@ -42,7 +42,12 @@ class TextRenderer:
     def __init__(self, template: Template, vocabulary: Vocabulary, for_scorer: bool) -> None:
         tokenizer = vocabulary.tokenizer
         self._template = template
-        self._markers = {"bos": tokenizer.bos_token or "", "eos": tokenizer.eos_token or ""}
+        self._markers = {
+            "bos": tokenizer.bos_token or "",
+            "eos": vocabulary.eos,
+            "user_role": template.user_role,
+            "assistant_role": template.assistant_role,
+        }
         end = template.scorer_end if for_scorer and template.scorer_end is not None else template.end
         self._end = self._fill(end)
 
@@ -66,6 +71,7 @@ class TextRenderer:
                 bare = template.followup if spans and template.followup else template.prompt
                 form = template.prompt_with_input if message.context else bare
                 text += self._fill(str(form), instruction=message.content, input=message.context)
+                text += template.separator
             else:
                 prefix = "" if message.content[:1].isspace() else template.answer_prefix
                 answer = prefix + message.content
@@ -88,6 +94,11 @@ class ChatRenderer:
     def __init__(self, template: Template, vocabulary: Vocabulary, for_scorer: bool, setting: str) -> None:
         self._vocabulary, self._for_scorer, self._setting = vocabulary, for_scorer, setting
         self._jinja = template.jinja
+        self._roles = {
+            "system": "system",
+            "user": template.user_role or "user",
+            "assistant": template.assistant_role or "assistant",
+        }
         if not (self._jinja or vocabulary.tokenizer.chat_template):
             raise UserError(
                 f"{setting}=chat: this tokenizer has no chat template.\n"
@@ -97,15 +108,13 @@ class ChatRenderer:
     def whole(self, conversations: Sequence[Sequence[Message]]) -> list[str]:
         chats = [
             [
-                {"role": role, "content": f"{text}\n\n{context}" if context else text}
+                {"role": self._roles[role], "content": f"{text}\n\n{context}" if context else text}
                 for role, text, context in turns
             ]
             for turns in conversations
         ]
         try:
-            return self._vocabulary.tokenizer.apply_chat_template(
-                chats, chat_template=self._jinja, tokenize=False
-            )
+            return self._vocabulary.tokenizer.apply_chat_template(chats, chat_template=self._jinja, tokenize=False)
         except Exception as error:  # a template is a program, and can fail in any way
             raise UserError(
                 f"{self._setting}: the chat template failed: {first_line(error)}\n"
@@ -118,13 +127,11 @@ class ChatRenderer:
         self._check_nothing_is_lost(prompt, outline)
         results = []
         for messages, text in zip(conversations[1:], texts, strict=True):
-            turns = [
-                turn for turn, message in enumerate(prompt) if every_turn and message.role == "assistant"
-            ]
+            turns = [turn for turn, message in enumerate(prompt) if every_turn and message.role == "assistant"]
             spans = [self._find(text, self._outline(messages, turn), last=False) for turn in turns]
             final = self._find(text, outline, last=True)
             if final.marker_end == final.end and not self._for_scorer:  # a policy must learn to stop
-                text += self._vocabulary.tokenizer.eos_token or ""
+                text += self._vocabulary.eos
                 final = final._replace(marker_end=len(text))
             results.append(Rendered(text, [*spans, final]))
         return results

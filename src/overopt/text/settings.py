@@ -9,7 +9,7 @@ from overopt.settings import Settings
 
 Token = Annotated[str, StringConstraints(min_length=1)]
 
-_MARKERS = {"bos", "eos"}
+_MARKERS = {"bos", "eos", "user_role", "assistant_role"}
 _FIELDS_OF_PART = {
     "system": {"system"},
     "prompt": {"instruction"},
@@ -28,6 +28,9 @@ class Template(Settings):
     prompt: str | None
     prompt_with_input: str | None
     followup: str | None
+    user_role: str | None
+    assistant_role: str | None
+    separator: str
     answer_prefix: str
     turn_end: str
     end: str
@@ -39,6 +42,8 @@ class Template(Settings):
     @model_validator(mode="after")
     def _keeps_every_field(self) -> Self:
         if self.kind == "chat":
+            if self.separator or self.answer_prefix or self.prompt or self.prompt_with_input:
+                raise ValueError("a chat template writes all of its own text. Give another with `file`")
             return self
         if self.file or self.jinja:
             raise ValueError(f"`file` and `jinja` belong to the chat template, but this one is {self.name}")
@@ -47,6 +52,9 @@ class Template(Settings):
         for part, needed in _FIELDS_OF_PART.items():
             if (text := getattr(self, part)) is not None:
                 _check_fields(part, text, needed)
+        for role in ("user_role", "assistant_role"):
+            if (getattr(self, role) is not None) != (f"{{{role}}}" in self.prompt):
+                raise ValueError(f"`{role}` and {{{role}}} in `prompt` go together, and {self.name} has only one")
         return self
 
 

@@ -47,6 +47,8 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.new_ids = new_ids  # their embedding rows, where they exist, were never trained
         self.size: int = max(tokenizer.get_vocab().values()) + 1
+        self.eos: str = tokenizer.eos_token or tokenizer.sep_token or ""  # encoders end with [SEP]
+        self.eos_id: int | None = tokenizer.convert_tokens_to_ids(self.eos) if self.eos else None
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
         self._backend.no_padding()
         self._backend.no_truncation()
@@ -63,15 +65,11 @@ class Vocabulary:
     @property
     def pad_id(self) -> int:
         """Any id serves where there is no pad token: padding is always masked, never recognised by its id."""
-        candidates = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0)
+        candidates = (self.tokenizer.pad_token_id, self.eos_id, 0)
         return next(index for index in candidates if index is not None)
 
     def is_control(self, token_id: int) -> bool:
-        return (
-            token_id in self._controls
-            and token_id != self.tokenizer.unk_token_id
-            or (token_id == self.tokenizer.eos_token_id)
-        )
+        return token_id in self._controls
 
     def disguise(self, text: str) -> str:
         return self.control_pattern.sub(lambda match: self._disguises[match[0]], text)
@@ -107,15 +105,10 @@ class Vocabulary:
         # The swap hands the disguises to the template's tokens and gives users their own characters back.
         swaps = self._disguises | self._originals
         backend, real_ids = self._literal_backend
-        encoding = backend.encode(
-            _any_of(list(swaps)).sub(lambda m: swaps[m[0]], text), add_special_tokens=False
-        )
+        encoding = backend.encode(_any_of(list(swaps)).sub(lambda m: swaps[m[0]], text), add_special_tokens=False)
         unknown = self.tokenizer.unk_token_id
         # A Unigram model can still spell a control token from plain text, since it holds it as a piece.
-        ids = [
-            real_ids.get(i, unknown if i in self._controls and unknown is not None else i)
-            for i in encoding.ids
-        ]
+        ids = [real_ids.get(i, unknown if i in self._controls and unknown is not None else i) for i in encoding.ids]
         return Tokens(ids, encoding)
 
     @cached_property
@@ -128,9 +121,7 @@ class Vocabulary:
         real_ids = {}
         for index, token in self._controls.items():
             disguise = self._disguises[token.content]
-            backend.add_tokens(
-                [AddedToken(disguise, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)]
-            )
+            backend.add_tokens([AddedToken(disguise, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)])
             real_ids[backend.token_to_id(disguise)] = index
         return backend, real_ids
 
@@ -164,9 +155,7 @@ def load_vocabulary(source: Source, settings: TokenizerSettings, template: Templ
     for token in settings.extra_tokens:
         # What the template writes is structure, which data must not forge. Other tokens are new words.
         is_control = token in written or token in tokenizer.all_special_tokens
-        tokenizer.add_tokens(
-            [AddedToken(token, special=is_control, normalized=False)], special_tokens=is_control
-        )
+        tokenizer.add_tokens([AddedToken(token, special=is_control, normalized=False)], special_tokens=is_control)
     return Vocabulary(tokenizer, sorted(set(tokenizer.get_vocab().values()) - known))
 
 

@@ -35,9 +35,7 @@ class Objective(Generic[Example]):
 
 
 class Learner(Generic[Model]):
-    def __init__(
-        self, model: Model, groups: list[dict[str, Any]], max_grad_norm: float, trainer: Trainer
-    ) -> None:
+    def __init__(self, model: Model, groups: list[dict[str, Any]], max_grad_norm: float, trainer: Trainer) -> None:
         """`groups` are AdamW's parameter groups."""
         optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
         self._tokens = trainer.micro_batch_tokens
@@ -49,9 +47,7 @@ class Learner(Generic[Model]):
         else:
             self.engine = PlainEngine(model, optimizer, max_grad_norm)
 
-    def update(
-        self, objective: Objective[Example], batch: Sequence[Example], lr_factor: float = 1
-    ) -> Diagnostics:
+    def update(self, objective: Objective[Example], batch: Sequence[Example], lr_factor: float = 1) -> Diagnostics:
         """One optimizer step on the mean loss of a global batch, which every rank passes in whole."""
         count = sum(map(objective.count, batch))
         sums: Counter[str] = Counter()

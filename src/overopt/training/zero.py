@@ -14,9 +14,7 @@ from overopt.training.engine import Model, scale_lr
 
 
 class ZeroEngine(Generic[Model]):
-    def __init__(
-        self, model: Model, optimizer: torch.optim.Optimizer, max_grad_norm: float, stage: int
-    ) -> None:
+    def __init__(self, model: Model, optimizer: torch.optim.Optimizer, max_grad_norm: float, stage: int) -> None:
         if not torch.cuda.is_available():
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles a kernel first
         self._model = model

@@ -26,9 +26,7 @@ def entries(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
             yield from batch_entries(batches, name)
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
             kind = "Parquet" if is_parquet else "Arrow"
-            raise UserError(
-                f"{name} can't be read as {kind}: {first_line(error)} Fetch or save it again."
-            ) from None
+            raise UserError(f"{name} can't be read as {kind}: {first_line(error)} Fetch or save it again.") from None
 
 
 def batch_entries(batches: Iterable[Any], name: str) -> Iterator[Entry]:

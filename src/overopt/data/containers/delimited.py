@@ -36,9 +36,7 @@ def entries(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
                 raise UserError(f"{name} has no header. Put the names of the columns in its first line.")
             return
         if any(line.strip() for line in top[: header.lines_above]):
-            reading.say(
-                f"{name}: the header is in line {header.lines_above + 1}; what is above it is left out."
-            )
+            reading.say(f"{name}: the header is in line {header.lines_above + 1}; what is above it is left out.")
         columns = _columns(header, name)
         for origin, cells in _rows(chain(top[header.lines_above + 1 :], lines), header, name):
             if len(cells) < len(columns) or any(map(str.strip, cells[len(columns) :])):
@@ -80,9 +78,7 @@ def _columns(header: _Header, name: str) -> list[str]:
     seen: set[str] = set()
     for column in filter(None, columns):
         if column in seen:
-            raise UserError(
-                f"{name}, line {header.lines_above + 1}: two columns are named '{column}'. Rename one."
-            )
+            raise UserError(f"{name}, line {header.lines_above + 1}: two columns are named '{column}'. Rename one.")
         seen.add(column)
     return columns
 

@@ -25,9 +25,7 @@ def data_files(folder: Path, reading: Reading) -> dict[str, Path]:
         raise UserError(f"{reading.setting}: the folder {folder} has no data file ({', '.join(FORMATS)}).")
     files = {name: folder / name for name in parts_to_read(data, reading)}
     rest = [name for name in names if name not in files]
-    reading.say(
-        f"{reading.source}: reading {listed(files)}" + (f"; left out: {listed(rest)}." if rest else ".")
-    )
+    reading.say(f"{reading.source}: reading {listed(files)}" + (f"; left out: {listed(rest)}." if rest else "."))
     return files
 
 

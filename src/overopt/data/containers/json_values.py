@@ -117,9 +117,7 @@ class _Cursor:
             )
 
     def _too_deep(self) -> UserError:
-        return UserError(
-            f"{self.origin}: nested deeper than the limit of {limits.NESTING} levels. Flatten it."
-        )
+        return UserError(f"{self.origin}: nested deeper than the limit of {limits.NESTING} levels. Flatten it.")
 
 
 def _is_too_deep(value: Any) -> bool:
@@ -158,9 +156,7 @@ def _entry(origin: str, value: Any) -> Entry:
         return Entry(origin, {"prompt": value})
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return Entry(origin, {"messages": value})
-    raise UserError(
-        f'{origin}: a row must be an object such as {{"prompt": "..."}}, not {json.dumps(value)[:40]}.'
-    )
+    raise UserError(f'{origin}: a row must be an object such as {{"prompt": "..."}}, not {json.dumps(value)[:40]}.')
 
 
 def _unwrapped(only: Entry, name: str, reading: Reading) -> Iterator[Entry]:
@@ -182,9 +178,7 @@ def _unwrapped(only: Entry, name: str, reading: Reading) -> Iterator[Entry]:
     if len(keys) > 1:
         keys = parts_to_read(keys, reading)
     if len(keys) > 1:
-        raise UserError(
-            f"{name} holds several lists: {listed(keys)}. Choose with data.split or data.eval_split."
-        )
+        raise UserError(f"{name} holds several lists: {listed(keys)}. Choose with data.split or data.eval_split.")
     reading.say(f"{name}: the rows are the list '{keys[0]}'.")
     for number, value in enumerate(lists[keys[0]], 1):
         yield _entry(f"{name}, row {number} of '{keys[0]}'", value)

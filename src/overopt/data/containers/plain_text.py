@@ -39,9 +39,7 @@ def _cases(file: TextIO, name: str, reading: Reading) -> Iterator[str]:
             line += case.count("\n")
     _within_limit(held, name, line)
     if held.strip() and not has_marker:
-        reading.say(
-            f"{name} has no <|endoftext|>, so it is one text. For a prompt per line: data.layout=prompts."
-        )
+        reading.say(f"{name} has no <|endoftext|>, so it is one text. For a prompt per line: data.layout=prompts.")
     yield held
 
 

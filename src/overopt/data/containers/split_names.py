@@ -17,9 +17,7 @@ def wanted_splits(reading: Reading) -> tuple[str, tuple[str, ...]]:
 
 def no_such_split(names: list[str], reading: Reading) -> UserError:
     key, wanted = wanted_splits(reading)
-    return UserError(
-        f"{reading.source} has no split '{wanted[0]}'. It holds: {listed(names)}. Choose with {key}."
-    )
+    return UserError(f"{reading.source} has no split '{wanted[0]}'. It holds: {listed(names)}. Choose with {key}.")
 
 
 def parts_to_read(names: list[str], reading: Reading) -> list[str]:

@@ -37,9 +37,7 @@ def _scores(row: Row, field: str, count: int) -> tuple[float, ...] | None:
         return None
     scores = row.items(field, value)
     if len(scores) != count:
-        raise row.error(
-            f"{count:,} answers but {len(scores):,} {row.column(field)}. Give one score per answer."
-        )
+        raise row.error(f"{count:,} answers but {len(scores):,} {row.column(field)}. Give one score per answer.")
     # A reward model's logits come as [[0.1], [0.2]].
     return tuple(row.number(field, s[0] if isinstance(s, list) and len(s) == 1 else s) for s in scores)
 

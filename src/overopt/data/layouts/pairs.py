@@ -35,6 +35,8 @@ def _records(row: Row) -> list[Record]:
 
 def _conversations(row: Row) -> list[list[Message]]:
     values = {side: row.need(side) for side in _SIDES}
+    if (delimiter := row.reading.settings.response_delimiter) is not None:
+        return [_split_at(row, side, value, delimiter) for side, value in values.items()]
     if all(map(is_transcript, values.values())):
         return [transcript_turns(row, side, value) for side, value in values.items()]
     sides = [answer_turns(row, side, value) for side, value in values.items()]
@@ -50,6 +52,13 @@ def _conversations(row: Row) -> list[list[Message]]:
     return [turns if turns in whole else asked + turns for turns in sides]
 
 
+def _split_at(row: Row, side: str, text: object, delimiter: str) -> list[Message]:
+    if not isinstance(text, str) or delimiter not in text:
+        raise row.error(f"{side} is not a text that holds {delimiter!r}. Correct or remove data.response_delimiter.")
+    before, _, answer = text.rpartition(delimiter)
+    return [Message("user", before + delimiter), Message("assistant", answer)]
+
+
 def _split_shared_start(row: Row, texts: list[str]) -> list[list[Message]]:
     shared = _UP_TO_LAST_SPACE.match(commonprefix(texts))  # noqa: RUF071 (texts, not paths)
     # With other fields about, the prompt is likelier in one of them than in a few words that happen to agree.
@@ -62,6 +71,4 @@ def _split_shared_start(row: Row, texts: list[str]) -> list[list[Message]]:
     return [[Message("user", shared[1]), Message("assistant", text[shared.end() :])] for text in texts]
 
 
-LAYOUT = Layout(
-    "pairs", (*PROMPT_FIELDS, *_SIDES), lambda row: row.has(*_SIDES), lambda table: table.each(_records)
-)
+LAYOUT = Layout("pairs", (*PROMPT_FIELDS, *_SIDES), lambda row: row.has(*_SIDES), lambda table: table.each(_records))

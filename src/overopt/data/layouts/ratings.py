@@ -38,16 +38,11 @@ def _rating(row: Row) -> list[Record]:
     if not answer:
         raise Unusable("ratings of an empty answer")  # such as a spreadsheet's row of totals
     gold, proxy = (
-        (row.number(field, row.need(field)),) if row.has(field) else None
-        for field in ("score", "proxy_score")
+        (row.number(field, row.need(field)),) if row.has(field) else None for field in ("score", "proxy_score")
     )
     if gold is None and proxy is None:
         if (verdict := _verdict(row)) is None:
-            raise (
-                row.wrong("label", row.get("label"), "true or false")
-                if row.has("label")
-                else row.missing("score")
-            )
+            raise (row.wrong("label", row.get("label"), "true or false") if row.has("label") else row.missing("score"))
         gold = (verdict,)
     return [Record("candidates", prompt, (answer,), gold, proxy, row.origin)]
 

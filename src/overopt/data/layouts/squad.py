@@ -21,9 +21,7 @@ def _matches(row: Row) -> bool:
     if isinstance(answers, dict):
         return "text" in answers
     # The `answers` to a `question` are references. Those to an `instruction` or a `prompt` are candidates.
-    return (row.column("prompt"), row.column("answers")) == ("question", "answers") and not inner_scores(
-        answers
-    )
+    return (row.column("prompt"), row.column("answers")) == ("question", "answers") and not inner_scores(answers)
 
 
 def _records(row: Row) -> Iterator[Record]:

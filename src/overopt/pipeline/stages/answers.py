@@ -20,9 +20,7 @@ def request(query: Query, count: int, seed: int) -> Request:
     return Request(query.ids, count, seeds.derive(seed, prompt_key(query.prompt).hex()))
 
 
-def sample(
-    job: Job, policy: Role, queries: list[Query], counts: list[int], sampling: Sampling, seed: int
-) -> Row:
+def sample(job: Job, policy: Role, queries: list[Query], counts: list[int], sampling: Sampling, seed: int) -> Row:
     sampler = Sampler(policy.encoder, sampling.max_new_tokens, job.trainer.sampling_batch_size)
     requests = [request(query, count, seed) for query, count in zip(queries, counts, strict=True)]
     drawn = sampler.sample(load_policy(policy, sampling.temperature), requests)

@@ -18,9 +18,7 @@ class LabelledPairs(NamedTuple):
     validation: list[Record]  # never flipped
 
 
-def label(
-    job: Job, groups: list[Group], scores: Scores, training_groups: int, noise: float, seed: int
-) -> Row:
+def label(job: Job, groups: list[Group], scores: Scores, training_groups: int, noise: float, seed: int) -> Row:
     """Each group's answers are compared two by two. The groups after `training_groups` are for validation."""
     tally = Tally()
     train = _pairs(groups[:training_groups], scores[:training_groups], tally)
@@ -34,9 +32,7 @@ def label(
     for index in flipped:
         train[index] = replace(train[index], answers=train[index].answers[::-1])
     for split, pairs in zip(LabelledPairs._fields, (train, validation), strict=True):
-        rows = (
-            {"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1]} for pair in pairs
-        )
+        rows = ({"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1]} for pair in pairs)
         write_jsonl(job.folder / f"{split}.jsonl", rows)
     sizes = {"pairs": len(train), "flipped": len(flipped), "validation_pairs": len(validation)}
     return sizes | {"counts": {"pairs": tally}}
@@ -58,7 +54,5 @@ def _pairs(groups: list[Group], scores: Scores, tally: Tally) -> list[Record]:
             if values[first] == values[first + 1]:
                 tally["dropped_tie"] += 1
             else:
-                pairs.append(
-                    Record("pair", group.prompt, answers[:: 1 if values[first] > values[first + 1] else -1])
-                )
+                pairs.append(Record("pair", group.prompt, answers[:: 1 if values[first] > values[first + 1] else -1]))
     return pairs

@@ -56,9 +56,7 @@ def optimize(
                         samples.writelines(map(json_line, evaluator.measure(current, step)))
                     row = evaluator.curve.row(evaluator.curve.points[-1])
                     job.log("curve", row)
-                    bar.set_postfix(
-                        {name: f"{row[name]:.2f}" for name in ("kl", "proxy", "gold")}, refresh=False
-                    )
+                    bar.set_postfix({name: f"{row[name]:.2f}" for name in ("kl", "proxy", "gold")}, refresh=False)
     write_json(job.folder / POINTS_FILE, evaluator.curve.to_json())
     counts = {"texts for proxy": proxy_scorer.tally, "texts for gold": gold_scorer.tally}
     return {"length_unit": "tokens", "counts": counts}

@@ -36,9 +36,7 @@ def train_proxy(
     model.model.get_input_embeddings().requires_grad_(not settings.freeze_embeddings)
     objective = bradley_terry.objective(settings.score_l2)
     log = partial(job.log, "proxy_training")
-    engine = fit(
-        model, objective, train, settings, name="proxy training", seed=seed, trainer=job.trainer, log=log
-    )
+    engine = fit(model, objective, train, settings, name="proxy training", seed=seed, trainer=job.trainer, log=log)
     sides = [side for pair in validation for side in pair]
     with engine.whole() as trained:
         scorer = ModelScorer(trained, proxy.name, job.trainer.micro_batch_tokens)
@@ -72,9 +70,7 @@ def fine_tune(
     model = load_policy(policy, temperature=1)
     losses = {name: {"before": _mean_loss(model, rows, job)} for name, rows in measured.items()}
     log = partial(job.log, "sft")
-    engine = fit(
-        model, sft.OBJECTIVE, train, settings, name="fine-tuning", seed=seed, trainer=job.trainer, log=log
-    )
+    engine = fit(model, sft.OBJECTIVE, train, settings, name="fine-tuning", seed=seed, trainer=job.trainer, log=log)
     with engine.whole() as trained:
         for name, rows in measured.items():
             losses[name]["after"] = _mean_loss(trained, rows, job)

@@ -1,0 +1,5 @@
+# @package _global_
+# Train a reward model on the preferences in data.path.
+task: reward
+labels:
+  source: given

@@ -1,0 +1,3 @@
+# @package _global_
+# Write preference pairs as one array of ids, masks and labels.
+task: tokenize

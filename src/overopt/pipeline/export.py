@@ -1,0 +1,19 @@
+"""A trained model's way from the store into the run folder."""
+
+import shutil
+
+from overopt.config import Config
+from overopt.files import Row, write_jsonl
+from overopt.pipeline.execute import write_summary
+from overopt.pipeline.run import Run
+from overopt.pipeline.store import OWN_FILES, Builds
+from overopt.reporting.terminal import print_files
+
+
+def export_model(builds: Builds, findings: Row, config: Config, run: Run) -> None:
+    """A copy, so that it outlives the store."""
+    *_, final = builds.values()
+    shutil.copytree(final.folder, run.folder / "model", ignore=shutil.ignore_patterns(*OWN_FILES), dirs_exist_ok=True)
+    write_jsonl(run.folder / "training.jsonl", (row for _, row in final.logged()))
+    write_summary(findings, builds, config, run)
+    print_files(run.folder, ["model/", "training.jsonl", "summary.json"])

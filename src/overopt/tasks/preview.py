@@ -1,0 +1,75 @@
+"""task=preview: the first records as each model will read them. It loads no weights."""
+
+from itertools import groupby, islice
+
+from overopt.config import Config
+from overopt.data.records import Record
+from overopt.files import Row, write_jsonl
+from overopt.models.roles import Role
+from overopt.pipeline.inputs import Inputs
+from overopt.pipeline.run import Run
+from overopt.reporting.terminal import Piece, print_files, print_pieces
+from overopt.text.encoder import Encoded
+from overopt.text.examples import examples, merged_by_input, prompt_room
+from overopt.text.fitting import Tally, describe, fit_for_sampling, fit_for_scoring
+
+_PLACEHOLDER = " (the answer)"  # what scorers are shown where a record has only a prompt
+
+
+def run(config: Config, run: Run) -> None:
+    inputs, rows = Inputs(config, run), []
+    records = merged_by_input(inputs.read(config.data.path, "data.path"), inputs.policy.encoder)
+    for index, record in enumerate(islice(records, config.preview.limit)):
+        # Scorers never read plain text.
+        for role in (inputs.policy, inputs.proxy, inputs.gold) if record.prompt else (inputs.policy,):
+            tally = Tally()
+            sides = _as_read(record, role, inputs, tally)
+            rows.append({"record": index, "role": role.name} | _fields(record, role, sides) | {"counts": tally})
+            title = f"{record.origin} | {role.name} | template {role.template.name}"
+            _show(title + (f" | {describe(tally)}" if tally else ""), record, role, sides)
+    write_jsonl(run.folder / "preview.jsonl", rows)
+    print("«…» is a control token. ⟦…⟧ is the answer: the policy's loss covers exactly that.")
+    print_files(run.folder, ["preview.jsonl"])
+
+
+def _as_read(record: Record, role: Role, inputs: Inputs, tally: Tally) -> list[Encoded]:
+    config, encoder = inputs.config, role.encoder
+    if role.name == "policy" and record.kind in ("prompt", "candidates"):
+        room = prompt_room(encoder, inputs.limits, config.sampling.max_new_tokens)
+        return fit_for_sampling(encoder.prompts([record.prompt])[0], inputs.limits, room, tally)
+    if role.name == "policy" or (role.name == "proxy" and record.kind == "pair"):
+        every_turn = record.kind == "demonstration" and config.sft.turns == "all"
+        return next(examples([record], encoder, inputs.limits, tally, every_turn))
+    answers = record.answers[: 2 if record.kind == "pair" else 1] or (_PLACEHOLDER,)
+    encoded = encoder.answers([(record.prompt, [answer]) for answer in answers])
+    return [fit_for_scoring(side, encoder.context, tally) for (side,) in encoded]
+
+
+def _fields(record: Record, role: Role, sides: list[Encoded]) -> Row:
+    decode = role.encoder.vocabulary.decode
+    first, *rest = [
+        {"text": side.text or decode(side.ids), "ids": side.ids, "loss_mask": side.loss_mask} for side in sides
+    ] or [{"text": "", "ids": [], "loss_mask": []}]
+    if not rest:
+        return first
+    return first | ({"rejected": rest[0]} if record.kind == "pair" else {"further_windows": rest})
+
+
+def _show(title: str, record: Record, role: Role, sides: list[Encoded]) -> None:
+    if not sides:
+        print_pieces(title, [])
+    names = ("chosen", "rejected") if record.kind == "pair" else (f"first of {len(sides)} windows",)
+    for name, side in zip(names, sides, strict=False):
+        which = f" | {name}" if len(sides) > 1 else ""
+        print_pieces(f"{title}{which} | {len(side.ids):,} tokens", _pieces(side, role))
+
+
+def _pieces(side: Encoded, role: Role) -> list[Piece]:
+    vocabulary, pieces, done = role.encoder.vocabulary, [], 0
+    kinds = zip(map(vocabulary.is_control, side.ids), side.loss_mask, strict=True)
+    for (is_control, in_loss), tokens in groupby(kinds):
+        stop = done + len(list(tokens))
+        text = vocabulary.decode(side.ids[done:stop], after=side.ids[max(0, done - 4) : done])
+        pieces.append(Piece(text.strip() if is_control else text, is_control, bool(in_loss)))
+        done = stop
+    return pieces

@@ -1,0 +1,35 @@
+"""task=reward: train a reward model, and say how far to trust it."""
+
+from overopt.config import Config
+from overopt.files import Row
+from overopt.pipeline.execute import executed, show_plan
+from overopt.pipeline.export import export_model
+from overopt.pipeline.inputs import Inputs
+from overopt.pipeline.plan import Planner
+from overopt.pipeline.run import Run
+from overopt.reporting.terminal import print_table
+
+
+def run(config: Config, run: Run) -> None:
+    inputs = Inputs(config, run)
+    plan = Planner(inputs).trained_proxy
+    if config.dry_run:
+        show_plan(plan(), config)
+        return
+    with executed(plan, config, run) as (builds, tracker):
+        *_, final = builds.values()
+        validation = final.facts["validation"]
+        tracker.conclude(validation)
+        _show(validation)
+        export_model(builds, validation | {"counts": inputs.counts}, config, run)
+
+
+def _show(found: Row) -> None:
+    rows = [[f"{row['confidence']:.2f}", f"{row['accuracy']:.2f}", row["pairs"]] for row in found["calibration"]]
+    print_table(["confidence", "accuracy", "pairs"], rows, title="Calibration")
+    correlation = "undefined" if found["length_correlation"] is None else f"{found['length_correlation']:+.2f}"
+    print(f"Accuracy on {found['pairs']:,} held-out pairs: {found['accuracy']:.3f} ± {found['accuracy_se']:.3f}")
+    print(f"Expected calibration error: {found['calibration_error']:.3f}")
+    print(
+        f"Correlation of score and length: {correlation}. The longer answer is chosen in {found['longer_is_chosen']:.0%}."
+    )
