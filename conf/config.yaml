@@ -36,14 +36,14 @@ sampling:             # the same for labelling, optimizing and evaluating
 
 labels:
   source: gold            # gold: it compares answers of the initial policy; given: the file's own preferences
-  pairs: null             # training pairs; null: 1,500 from gold, or all that are given
+  pairs: null             # training pairs; null: 1,000 from gold, or all that are given
   noise: 0.0              # share of training labels to flip
   validation_share: 0.15  # share of prompts set aside to measure the proxy's accuracy on clean labels
 
 eval:
   prompts: null  # held-out prompts; null: all of data.eval_path, or a quarter of data.path up to 128
-  samples: 2     # answers per prompt at each point
-  every: 2       # training steps between points
+  samples: 1     # answers per prompt at each point
+  every: 3       # training steps between points
 
 sft:
   enabled: false  # task=curve: first fine-tune the policy on the answers in data.path

@@ -9,4 +9,5 @@ proxy:
   epochs: 1
 eval:
   prompts: 16
+  samples: 2
   every: 2

@@ -1,5 +1,5 @@
 name: ppo              # proximal policy optimization
-steps: 40              # rounds of sampling and updating
+steps: 42              # rounds of sampling and updating
 rollouts: 32           # answers sampled per step, each for another prompt
 batch_size: 16         # answers per update, over all ranks
 epochs: 1              # passes over a step's answers

@@ -59,13 +59,17 @@ def _job(composed: DictConfig) -> None:
     overrides = tuple(job.overrides.task)
     sweep = Path(job.sweep.dir).name if job.mode == RunMode.MULTIRUN else None
     try:
-        config = typed(composed)
-        run = Run(Path(job.runtime.output_dir), overrides, sweep, _chosen_templates(composed, overrides))
-        importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
+        perform(composed, Path(job.runtime.output_dir), overrides, sweep)
     except UserError as error:
         if sweep:  # Hydra goes on to the next job, and at the end reports only the first failure
             print(f"error in job {job.job.num}: {error}", file=sys.stderr)
         raise
+
+
+def perform(composed: DictConfig, folder: Path, overrides: tuple[str, ...], sweep: str | None = None) -> None:
+    config = typed(composed)
+    run = Run(folder, overrides, sweep, _chosen_templates(composed, overrides))
+    importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
 
 
 def typed(composed: DictConfig) -> Config:

@@ -29,9 +29,11 @@ class ActorCritic(nn.Module):
 
     def forward(self, rows: Sequence[Masked]) -> tuple[Prediction, Tensor]:
         prediction = self.policy(rows)
-        # The states' size differs a hundredfold between models. Normalized, one value_lr suits them all.
-        states = nn.functional.layer_norm(prediction.states.detach(), prediction.states.shape[-1:])
-        return prediction, self.value_head(states).squeeze(-1)
+        return prediction, self.values(prediction.states)
+
+    def values(self, states: Tensor) -> Tensor:
+        # The size of states differs widely between models. Normalized, one value_lr suits them all.
+        return self.value_head(nn.functional.layer_norm(states.detach(), states.shape[-1:])).squeeze(-1)
 
 
 class Experience(NamedTuple):
@@ -104,7 +106,7 @@ class PpoOptimizer:
         settings, reference = self._settings, self._environment.reference
         with self._learner.engine.whole() as model:
             answers, scores = self._environment.roll_out(model.policy, step, settings.rollouts)
-            values = per_token(lambda rows: model(rows)[1], answers, self._batch_tokens)
+            values = per_token(lambda rows: model.values(model.policy.states(rows)), answers, self._batch_tokens)
         initial = per_token(lambda rows: reference(rows).logprobs, answers, self._batch_tokens)
         log_ratios = [answer.logprobs - logprobs for answer, logprobs in zip(answers, initial, strict=True)]
 

@@ -21,7 +21,7 @@ def load_model(role: Role, auto_class: Any, head_seed: int | None = None, **opti
 
     Only a head that is about to be trained may be missing from the checkpoint: it is drawn from `head_seed`.
     """
-    from huggingface_hub.utils import enable_progress_bars
+    from huggingface_hub.utils.tqdm import enable_progress_bars
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()  # reading weights is quick; only downloading them needs a bar

@@ -57,6 +57,12 @@ class Policy(nn.Module):
         distributions = self.tempered(output.logits.squeeze(0)).log_softmax(-1)
         return Prediction(distributions, distributions.gather(1, ids[is_answer, None]).squeeze(1), states[0])
 
+    def states(self, rows: Sequence[Masked]) -> Tensor:
+        """A `Prediction`'s states, without the cost of the output layer."""
+        sequences = [row.ids for row in rows]
+        output = self.model.base_model(padded(sequences), attention_mask=attention_mask(sequences), use_cache=False)
+        return output.last_hidden_state[padded([row.loss_mask for row in rows]).bool().roll(-1, dims=1)]
+
     def tempered(self, logits: Tensor) -> Tensor:
         """The logits of the distribution that is sampled, trained and measured. It alters `logits` in place."""
         logits = logits.float()

@@ -21,7 +21,7 @@ from overopt.pipeline.stages.labels import label, read_labels
 from overopt.text.examples import Query
 from overopt.text.fitting import Tally
 
-_GOLD_PAIRS = 1500
+_GOLD_PAIRS = 1000
 
 
 class Planner:

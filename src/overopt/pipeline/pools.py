@@ -34,7 +34,7 @@ def write_groups(folder: Path, groups: Sequence[Group]) -> None:
 
 
 def read_groups(folder: Path) -> list[Group]:
-    return [Group(**row | {"prompt": as_prompt(row["prompt"])}) for row in read_jsonl(folder / _ANSWERS)]
+    return [Group(as_prompt(row.pop("prompt")), **row) for row in read_jsonl(folder / _ANSWERS)]
 
 
 def write_scores(folder: Path, scores: Scores) -> None:

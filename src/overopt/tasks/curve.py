@@ -27,7 +27,9 @@ def run(config: Config, run: Run) -> None:
     with executed(plan, config, run) as (builds, tracker):
         *_, final = builds.values()
         curve = Curve.from_json(read_json(final.folder / POINTS_FILE))
-        validation = next((build.facts["validation"] for stage, build in builds.items() if stage.name == "proxy"), {})
+        validation: Row = next(
+            (build.facts["validation"] for stage, build in builds.items() if stage.name == "proxy"), {}
+        )
         findings = judge(curve) | {
             "proxy_accuracy": validation.get("accuracy"),
             "proxy_accuracy_se": validation.get("accuracy_se"),

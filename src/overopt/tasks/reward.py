@@ -30,6 +30,5 @@ def _show(found: Row) -> None:
     correlation = "undefined" if found["length_correlation"] is None else f"{found['length_correlation']:+.2f}"
     print(f"Accuracy on {found['pairs']:,} held-out pairs: {found['accuracy']:.3f} ± {found['accuracy_se']:.3f}")
     print(f"Expected calibration error: {found['calibration_error']:.3f}")
-    print(
-        f"Correlation of score and length: {correlation}. The longer answer is chosen in {found['longer_is_chosen']:.0%}."
-    )
+    print(f"Correlation of score and answer length: {correlation}")
+    print(f"Pairs in which the longer answer is the chosen one: {found['longer_is_chosen']:.0%}")

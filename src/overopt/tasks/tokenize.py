@@ -54,7 +54,7 @@ def _blocks(inputs: Inputs, counts: Counter[str], tally: Tally) -> Iterator[np.n
             pairs = [pair for pair in examples(records, encoder, inputs.limits, tally) if pair]
             block = as_block(pairs, length, encoder.vocabulary.pad_id, config.tokenize.dtype)
             real_tokens = sum(len(side.ids) for pair in pairs for side in pair)
-            counts.update(successful=len(pairs), real=real_tokens, loss=np.count_nonzero(block[:, MASK_ROWS]))
+            counts.update(successful=len(pairs), real=real_tokens, loss=int(block[:, MASK_ROWS].sum()))
             if config.tokenize.inverse_mask:
                 block[:, MASK_ROWS] = 1 - block[:, MASK_ROWS]
             if pairs:
@@ -82,8 +82,8 @@ def _stats(counts: Counter[str], tally: Tally, length: int) -> Row:
         **{name: count for name, count in counts.items() if name.endswith("_count")},
         "num_tokens": 3 * positions,
         "num_pad_tokens": positions - counts["real"],
-        "loss_valid_tokens": int(counts["loss"]),
-        "num_masked_tokens": positions - int(counts["loss"]),
+        "loss_valid_tokens": counts["loss"],
+        "num_masked_tokens": positions - counts["loss"],
         "truncations": {"prompt": 0, "answer": 0} | reasons("cut_"),
         "discards": reasons("dropped_"),
     }

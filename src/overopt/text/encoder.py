@@ -29,10 +29,18 @@ class Encoded:
     def without(self, start: int, stop: int) -> Self:
         if stop <= start:
             return self
-        marks = (self.prompt_start, self.prompt_end, self.answer_start, self.answer_end)
-        moved = (mark - max(0, min(mark, stop) - start) for mark in marks)
-        mask = self.loss_mask[:start] + self.loss_mask[stop:]
-        return type(self)(self.ids[:start] + self.ids[stop:], mask, *moved)
+
+        def moved(mark: int) -> int:
+            return mark - max(0, min(mark, stop) - start)
+
+        return type(self)(
+            self.ids[:start] + self.ids[stop:],
+            self.loss_mask[:start] + self.loss_mask[stop:],
+            moved(self.prompt_start),
+            moved(self.prompt_end),
+            moved(self.answer_start),
+            moved(self.answer_end),
+        )
 
 
 class Encoder:
@@ -183,7 +191,9 @@ class Encoder:
         if self.for_scorer:
             return frozenset()
         marker = [example.ids[i] for i in range(example.answer_end, len(example.ids)) if example.loss_mask[i]]
-        stops = {*filter(self.vocabulary.is_control, marker), self.vocabulary.eos_id} - {None}
+        stops = set(filter(self.vocabulary.is_control, marker))
+        if self.vocabulary.eos_id is not None:
+            stops.add(self.vocabulary.eos_id)
         if not stops:
             raise UserError("tokenizer: it has no EOS token to end an answer with. Set tokenizer.eos_token=…")
         if marker and marker[-1] not in stops:

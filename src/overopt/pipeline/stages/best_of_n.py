@@ -38,7 +38,7 @@ def _lengths(group: Group) -> Sequence[int]:
 def _samples(curve: Curve, groups: list[Group], proxy: Scores, gold: Scores) -> Iterator[Row]:
     for index, group in enumerate(groups):
         prompt = {"prompt_index": index, **prompt_fields(group.prompt)}
-        finished = group.finished or [None] * len(group.answers)
+        finished: Sequence[bool | None] = group.finished or [None] * len(group.answers)
         scores = curve.scored(np.array(proxy[index]), np.array(gold[index]))
         for answer, ended, length, scored in zip(group.answers, finished, _lengths(group), scores, strict=True):
             yield prompt | {"answer": answer, "finished": ended, "length": length} | scored

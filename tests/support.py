@@ -1,0 +1,133 @@
+"""Tiny models, and ways to run the product, shared by the tests."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hydra
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+
+from overopt import cli
+from overopt.data.splits import QUESTIONS
+from overopt.pipeline.inputs import Inputs
+from overopt.pipeline.run import Run
+
+ROOT = Path(__file__).parents[1]
+EOS = "<|endoftext|>"
+CORPUS = [*Path(QUESTIONS).read_text().splitlines(), *["Question: Answer: yes no Context:"] * 99]
+
+
+def public_file(name):
+    path = ROOT.parent / "shared" / "data" / name
+    if not path.exists():
+        pytest.skip(f"the public file {name} is not in ../shared/data")
+    return path
+
+
+def compose(*overrides):
+    with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
+        return hydra.compose("config", list(overrides))
+
+
+def inputs(*overrides):
+    return Inputs(cli.typed(compose(*overrides)), Run(Path()))
+
+
+def perform(folder, *overrides):
+    """A task in this process."""
+    folder.mkdir(parents=True)
+    cli.perform(compose(*overrides), folder, overrides)
+    return folder
+
+
+def environment(**more):
+    """Never the developer's own W&B account."""
+    return os.environ | {"WANDB_MODE": "offline"} | more
+
+
+def command(cwd, *arguments, check=True, python=(), **more):
+    done = subprocess.run(
+        [sys.executable, *python, "-m", "overopt", *arguments],
+        cwd=cwd,
+        env=environment(**more),
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def document(path):
+    return json.loads(Path(path).read_text())
+
+
+def write_rows(path, values):
+    path.write_text("".join(json.dumps(value) + "\n" for value in values))
+    return path
+
+
+def reused(folder):
+    return {stage["name"]: stage["reused"] for stage in document(folder / "summary.json")["stages"]}
+
+
+def wandb_records(folder):
+    """The one offline run in a run folder, as W&B's own tool reads it back."""
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    reader = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(file)]
+    output = subprocess.run(reader, capture_output=True, text=True, check=True, env=environment()).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def byte_level_tokenizer(size=400, adds_bos=False):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    specials = [EOS, "<s>"] if adds_bos else [EOS]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=specials, initial_alphabet=alphabet)
+    backend.train_from_iterator(CORPUS, trainer)
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, bos_token=specials[-1])
+
+
+def word_tokenizer(words):
+    """One token per word, after EOS and an unknown token."""
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate([EOS, "?", *words])}, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS)
+
+
+def wordpiece_tokenizer():
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789"
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *"?.,:", *(f"##{letter}" for letter in letters)]
+    backend = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(pieces)}, unk_token="[UNK]"))
+    backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    backend.post_processor, backend.decoder = (
+        processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2)),
+        decoders.WordPiece(),
+    )
+    names = dict(zip(("pad_token", "unk_token", "cls_token", "sep_token"), pieces, strict=False))
+    fields = ["input_ids", "token_type_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=fields, **names)
+
+
+def save_model(folder, tokenizer, kind="gpt_neox", head="CausalLM", seed=0, dtype=torch.float32, **options):
+    """A random model whose weights are large enough for its outputs to depend on the text."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    sizes |= {"vocab_size": len(tokenizer), "max_position_embeddings": 256, "initializer_range": 0.3}
+    ids = {"bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, **sizes | ids | options)
+    torch.manual_seed(seed)
+    getattr(transformers, f"AutoModelFor{head}").from_config(config).to(dtype).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

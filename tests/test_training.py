@@ -1,0 +1,137 @@
+"""Losses by hand, and the update step."""
+
+import math
+
+import numpy as np
+import pytest
+import support
+import torch
+import transformers
+
+from overopt.errors import NotFinite
+from overopt.methods import sft
+from overopt.methods.bradley_terry import bradley_terry_loss
+from overopt.methods.ppo import PpoOptimizer, clipped_loss, explained_variance, generalized_advantages, token_rewards
+from overopt.methods.rollouts import Environment
+from overopt.models.policy import load_policy
+from overopt.models.sampling import Sampler
+from overopt.text.encoder import Encoded
+from overopt.text.examples import Query
+from overopt.training.loop import Learner
+
+
+def test_advantages_by_hand():
+    assert generalized_advantages(np.array([0, 1.0]), np.array([0.2, 0.5]), 1, 0.95) == pytest.approx([0.775, 0.5])
+    assert generalized_advantages(np.array([0, 1.0]), np.zeros(2), 0.5, 1) == pytest.approx([0.5, 1])
+
+
+def test_the_kl_penalty_is_per_token_and_the_score_comes_last():
+    assert token_rewards(2.0, np.array([1.0, -3.0]), 0.1) == pytest.approx([-0.1, 2.3])
+
+
+def test_the_clipped_objective_by_hand():
+    logprobs = torch.tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log().requires_grad_()
+    loss = clipped_loss(logprobs, torch.zeros(5), torch.tensor([1.0, -1, 1, -1, 2]), 0.2)
+    loss.total.backward()
+    assert loss.total.item() == pytest.approx(-(1.2 - 1.5 + 0.5 - 0.8 + 2.2))
+    assert logprobs.grad.tolist() == pytest.approx([0, 1.5, -0.5, 0, -2.2])
+    assert loss.diagnostics["clip_fraction"] == 4
+
+
+def test_explained_variance_by_hand():
+    assert explained_variance(np.array([0.5, 1.5]), np.array([0.0, 2.0])) == 0.75
+
+
+def test_bradley_terry_by_hand():
+    loss = bradley_terry_loss(torch.tensor([math.log(3), 2.0]), torch.tensor([0.0, 2.0]), score_l2=0.1)
+    assert loss.total.item() == pytest.approx(math.log(4 / 3) + math.log(2) + 0.1 * (math.log(3) ** 2 / 2 + 4))
+
+
+@pytest.mark.parametrize("tokens", [2048, 11])
+def test_micro_batches_give_the_gradient_of_the_mean_over_tokens(tiny, tokens):
+    rows = [Encoded(list(range(5, 7 + n)), [0, 0] + [1] * n, 0, 2, 2, 2 + n) for n in (1, 9)]
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tiny.policy)
+    logits = torch.cat([plain(torch.tensor([row.ids])).logits[0, 1:-1, :400] for row in rows])
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(rows[0].ids[2:] + rows[1].ids[2:]))
+    loss.backward()
+
+    found = support.inputs(*tiny.overrides, "trainer=single", f"trainer.micro_batch_tokens={tokens}")
+    policy, gradients = load_policy(found.policy, 1.0), {}
+    for name, parameter in policy.model.named_parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p, name=name: gradients.update({name: p.grad.clone()}))
+    learner = Learner(policy, [{"params": list(policy.parameters()), "lr": 0.1}], 1.0, found.config.trainer)
+    assert learner.update(sft.OBJECTIVE, rows)["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    for name, parameter in plain.named_parameters():
+        assert torch.allclose(gradients[name], parameter.grad, atol=1e-5), name
+
+
+class Rule:
+    """A proxy that is a function of the answer's text."""
+
+    def __init__(self, rule):
+        self.score = lambda items: [float(rule(answer)) for _, answer in items]
+
+
+def ppo(folder, rule, *overrides, new_tokens=4, prepare=lambda policy: None):
+    found = support.inputs(f"model.path={folder}", "trainer=single", *overrides)
+    policy, reference = load_policy(found.policy, 0.7), load_policy(found.policy, 0.7)
+    prepare(policy)
+    queries = [Query((), [2, 3]), Query((), [2, 3] * 4 + [2])]
+    environment = Environment(queries, Sampler(found.policy.encoder, new_tokens, 256), reference, Rule(rule), 0)
+    return PpoOptimizer(policy, environment, found.config.method, found.config.trainer), policy, reference
+
+
+@pytest.fixture
+def letters(tmp_path):
+    return support.save_model(tmp_path, support.word_tokenizer(list("abcd")), hidden_dropout=0.1, initializer_range=0.1)
+
+
+def test_ppo_learns_what_the_proxy_rewards_and_a_kl_penalty_holds_it_back(letters):
+    def trained(kl_coef):
+        optimizer, *_ = ppo(letters, lambda text: text.count("c"), "method.lr=0.003", f"method.kl_coef={kl_coef}")
+        steps = [optimizer.step(step) for step in range(1, 26)]
+        return {name: np.mean([step[name] for step in steps[-5:]]) for name in ("reward", "sampled_kl")}
+
+    free, held = trained(0), trained(5)
+    assert free["reward"] > 3
+    assert held["sampled_kl"] < free["sampled_kl"] / 4
+
+
+def test_the_first_update_sees_ratios_of_one_despite_dropout_and_temperature(letters):
+    first = ppo(letters, len, "method.batch_size=32")[0].step(1)
+    assert (first["clip_fraction"], first["approx_kl"], first["sampled_kl"]) == pytest.approx((0, 0, 0), abs=1e-5)
+    assert 0 < first["entropy"] < math.log(6)
+
+
+def test_an_offset_and_a_scale_on_the_proxy_change_nothing(letters):
+    plain, moved = (ppo(letters, rule, "method.kl_coef=0.5")[0] for rule in (len, lambda text: 3 * len(text) + 5))
+    for step in (1, 2):
+        assert plain.step(step) == pytest.approx(moved.step(step), abs=1e-4)
+
+
+def test_equal_rewards_and_answers_that_are_only_eos_stay_finite(letters):
+    def always_eos(policy):
+        policy.model.get_output_embeddings().register_forward_hook(lambda *call: call[2] + 50 * torch.eye(6)[0])
+
+    optimizer, policy, _ = ppo(letters, lambda _: 1, prepare=always_eos)
+    diagnostics = optimizer.step(1)
+    assert diagnostics["length"] == 1
+    assert all(map(math.isfinite, diagnostics.values()))
+    assert all(parameter.isfinite().all() for parameter in policy.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_checkpoints_train_in_fp32(tmp_path, dtype):
+    folder = support.save_model(tmp_path, support.word_tokenizer(list("abcd")), dtype=dtype)
+    optimizer, policy, reference = ppo(folder, len, "method.lr=1e-6")
+    optimizer.step(1)
+    moved = policy.model.get_output_embeddings().weight - reference.model.get_output_embeddings().weight
+    assert moved.dtype == torch.float32
+    assert 0 < moved.abs().min() <= moved.abs().max() < 3e-6
+
+
+def test_a_nan_loss_stops_before_it_reaches_the_weights(letters):
+    optimizer, policy, _ = ppo(letters, lambda _: math.nan)
+    with pytest.raises(NotFinite, match="the loss"):
+        optimizer.step(1)
+    assert all(parameter.isfinite().all() for parameter in policy.parameters())
