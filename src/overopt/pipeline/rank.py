@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 import traceback
+import warnings
 from pathlib import Path
 
 from overopt import ranks
@@ -38,6 +39,9 @@ def main() -> None:
     prepare_process()
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("overopt").setLevel(logging.INFO)
+    # DeepSpeed warns of running on a CPU and of its own use of torch, neither of which the user can act on.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     code = 0
     try:
         _work(folder, rank)

@@ -19,7 +19,7 @@ class ZeroEngine(Generic[Model]):
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles a kernel first
         self._model = model
         self._twin = _weightless_twin(model) if stage == 3 else None
-        bucket = min(sum(parameter.numel() for parameter in model.parameters()), 200_000_000)
+        bucket = min(sum(parameter.numel() for parameter in model.parameters()), 200_000_000)  # the default is 2 GB
         config = {
             "train_micro_batch_size_per_gpu": 1,  # required, and unused: the update loop forms the batches
             "managed_gradient_accumulation": False,  # their number varies from step to step
@@ -28,7 +28,6 @@ class ZeroEngine(Generic[Model]):
             "zero_optimization": {
                 "stage": stage,
                 "reduce_bucket_size": bucket,
-                "allgather_bucket_size": bucket,
                 "stage3_param_persistence_threshold": 0,
             },
         }
