@@ -92,7 +92,7 @@ def test_a_failed_job_has_its_own_wandb_run_and_spares_the_next(tmp_path):
         assert of_type(records, "exit")[0]["exit_code"] == code
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_stage_is_never_reused(tiny, tmp_path, overopt, how):
     arguments = [sys.executable, "-m", "overopt", *tiny.overrides, "store=store", "wandb.mode=disabled"]
     with subprocess.Popen([*arguments, "method.steps=99999"], cwd=tmp_path, stderr=subprocess.PIPE) as process:
