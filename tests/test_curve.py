@@ -29,7 +29,7 @@ def score(folder, *text):
 
 
 def test_the_curve_follows_from_the_samples_and_those_from_plain_transformers(overopt, tiny):
-    run = overopt("method.steps=3", "method.lr=0.003")
+    run = overopt("method.steps=3", "method.lr=0.003", "proxy.pooling=last")
     curve, samples = rows(run / "curve.jsonl"), rows(run / "samples.jsonl")
     assert [row["step"] for row in curve] == [0, 2, 3]
     assert curve[0]["kl"] == 0 < curve[1]["kl"]
@@ -119,7 +119,7 @@ def test_a_change_rebuilds_what_it_affects_and_nothing_else(overopt, tiny, tmp_p
         "method.kl_coef=0.1": "optimize",
         "eval.every=1": "optimize",
         "proxy.lr=0.1": "proxy",
-        "proxy.pooling=mean": "proxy",
+        "proxy.pooling=last": "proxy",
         "template@proxy.template=hh": "proxy",
         "data.max_length=99": "proxy",
         "labels.noise=0.1": "labels",

@@ -1,6 +1,4 @@
-# null recognises the layout from the fields. Otherwise: pairs, comparisons, candidates, ratings, conversations,
-# instances, squad, demonstrations, prompts (also a text file with one prompt per line) or text.
-layout: null
+layout: null  # one of the layouts in docs/data.md; null recognises it from the fields
 columns:  # the file's name for a field, where it is not a usual one (data.columns.prompt=Frage); "" ignores it
   prompt: null  # the question or instruction
   context: null  # Alpaca's input, or a passage to read

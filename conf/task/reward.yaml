@@ -3,3 +3,5 @@
 task: reward
 labels:
   source: given
+proxy:
+  pooling: last  # as plain transformers will read the saved model

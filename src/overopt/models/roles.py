@@ -39,8 +39,7 @@ class Role:
 
     @property
     def is_classifier(self) -> bool:
-        architectures = self.model.config.get("architectures") or []
-        return any("SequenceClassification" in name or "Reward" in name for name in architectures)
+        return _is_a(self.model, "SequenceClassification", "Reward")
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -102,7 +101,8 @@ def find_role(name: str, settings: ReaderSettings, template_chosen: bool) -> Rol
         tokens = tokens.model_copy(update={"add_bos": True if tokens.bos_token else memory.get("add_bos")})
     readout = None
     if isinstance(settings, ScorerSettings):
-        pooling = settings.pooling or memory.get("pooling") or "last"
+        is_language_model = _is_a(model, "ForCausalLM", "LMHeadModel")  # so its head is still to be trained
+        pooling = settings.pooling or memory.get("pooling") or ("mean" if is_language_model else "last")
         readout = Readout(pooling=pooling, label=settings.label, versus=settings.versus)
     return Role(name, model, tokenizer, tokens, template, readout)
 
@@ -132,6 +132,10 @@ def label_columns(role: Role) -> tuple[int, int | None]:
             )
     versus = role.readout.versus
     return columns[label.casefold()], None if versus is None else columns[versus.casefold()]
+
+
+def _is_a(model: Source, *kinds: str) -> bool:
+    return any(kind in name for name in model.config.get("architectures") or [] for kind in kinds)
 
 
 def _key(role: str, key: str) -> str:
