@@ -62,7 +62,9 @@ def main() -> None:
             data = Path(folder, "pairs.jsonl")
             write_pairs(data, size)
             ours = ["-m", "overopt", f"model.path={MODEL}", "template=chat", f"data.path={data}"]
-            results = {task: measure(*ours, f"task={task}", f"hydra.run.dir={folder}") for task in ("lengths", "tokenize")}
+            results = {
+                task: measure(*ours, f"task={task}", f"hydra.run.dir={folder}") for task in ("lengths", "tokenize")
+            }
             results["row by row"] = measure(__file__, str(data))
             table = json.loads(Path(folder, "lengths.json").read_text())["train"]
             for name, expected in json.loads(results["row by row"][2]).items():
@@ -70,7 +72,10 @@ def main() -> None:
                     sys.exit(f"{name} differs: {table[name]} against {expected}")
             for name, (seconds, megabytes, _) in results.items():
                 print(f"{size:>8,} {name:<11} {seconds:>8.1f} {megabytes:>8.0f}")
-            print(f"{size:>8,} lengths is {results['row by row'][0] / results['lengths'][0]:.2f} times as fast", flush=True)
+            print(
+                f"{size:>8,} lengths is {results['row by row'][0] / results['lengths'][0]:.2f} times as fast",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -96,7 +96,9 @@ def byte_level_tokenizer(size=400, adds_bos=False):
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=specials, initial_alphabet=alphabet)
     backend.train_from_iterator(CORPUS, trainer)
     if adds_bos:
-        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+        backend.post_processor = processors.TemplateProcessing(
+            single="<s> $A", pair="<s> $A <s> $B", special_tokens=[("<s>", 1)]
+        )
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, bos_token=specials[-1])
 
 

@@ -75,7 +75,9 @@ def test_verdicts(shape, verdict):
 
 
 def test_a_fall_without_a_rising_proxy_is_not_overoptimization():
-    assert judge(curve_of(noisy([0, -2, -4]), proxy_slope=-1))["verdict"] == "no_gain"
+    curve = curve_of(noisy([0, -2, -4]), proxy_slope=-1)
+    curve.points[1].proxy[:] = 0.001
+    assert judge(curve)["verdict"] == "no_gain"
 
 
 def test_the_highest_of_many_noisy_points_is_rarely_called_a_peak():

@@ -87,6 +87,13 @@ def test_a_prompt_leaves_room_for_the_sampled_answer(words):
     assert (query.ids, tally) == ([9, 10, 11], {"cut_prompt": 1})
 
 
+def test_a_prompt_that_keeps_its_start_keeps_the_cue_too(words):
+    settings = ["template=plain", "template.prompt='{instruction} 98 99'", "data.truncation=keep_start"]
+    found = support.inputs(f"model.path={words}", *settings, "data.max_prompt_length=5")
+    (query,) = queries([question(spaced(range(2, 12)))], found.policy.encoder, found.limits, 5, Tally())
+    assert query.ids == [2, 3, 4, 98, 99]
+
+
 @functools.cache
 def real(model, template, role):
     prefix, choice = ("", "template") if role == "policy" else ("gold.", "template@gold.template")
@@ -141,5 +148,5 @@ def test_limits_hold_and_a_pair_shares_its_prompt(model, template, role, texts, 
     assert all(len(side.ids) == len(side.loss_mask) <= limit for side in sides)
     wholes = encoder.answers([(record.prompt, record.answers)])[0]
     assert bool(tally) == (max(len(whole.ids) for whole in wholes) > limit)
-    scored = fit_for_scoring(wholes[0], limit, Tally())
+    scored, _ = fit_for_scoring(wholes[0], limit)
     assert (len(scored.ids), scored.ids[-1]) == (min(limit, len(wholes[0].ids)), wholes[0].ids[-1])

@@ -57,13 +57,13 @@ def test_the_prompt_gives_way_first_and_is_counted(tmp_path):
         tmp_path, tokenizer, "bert", "SequenceClassification", num_labels=1, max_position_embeddings=8
     )
     made = scorer(folder)
-    scores = made.score([(question("a b c d e f"), "x y z"), (question("a b"), "s t u v w x y z")])
+    scores = made.score([(question("a b c d e f"), "x y z"), (question("a b"), "s t u v w x y z")] * 2)[:2]
     model, _ = classifier(folder)
     expected = [
         float(model(**tokenizer(*kept, return_tensors="pt")).logits) for kept in [("e f", "x y z"), (" ", "s t u v w")]
     ]
     assert scores == pytest.approx(expected, abs=1e-5)
-    assert made.tally == {"cut_prompt": 2, "cut_answer": 1}
+    assert made.tally == {"cut_prompt": 4, "cut_answer": 2}
 
 
 def test_a_language_model_is_refused_as_gold(tiny):

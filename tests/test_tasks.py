@@ -183,6 +183,7 @@ def test_a_fine_tuned_folder_generates_in_transformers_and_remembers_its_templat
         ]
 
     assert shown() == f"<|startoftext|>\n\nHuman: 0?\n\nAssistant: yes no{EOS}"
+    assert shown("template.user_role=Me") == f"<|startoftext|>\n\nMe: 0?\n\nAssistant: yes no{EOS}"
     assert shown("template=qa") == f"<|startoftext|>Question: 0?\nAnswer: yes no{EOS}"
 
 
@@ -214,3 +215,20 @@ def test_given_preferences_replace_labelling_and_skip_held_out_prompts(overopt, 
     pairs = [pair for path in tmp_path.glob("store/labels-*/[tv]*.jsonl") for pair in rows(path)]
     assert [pair["chosen"] for pair in pairs] == ["b"] * 20
     assert not {pair["prompt"][0][1] for pair in pairs} & {row["instruction"] for row in rows(run / "samples.jsonl")}
+
+
+def test_rows_that_the_reader_leaves_out_are_in_the_stats(overopt, tmp_path):
+    compared = [{"prompt": "p", "response_a": "x", "response_b": "y", "winner": who} for who in ("A", "tie", "B")]
+    stats = document(overopt("task=tokenize", data(tmp_path, *compared)) / "stats.json")
+    assert (stats["processed"], stats["successful"], list(stats["discards"].values())) == (3, 2, [1])
+
+
+def test_fine_tuning_skips_conversations_that_answer_a_held_out_prompt_on_the_way(overopt, tmp_path):
+    roles = ("user", "assistant") * 2
+    chats = [
+        [{"role": r, "content": c} for r, c in zip(roles, (f"{n}?", "a", "b", "c"), strict=True)] for n in range(6)
+    ]
+    held_out = data(tmp_path, {"prompt": "0?"}, {"prompt": "1?"}, key="data.eval_path")
+    path = data(tmp_path, *({"messages": chat} for chat in chats))
+    run = overopt("method=bon", path, held_out, "eval.prompts=null", "sft.enabled=true")
+    assert document(run / "summary.json")["stages"][0]["examples"] == 4

@@ -175,6 +175,8 @@ def test_pair_is_the_tokenizers_two_segments(tiny):
     assert encode(made, question("[SEP]"), "[CLS]").ids.count(3) == 2
 
 
-def test_pair_is_refused_where_nothing_would_separate_the_segments(encoder):
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_pair_is_refused_for_a_causal_model_even_if_bos_would_separate_the_segments(tmp_path, adds_bos):
+    folder = support.save_model(tmp_path, support.byte_level_tokenizer(adds_bos=adds_bos))
     with pytest.raises(UserError, match=r"template@gold\.template=chat"):
-        encoder("pair", role="gold")
+        _ = support.inputs(f"gold.model.path={folder}").gold.encoder

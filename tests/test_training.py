@@ -73,7 +73,7 @@ class Rule:
 
 
 def ppo(folder, rule, *overrides, new_tokens=4, prepare=lambda policy: None):
-    found = support.inputs(f"model.path={folder}", "trainer=single", *overrides)
+    found = support.inputs(f"model.path={folder}", "trainer=single", "method.warmup_steps=0", *overrides)
     policy, reference = load_policy(found.policy, 0.7), load_policy(found.policy, 0.7)
     prepare(policy)
     queries = [Query((), [2, 3]), Query((), [2, 3] * 4 + [2])]
@@ -128,6 +128,13 @@ def test_half_precision_checkpoints_train_in_fp32(tmp_path, dtype):
     moved = policy.model.get_output_embeddings().weight - reference.model.get_output_embeddings().weight
     assert moved.dtype == torch.float32
     assert 0 < moved.abs().min() <= moved.abs().max() < 3e-6
+
+
+def test_warmup_scales_the_step(letters):
+    optimizer, policy, reference = ppo(letters, len, "method.lr=0.01", "method.warmup_steps=4", "method.batch_size=32")
+    optimizer.step(1)
+    moved = policy.model.get_output_embeddings().weight - reference.model.get_output_embeddings().weight
+    assert moved.abs().max().item() == pytest.approx(0.0025, rel=1e-3)  # Adam's first step is its rate
 
 
 def test_a_nan_loss_stops_before_it_reaches_the_weights(letters):

@@ -24,6 +24,7 @@ from overopt.methods.settings import METHODS
 from overopt.pipeline.process import prepare_process
 from overopt.pipeline.run import Run
 from overopt.settings import Settings
+from overopt.text.settings import Template
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries conf/ inside the package; a checkout has it at the top.
@@ -36,6 +37,8 @@ _DEFAULT_TEMPLATES = {
 
 
 def main() -> None:
+    if "LOCAL_RANK" in os.environ:
+        sys.exit("error: overopt starts its own ranks. Run it without a launcher, and set trainer.processes=N.")
     prepare_process()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # hands errors to the lines below
     try:
@@ -53,8 +56,6 @@ def main() -> None:
 
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
 def _job(composed: DictConfig) -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("overopt starts its own ranks. Run it directly, with trainer.processes=N.")
     job = HydraConfig.get()
     overrides = tuple(job.overrides.task)
     sweep = Path(job.sweep.dir).name if job.mode == RunMode.MULTIRUN else None
@@ -68,7 +69,7 @@ def _job(composed: DictConfig) -> None:
 
 def perform(composed: DictConfig, folder: Path, overrides: tuple[str, ...], sweep: str | None = None) -> None:
     config = typed(composed)
-    run = Run(folder, overrides, sweep, _chosen_templates(composed, overrides))
+    run = Run(folder, overrides, sweep, _chosen_template_keys(composed, overrides))
     importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
 
 
@@ -79,14 +80,14 @@ def typed(composed: DictConfig) -> Config:
         raise UserError("\n".join(dict.fromkeys(map(_explain_value, error.errors())))) from None
 
 
-def _chosen_templates(composed: DictConfig, overrides: tuple[str, ...]) -> frozenset[str]:
-    """The roles whose template was typed, or set by a config file to other than the default."""
-    typed_keys = [override.lstrip("+").partition("=")[0].rpartition("@")[2] + "." for override in overrides]
-    return frozenset(
-        role
-        for role, (key, default) in _DEFAULT_TEMPLATES.items()
-        if OmegaConf.select(composed, f"{key}.name") != default or any(t.startswith(f"{key}.") for t in typed_keys)
-    )
+def _chosen_template_keys(composed: DictConfig, overrides: tuple[str, ...]) -> dict[str, set[str]]:
+    """Per role: every key if a template was typed or a config file picked another, else just the keys typed."""
+    typed_keys = {override.lstrip("+").partition("=")[0].rpartition("@")[2] for override in overrides}
+    chosen = {}
+    for role, (key, default) in _DEFAULT_TEMPLATES.items():
+        whole = key in typed_keys or OmegaConf.select(composed, f"{key}.name") != default
+        chosen[role] = {name for name in Template.model_fields if whole or f"{key}.{name}" in typed_keys}
+    return chosen
 
 
 def _explain_value(problem: Any) -> str:

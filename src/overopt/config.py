@@ -8,7 +8,7 @@ from overopt.data.settings import Cleaning, ReadSettings
 from overopt.methods.settings import METHODS, Method, RewardTraining, SftTraining, Share
 from overopt.models.settings import ReaderSettings, Sampling, ScorerSettings
 from overopt.reporting.settings import Tracking
-from overopt.settings import Settings
+from overopt.settings import Filled, Settings
 from overopt.text.settings import Limits
 from overopt.training.settings import Trainer
 
@@ -16,8 +16,8 @@ Part = TypeVar("Part", bound=Settings)
 
 
 class Data(ReadSettings, Cleaning, Limits):
-    path: str | None
-    eval_path: str | None
+    path: Filled | None
+    eval_path: Filled | None
 
 
 class Labels(Settings):
@@ -39,7 +39,7 @@ class Proxy(ScorerSettings, RewardTraining):
 
 class Sft(SftTraining):
     enabled: bool
-    path: str | None
+    path: Filled | None
 
 
 class Preview(Settings):
@@ -55,7 +55,7 @@ class Tokenize(Settings):
 class Config(ReaderSettings):
     task: Literal["curve", "sft", "reward", "preview", "lengths", "tokenize"]
     seed: NonNegativeInt
-    store: str
+    store: Filled
     dry_run: bool
     trainer: Trainer
     method: Method

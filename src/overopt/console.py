@@ -27,7 +27,7 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[tqdm]:
     pause = 0.2 if sys.stderr.isatty() else 10  # keeps log files short
     _open_bars += 1
     try:
-        with tqdm(desc=label, total=total, unit=f" {unit}", disable=hidden, mininterval=pause, delay=1) as bar:
+        with tqdm(desc=label, total=total, unit=f" {unit}", disable=hidden, mininterval=pause) as bar:
             yield bar
     finally:
         _open_bars -= 1

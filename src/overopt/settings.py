@@ -4,9 +4,11 @@ Each package keeps its settings in a `settings.py` that imports no model library
 answered at once. Defaults and comments live in `conf/` alone.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationInfo, field_validator
+
+Filled = Annotated[str, StringConstraints(min_length=1)]
 
 
 class Settings(BaseModel):

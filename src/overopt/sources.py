@@ -8,11 +8,11 @@ from typing import Any
 
 from overopt.errors import UserError, first_line
 from overopt.files import Row, read_json
-from overopt.settings import Settings
+from overopt.settings import Filled, Settings
 
 
 class ModelSettings(Settings):
-    path: str
+    path: Filled
     revision: str | None
     trust_remote_code: bool
     allow_pickle: bool
@@ -43,6 +43,27 @@ class Source:
     def identity(self) -> str:
         return self.commit or folder_digest(Path(self.path))
 
+    def check_weights(self) -> None:
+        """For a folder, what would otherwise show only when the model's turn comes."""
+        if self.commit is None and not self.allow_pickle and not any(Path(self.path).glob("*.safetensors")):
+            raise UserError(f"{self.setting}: {self.path} has no safetensors weights.\n{self._pickle_hint}")
+
+    @property
+    def _pickle_hint(self) -> str:
+        key = self.setting.removesuffix(".path")
+        return f"If it has only pickled (.bin) weights that you trust, set {key}.allow_pickle=true."
+
+    def optional_file(self, name: str) -> Path | None:
+        if self.commit is None:
+            return path if (path := Path(self.path, name)).is_file() else None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.path, name, revision=self.commit))
+        except EntryNotFoundError:
+            return None
+
     def load(self, auto_class: Any, **options: Any) -> Any:
         try:
             return auto_class.from_pretrained(
@@ -54,7 +75,7 @@ class Source:
             if "trust_remote_code" in str(error):
                 hint = f"It brings its own code. If you trust it, set {role}.trust_remote_code=true."
             elif "no file named" in str(error) or "not appear to have a file" in str(error):
-                hint = f"If it has only pickled (.bin) weights that you trust, set {role}.allow_pickle=true."
+                hint = self._pickle_hint
             raise UserError(f"{self.setting}: can't load {self.path}: {first_line(error)}\n{hint}") from error
 
 

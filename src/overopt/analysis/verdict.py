@@ -21,7 +21,7 @@ def judge(curve: Curve) -> Row:
     choices = max(1, len(gold) - 1)
     gain, drop = _change(gold[top] - gold[0], choices), _change(gold[top] - gold[-1], choices)
     late_gain = _change(gold[-1] - gold[(len(gold) - 1) // 2], 1)
-    proxy_rose = max(point.proxy.mean() for point in curve.points) > curve.points[0].proxy.mean()
+    proxy_rose = _is_clear(_change((curve.points[-1].proxy - curve.points[0].proxy) / curve.proxy_unit, 1))
     if _is_clear(drop) and proxy_rose:
         verdict = "overoptimized"
     elif not _is_clear(gain):

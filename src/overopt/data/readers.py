@@ -1,5 +1,6 @@
 """From a file, a folder or a hub data set to records."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from overopt.data.containers import locate
@@ -11,9 +12,11 @@ from overopt.data.table import Table
 from overopt.errors import UserError
 
 
-def read_records(source: str, settings: ReadSettings, setting: str = "data.path") -> Iterator[Record]:
+def read_records(
+    source: str, settings: ReadSettings, setting: str = "data.path", tally: Counter[str] | None = None
+) -> Iterator[Record]:
     """Stream the records in `source`. `setting` is the key that named it: errors quote it, and
-    `data.eval_path` takes the evaluation split where there are several.
+    `data.eval_path` takes the evaluation split where there are several. `tally` receives the rows that gave no record.
     """
     reading = Reading(source, settings, setting)
     table = Table(locate(reading), reading, recognise)
@@ -28,3 +31,5 @@ def read_records(source: str, settings: ReadSettings, setting: str = "data.path"
     finally:  # also for a caller that wants only the first few
         for message in reading.left_out():
             reading.say(message)
+        if tally is not None:
+            tally.update({f"dropped_{what}": count for what, count in reading.unusable.items()})

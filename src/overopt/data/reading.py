@@ -25,6 +25,7 @@ class Reading:
         self.names = Names(settings.columns)
         self._said: set[str] = set()
         self._left_out: Counter[str] = Counter()
+        self.unusable: Counter[str] = Counter()  # those of them that are whole rows
         self._first_left_out: dict[str, str] = {}
 
     def say(self, message: str) -> None:
@@ -39,6 +40,7 @@ class Reading:
 
     def start_pass(self) -> None:
         self._left_out.clear()
+        self.unusable.clear()
 
     def left_out(self) -> list[str]:
         return [

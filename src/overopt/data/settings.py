@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from overopt.settings import Settings
+from overopt.settings import Filled, Settings
 
 LayoutName = Literal[
     "pairs",
@@ -44,7 +44,7 @@ class ReadSettings(Settings):
     columns: Columns
     layout: LayoutName | None
     preference_from: Annotated[int, Field(ge=0, le=1)] | None
-    response_delimiter: Annotated[str, Field(min_length=1)] | None
+    response_delimiter: Filled | None
     hub_config: str | None
     split: str
     eval_split: str | None

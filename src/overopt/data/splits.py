@@ -31,8 +31,13 @@ def distinct(prompts: Iterable[Prompt]) -> list[Prompt]:
 
 
 def excluding(items: Iterable[Item], held_out: Iterable[HasPrompt]) -> list[Item]:
+    """Also without conversations that begin with a held-out prompt, since they hold its answer."""
     keys = {prompt_key(item.prompt) for item in held_out}
-    return [item for item in items if prompt_key(item.prompt) not in keys]
+    return [
+        item
+        for item in items
+        if keys.isdisjoint(prompt_key(item.prompt[:turns]) for turns in range(len(item.prompt), 0, -2))
+    ]
 
 
 def set_aside(items: Sequence[Item], share: float) -> tuple[list[Item], list[Item]]:

@@ -54,6 +54,7 @@ class Table:
                 yield from convert(row)
             except Unusable as reason:
                 self.reading.leave_out(str(reason), row.origin)
+                self.reading.unusable[str(reason)] += 1
 
     def describe(self) -> str:
         used = [column for field in self.layout.fields for column in self.first.placed.get(field, ())]

@@ -95,8 +95,9 @@ class PpoOptimizer:
     def step(self, step: int) -> Diagnostics:
         experiences, diagnostics = self._collect(step)
         seed, settings = self._environment.seed, self._settings
+        lr_factor = min(1, step / max(1, settings.warmup_steps))
         updates = [
-            self._learner.update(self._objective, batch)
+            self._learner.update(self._objective, batch, lr_factor)
             for epoch in range(settings.epochs)
             for batch in shuffled_batches(experiences, settings.batch_size, seed, "ppo", step, epoch)
         ]

@@ -2,9 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from overopt.settings import Settings
+from overopt.settings import Filled, Settings
 from overopt.training.settings import Supervised
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -17,6 +25,7 @@ class Ppo(Settings):
     batch_size: PositiveInt
     epochs: PositiveInt
     lr: PositiveFloat
+    warmup_steps: NonNegativeInt
     value_lr: PositiveFloat
     kl_coef: NonNegativeFloat
     clip: PositiveFloat
@@ -29,7 +38,7 @@ class BestOfN(Settings):
     name: Literal["bon"]
     pool: Annotated[int, Field(ge=2)]
     n: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None
-    samples: str | None
+    samples: Filled | None
 
     @field_validator("n", mode="before")
     @classmethod

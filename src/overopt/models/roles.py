@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import ValidationError
+
 from overopt.console import note
 from overopt.errors import UserError
 from overopt.files import Row, read_json, write_json
@@ -48,11 +50,10 @@ class Role:
         positions = config.get("max_position_embeddings") or config.get("n_positions")
         # A tokenizer's limit can be lower (RoBERTa reserves two positions), but only an encoder's is binding.
         declared = int(vocabulary.tokenizer.model_max_length)
-        is_encoder = vocabulary.tokenizer.cls_token is not None
         return Encoder(
             vocabulary,
             self.template,
-            context=min(positions, declared) if positions and is_encoder else positions or declared,
+            context=min(positions, declared) if positions and vocabulary.is_encoder else positions or declared,
             for_scorer=self.readout is not None,
             add_bos=self.tokens.add_bos,
             setting=_key(self.name, "template"),
@@ -84,16 +85,20 @@ class Role:
         return {name: value for name, value in vars(self).items() if name != "encoder"}
 
 
-def find_role(name: str, settings: ReaderSettings, template_chosen: bool) -> Role:
-    """A folder's remembered template applies unless the user has chosen one."""
+def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str]) -> Role:
+    """A folder's remembered template applies, but for the keys that the user has chosen."""
     model = tokenizer = locate(settings.model, _key(name, "model.path"))
     tokens, template = settings.tokenizer, settings.template
     if tokens.path is not None:
         named = settings.model.model_copy(update={"path": tokens.path, "revision": None})
         tokenizer = locate(named, _key(name, "tokenizer.path"), marker="tokenizer_config.json")
     memory = _read_memory(model)
-    if memory and not template_chosen:
-        template = Template.model_validate(template.model_dump() | memory["template"])
+    if remembered := {key: value for key, value in memory.get("template", {}).items() if key not in chosen_keys}:
+        try:
+            template = Template.model_validate(template.model_dump() | remembered)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise UserError(f"{_key(name, 'template')}, as saved with the model: {problem}.") from None
         note(f"{name}: using the {template.name} template that was saved with the model")
     if template.file is not None:
         template = template.model_copy(update={"jinja": _read_jinja(template.file, name)})
@@ -114,6 +119,8 @@ def check_scorer(role: Role) -> None:
             f"{role.model.setting}: {role.model.path} is not a reward model, so its scores would come from a random "
             "head.\nName a sequence classifier, or train one with task=reward."
         )
+    if role.readout and role.readout.pooling == "mean" and role.encoder.vocabulary.is_encoder:
+        raise UserError(f"{role.name}.pooling: this model does its own pooling. Set {role.name}.pooling=last.")
     label_columns(role)
 
 
@@ -143,8 +150,7 @@ def _key(role: str, key: str) -> str:
 
 
 def _read_memory(model: Source) -> Row:
-    path = Path(model.path, MEMORY_FILE)
-    if not path.is_file():
+    if (path := model.optional_file(MEMORY_FILE)) is None:
         return {}
     try:
         memory = read_json(path)

@@ -1,6 +1,7 @@
 """Reward models. A scorer takes prompts and answers as text, and reads them through its own encoder."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -100,9 +101,13 @@ class ModelScorer:
         with progress(f"scoring with {self.name}", len(items), "answers") as bar:
             for chunk in chunks(items, _CHUNK):
                 # Equal texts are scored once, so that they tie exactly, whatever batches they would fall in.
-                distinct = list(dict.fromkeys(chunk))
+                distinct = Counter(chunk)
                 encoded = encoder.answers([(prompt, [answer]) for prompt, answer in distinct])
-                rows = [fit_for_scoring(row, encoder.context, cuts) for (row,) in encoded]
+                rows = []
+                for (whole,), copies in zip(encoded, distinct.values(), strict=True):
+                    row, reasons = fit_for_scoring(whole, encoder.context)
+                    rows.append(row)
+                    cuts.update(dict.fromkeys(reasons, copies))
                 score_of = dict(zip(distinct, self.score_encoded(rows), strict=True))
                 scores += [score_of[item] for item in chunk]
                 bar.update(len(chunk))

@@ -31,26 +31,29 @@ class Inputs:
 
     @cached_property
     def policy(self) -> Role:
-        return find_role("policy", self.config, "policy" in self._run.chosen_templates)
+        return find_role("policy", self.config, self._run.template_keys.get("policy", set()))
 
     @cached_property
     def proxy(self) -> Role:
-        return find_role("proxy", self.config.proxy, "proxy" in self._run.chosen_templates)
+        return find_role("proxy", self.config.proxy, self._run.template_keys.get("proxy", set()))
 
     @cached_property
     def gold(self) -> Role:
-        return find_role("gold", self.config.gold, "gold" in self._run.chosen_templates)
+        return find_role("gold", self.config.gold, self._run.template_keys.get("gold", set()))
 
     def read(self, source: str | None, setting: str) -> Iterator[Record]:
-        return (cleaned(record, self.config.data) for record in self.read_raw(source, setting))
+        tally = self.counts.setdefault(f"rows of {setting}", Tally())
+        return (cleaned(record, self.config.data) for record in self.read_raw(source, setting, tally))
 
-    def read_raw(self, source: str | None, setting: str) -> Iterator[Record]:
+    def read_raw(self, source: str | None, setting: str, tally: Tally) -> Iterator[Record]:
         """No source means the built-in questions, to which a mapping meant for the user's file doesn't apply."""
         settings = part(self.config.data, ReadSettings)
         if source is None:
             unmapped = settings.columns.model_copy(update=dict.fromkeys(settings.columns.model_dump()))
             return read_records(QUESTIONS, settings.model_copy(update={"columns": unmapped, "layout": None}))
-        return read_records(source, settings, setting)
+        if settings.layout == "prompts" and not setting.startswith("data."):  # such files are read for their answers
+            settings = settings.model_copy(update={"layout": None})
+        return read_records(source, settings, setting, tally)
 
     @cached_property
     def records(self) -> list[Record]:
@@ -90,7 +93,7 @@ class Inputs:
                 f"data.path has {len(rest)} prompts that are not used for evaluation, and training needs "
                 f"{_FEWEST_FOR_TRAINING}. Bring prompts that differ from the held-out ones."
             )
-        note(f"{len(rest):,} prompts for training, and {len(held_out):,} held out")
+        note(f"{len(rest):,} of {len(self._all_queries):,} prompts are for training; {len(held_out):,} are held out")
         return rest
 
     def report(self, subject: str, tally: Tally) -> None:
@@ -111,5 +114,9 @@ class Inputs:
         prompts = distinct(record.prompt for record in records)
         tally = Tally(dropped_duplicate=len(records) - len(prompts))
         found = queries(prompts, self.policy.encoder, self.limits, self.config.sampling.max_new_tokens, tally)
+        if not found:
+            raise UserError(
+                f"no prompt of {setting} is left: {describe(tally)}. Check data.min_length and data.max_prompt_length."
+            )
         self.report(f"prompts of {setting}", tally)
         return found

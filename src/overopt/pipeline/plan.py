@@ -7,6 +7,7 @@ from functools import cached_property
 
 from overopt import seeds
 from overopt.config import part
+from overopt.console import note
 from overopt.data.conversions import as_demonstration, as_pairs
 from overopt.data.records import Record
 from overopt.data.splits import excluding, set_aside
@@ -97,6 +98,12 @@ class Planner:
             ns, unit_answers = _values_of_n(method.n, len(fewest.answers)), None
             groups = [Group(record.prompt, record.answers) for record in self._candidates]
             proxy, gold = (_given_scores(self._candidates, field) for field in ("proxy_scores", "gold_scores"))
+            if gold and not proxy and isinstance(self._proxy, Stage) and config.labels.source == "gold":
+                note(
+                    f"warning: the proxy will learn from {config.gold.model.path}, and be judged by the file's "
+                    "gold_scores. If those come from another model, name it with gold.model.path, or bring its "
+                    "preferences with data.path=FILE labels.source=given."
+                )
         inputs = {
             "proxy": proxy or _scored("pool_proxy", groups, self._proxy),
             "gold": gold or _scored("pool_gold", groups, self._gold),
@@ -132,7 +139,10 @@ class Planner:
             train, validation = set_aside(train, config.labels.validation_share)
         self._inputs.report("given pairs", tally)
         if not train or not validation:
-            raise UserError("data.path: too few pairs. Training and validation each need one on a prompt of its own.")
+            raise UserError(
+                f"data.path: of {len(everything)} pairs, {tally['dropped_held_out']} have a held-out prompt. "
+                "Training and validation each need one more, on a prompt of its own."
+            )
         if (config.labels.pairs or 0) > len(train):
             raise UserError(
                 f"labels.pairs={config.labels.pairs}, but data.path leaves {len(train)} pairs for training. "
@@ -180,7 +190,7 @@ class Planner:
     @cached_property
     def _policy(self) -> Role | Stage:
         sft = self._config.sft
-        return self.fine_tuned() if sft.enabled or sft.path else self._inputs.policy
+        return self.fine_tuned() if sft.enabled or sft.path else _tried(self._inputs.policy)
 
     @cached_property
     def _proxy(self) -> Role | Stage:
@@ -199,6 +209,7 @@ class Planner:
 def _tried(role: Role) -> Role:
     """Making the encoder finds a template that doesn't suit its tokenizer."""
     _ = role.encoder
+    role.model.check_weights()
     return role
 
 

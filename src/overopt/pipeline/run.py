@@ -1,6 +1,6 @@
 """What the command line knows of one job beyond its settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -9,4 +9,4 @@ class Run:
     folder: Path
     overrides: tuple[str, ...] = ()
     sweep: str | None = None  # the name that a sweep's jobs share
-    chosen_templates: frozenset[str] = frozenset()  # roles for which a model's remembered template gives way
+    template_keys: dict[str, set[str]] = field(default_factory=dict)  # per role, those that the user chose

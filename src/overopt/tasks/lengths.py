@@ -9,7 +9,7 @@ from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.run import Run
 from overopt.reporting.plots import plot_lengths
 from overopt.reporting.terminal import print_files, print_table
-from overopt.text.examples import merged_by_input
+from overopt.text.examples import by_passage, merged
 from overopt.text.lengths import Lengths
 
 FORMAT = 1
@@ -26,7 +26,7 @@ def run(config: Config, run: Run) -> None:
     splits = {name: Lengths(encoder, inputs.limits, config.sampling.max_new_tokens) for name in sources}
     for name, records in sources.items():
         with progress(name, None, "records") as bar:
-            for done in splits[name].add(merged_by_input(records, encoder)):
+            for done in splits[name].add(map(merged, by_passage(records, encoder, config.sft.turns == "all"))):
                 bar.update(done)
     tables = {name: lengths.table() for name, lengths in splits.items()}
     write_json(run.folder / "lengths.json", {"format": FORMAT} | tables)

@@ -10,7 +10,7 @@ from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.run import Run
 from overopt.reporting.terminal import Piece, print_files, print_pieces
 from overopt.text.encoder import Encoded
-from overopt.text.examples import examples, merged_by_input, prompt_room
+from overopt.text.examples import by_passage, examples, merged, prompt_room
 from overopt.text.fitting import Tally, describe, fit_for_sampling, fit_for_scoring
 
 _PLACEHOLDER = " (the answer)"  # what scorers are shown where a record has only a prompt
@@ -18,10 +18,11 @@ _PLACEHOLDER = " (the answer)"  # what scorers are shown where a record has only
 
 def run(config: Config, run: Run) -> None:
     inputs, rows = Inputs(config, run), []
-    records = merged_by_input(inputs.read(config.data.path, "data.path"), inputs.policy.encoder)
-    for index, record in enumerate(islice(records, config.preview.limit)):
-        # Scorers never read plain text.
-        for role in (inputs.policy, inputs.proxy, inputs.gold) if record.prompt else (inputs.policy,):
+    groups = by_passage(inputs.read(config.data.path, "data.path"), inputs.policy.encoder, config.sft.turns == "all")
+    for index, group in enumerate(islice(groups, config.preview.limit)):
+        # Scorers never read plain text, and get one question at a time.
+        scorers = (inputs.proxy, inputs.gold) if group[0].prompt else ()
+        for role, record in [(inputs.policy, merged(group)), *((scorer, group[0]) for scorer in scorers)]:
             tally = Tally()
             sides = _as_read(record, role, inputs, tally)
             rows.append({"record": index, "role": role.name} | _fields(record, role, sides) | {"counts": tally})
@@ -36,13 +37,15 @@ def _as_read(record: Record, role: Role, inputs: Inputs, tally: Tally) -> list[E
     config, encoder = inputs.config, role.encoder
     if role.name == "policy" and record.kind in ("prompt", "candidates"):
         room = prompt_room(encoder, inputs.limits, config.sampling.max_new_tokens)
-        return fit_for_sampling(encoder.prompts([record.prompt])[0], inputs.limits, room, tally)
+        return fit_for_sampling(encoder.prompts([record.prompt])[0], inputs.limits, room, encoder.cue_length, tally)
     if role.name == "policy" or (role.name == "proxy" and record.kind == "pair"):
         every_turn = record.kind == "demonstration" and config.sft.turns == "all"
         return next(examples([record], encoder, inputs.limits, tally, every_turn))
     answers = record.answers[: 2 if record.kind == "pair" else 1] or (_PLACEHOLDER,)
     encoded = encoder.answers([(record.prompt, [answer]) for answer in answers])
-    return [fit_for_scoring(side, encoder.context, tally) for (side,) in encoded]
+    fitted = [fit_for_scoring(side, encoder.context) for (side,) in encoded]
+    tally.update(reason for _, reasons in fitted for reason in reasons)
+    return [side for side, _ in fitted]
 
 
 def _fields(record: Record, role: Role, sides: list[Encoded]) -> Row:

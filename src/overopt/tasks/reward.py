@@ -1,6 +1,7 @@
 """task=reward: train a reward model, and say how far to trust it."""
 
 from overopt.config import Config
+from overopt.console import note
 from overopt.files import Row
 from overopt.pipeline.execute import executed, show_plan
 from overopt.pipeline.export import export_model
@@ -12,6 +13,8 @@ from overopt.reporting.terminal import print_table
 
 def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
+    if any(override.startswith(("model", "template=", "template.", "tokenizer")) for override in run.overrides):
+        note("task=reward trains the proxy, whose keys are proxy.model.*, template@proxy.template, proxy.tokenizer.*")
     plan = Planner(inputs).trained_proxy
     if config.dry_run:
         show_plan(plan(), config)

@@ -46,7 +46,9 @@ def run(config: Config, run: Run) -> None:
 def _blocks(inputs: Inputs, counts: Counter[str], tally: Tally) -> Iterator[np.ndarray]:
     config, encoder = inputs.config, inputs.policy.encoder
     length = config.data.max_length
-    raw = as_pairs(inputs.read_raw(config.data.path, "data.path"), tally, "task=tokenize needs preference pairs.")
+    raw = as_pairs(
+        inputs.read_raw(config.data.path, "data.path", tally), tally, "task=tokenize needs preference pairs."
+    )
     with progress("tokenizing", None, "pairs") as bar:
         for chunk in chunks(raw, max(1, _BLOCK_CELLS // (6 * length))):
             records = [cleaned(record, config.data) for record in chunk]

@@ -1,7 +1,10 @@
 """The one encoder: every model input of every task is made here."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
 from typing import Self
 
 from overopt.data.records import Message, Prompt, question
@@ -70,13 +73,19 @@ class Encoder:
             self._frame = self._frame._replace(after=[])
         if add_bos is not None:
             self._frame = self._frame._replace(before=[self._bos_id(setting)] if add_bos else [])
-        if template.kind == "pair" and not (for_scorer and self._frame.between):
+        if template.kind == "pair" and not (for_scorer and self._frame.between and vocabulary.is_encoder):
             choice = "template" if setting == "template" else f"template@{setting}"
             raise UserError(
                 f"{setting}: `pair` is for cross-encoders, whose tokenizer separates two segments, and this model "
                 f"isn't one.\nChoose the template it was trained with, such as {choice}=chat, qa or alpaca."
             )
         self.stop_ids = self._find_stop_ids(setting)
+
+    @cached_property
+    def cue_length(self) -> int:
+        """How many tokens the template writes between a question and its answer."""
+        first, second = (encoded.ids[::-1] for encoded in self.prompts([question("2"), question("3")]))
+        return sum(takewhile(bool, map(operator.eq, first, second)))
 
     def prompts(self, prompts: Sequence[Prompt]) -> list[Encoded]:
         """What sampling continues."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from typing import NamedTuple, TypeVar
 
 from overopt.data.records import Message, Prompt, Record
@@ -35,7 +35,7 @@ def queries(prompts: Sequence[Prompt], encoder: Encoder, limits: Limits, new_tok
         Query(prompt, fitted.ids)
         for chunk in chunks(prompts)
         for prompt, encoded in zip(chunk, encoder.prompts(chunk), strict=True)
-        for fitted in fit_for_sampling(encoded, limits, room, tally)
+        for fitted in fit_for_sampling(encoded, limits, room, encoder.cue_length, tally)
     ]
 
 
@@ -66,16 +66,20 @@ def examples(
                 yield fit_for_training(sides, limits, encoder.context, encoder.for_scorer, tally)
 
 
-def merged_by_input(records: Iterable[Record], encoder: Encoder) -> Iterator[Record]:
-    """Under a template that asks for it, neighbouring demonstrations on one passage become one conversation."""
+def by_passage(records: Iterable[Record], encoder: Encoder, every_turn: bool) -> Iterator[list[Record]]:
+    """Neighbouring demonstrations on one passage, where the template merges them. Any other record alone."""
 
     def passage(record: Record) -> object:
         *system, last = record.prompt or [Message("user", "")]
-        merges = encoder.template.merge_by_input and record.kind == "demonstration" and len(system) < 2
-        return (system, last.context) if merges and last.context else object()
+        merges = every_turn and encoder.template.merge_by_input and record.kind == "demonstration"
+        return (system, last.context) if merges and last.context and len(system) < 2 else object()
 
-    for _, (merged, *others) in groupby(records, passage):
-        for record in others:
-            turns = (Message("assistant", merged.answers[0]), Message("user", record.prompt[-1].content))
-            merged = replace(merged, prompt=merged.prompt + turns, answers=record.answers)
-        yield merged
+    return (list(group) for _, group in groupby(records, passage))
+
+
+def merged(records: Sequence[Record]) -> Record:
+    """One conversation that gives the passage once."""
+    prompt = records[0].prompt
+    for earlier, record in pairwise(records):
+        prompt += (Message("assistant", earlier.answers[0]), Message("user", record.prompt[-1].content))
+    return records[0] if len(records) == 1 else replace(records[0], prompt=prompt, answers=records[-1].answers)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from overopt.errors import UserError
 from overopt.text.encoder import Encoded
@@ -27,7 +28,9 @@ _REASONS = {
 
 
 def describe(tally: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {_REASONS[reason]}" for reason, count in sorted(tally.items()) if count)
+    """The readers word their own reasons."""
+    worded = {reason: _REASONS.get(reason, reason.replace("dropped_", "dropped: ")) for reason in sorted(tally)}
+    return ", ".join(f"{tally[reason]:,} {words}" for reason, words in worded.items() if tally[reason])
 
 
 def fit_for_training(
@@ -85,16 +88,18 @@ def windows(text: Encoded, limits: Limits, context: int, tally: Tally) -> list[E
     return results
 
 
-def fit_for_scoring(encoded: Encoded, limit: int, tally: Tally) -> Encoded:
+def fit_for_scoring(encoded: Encoded, limit: int) -> tuple[Encoded, list[str]]:
     """The prompt gives way first, from its start: a scorer that misses part of an answer can be exploited."""
     shortened = _cut_prompt(encoded, len(encoded.ids) - limit, "keep_end")
     fitted = _cut_answer(shortened, limit, keep_closing=True)
-    tally.update(["cut_prompt"] * (shortened is not encoded) + ["cut_answer"] * (fitted is not shortened))
-    return fitted
+    return fitted, ["cut_prompt"] * (shortened is not encoded) + ["cut_answer"] * (fitted is not shortened)
 
 
-def fit_for_sampling(prompt: Encoded, limits: Limits, room: int, tally: Tally) -> list[Encoded]:
-    """A prompt of at most `room` tokens, or nothing if it is dropped."""
+def fit_for_sampling(prompt: Encoded, limits: Limits, room: int, cue_length: int, tally: Tally) -> list[Encoded]:
+    """A prompt of at most `room` tokens, or nothing if it is dropped.
+
+    It keeps the template's cue for the answer, or the policy would go on with the question.
+    """
     excess = len(prompt.ids) - min(room, limits.max_prompt_length)
     if len(prompt.ids) < limits.min_length:
         return _drop("dropped_too_short", tally)
@@ -103,7 +108,8 @@ def fit_for_sampling(prompt: Encoded, limits: Limits, room: int, tally: Tally) -
     if limits.overlong == "drop" or limits.truncation == "answer":
         return _drop("dropped_too_long", tally)
     tally["cut_prompt"] += 1
-    return [_cut_prompt(prompt, excess, limits.truncation)]
+    movable_end = max(prompt.prompt_end - cue_length, min(prompt.prompt_start + excess, prompt.prompt_end))
+    return [_cut_prompt(replace(prompt, prompt_end=movable_end), excess, limits.truncation)]
 
 
 def _drop(reason: str, tally: Tally) -> list[Encoded]:

@@ -27,7 +27,7 @@ class Lengths:
         self._rows: dict[str, array[int]] = defaultdict(lambda: array("i"))
         self.longest = array("i")  # of each record
         self._too_long = self._too_short = 0
-        self.limit = min(limits.max_length, encoder.context)
+        self._limit = min(limits.max_length, encoder.context)
         self._uncounted = {
             "prompt": encoder.uncounted(question("Why?"), None),
             "text": encoder.uncounted((), "Because."),
@@ -59,7 +59,7 @@ class Lengths:
         read = answered or prompt
         self.longest.append(max(read))
         extra = self._uncounted.get(record.kind, self._uncounted["answered"])
-        limit = self.limit
+        limit = self._limit
         if not answered:
             limit = min(self._limits.max_prompt_length, prompt_room(self._encoder, self._limits, self._new_tokens))
         self._too_long += max(read) + extra > limit

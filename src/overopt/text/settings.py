@@ -1,13 +1,11 @@
 """Settings of templates, tokenizers and length limits."""
 
 from string import Formatter
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, StringConstraints, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from overopt.settings import Settings
-
-Token = Annotated[str, StringConstraints(min_length=1)]
+from overopt.settings import Filled, Settings
 
 _MARKERS = {"bos", "eos", "user_role", "assistant_role"}
 _FIELDS_OF_PART = {
@@ -36,7 +34,7 @@ class Template(Settings):
     end: str
     scorer_end: str | None
     merge_by_input: bool
-    file: str | None
+    file: Filled | None
     jinja: str | None
 
     @model_validator(mode="after")
@@ -72,11 +70,11 @@ def _check_fields(part: str, text: str, needed: set[str]) -> None:
 
 
 class TokenizerSettings(Settings):
-    path: str | None
-    bos_token: Token | None
-    eos_token: Token | None
-    pad_token: Token | None
-    extra_tokens: tuple[Token, ...]
+    path: Filled | None
+    bos_token: Filled | None
+    eos_token: Filled | None
+    pad_token: Filled | None
+    extra_tokens: tuple[Filled, ...]
     add_bos: bool | None
 
 

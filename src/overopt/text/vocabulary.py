@@ -47,6 +47,7 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.new_ids = new_ids  # their embedding rows, where they exist, were never trained
         self.size: int = max(tokenizer.get_vocab().values()) + 1
+        self.is_encoder = tokenizer.cls_token is not None
         self.eos: str = tokenizer.eos_token or tokenizer.sep_token or ""  # encoders end with [SEP]
         self.eos_id: int | None = tokenizer.convert_tokens_to_ids(self.eos) if self.eos else None
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer)

@@ -19,7 +19,7 @@ from overopt.models.scorer import ModelScorer, untrained_reward_model
 from overopt.pipeline.stage import Job
 from overopt.pipeline.stages.labels import LabelledPairs
 from overopt.text.encoder import Encoded
-from overopt.text.examples import examples, merged_by_input
+from overopt.text.examples import by_passage, examples, merged
 from overopt.text.fitting import Tally, describe
 from overopt.text.settings import Limits
 from overopt.training.loop import fit
@@ -59,8 +59,9 @@ def fine_tune(
     seed: int,
 ) -> Row:
     def rows_of(source: list[Record], subject: str) -> tuple[list[Encoded], Tally]:
-        merged = merged_by_input(source, policy.encoder) if settings.turns == "all" else source
-        groups, tally = _encoded(merged, policy, limits, subject, settings.turns == "all")
+        every_turn = settings.turns == "all"
+        conversations = map(merged, by_passage(source, policy.encoder, every_turn))
+        groups, tally = _encoded(conversations, policy, limits, subject, every_turn)
         return [row for group in groups for row in group], tally
 
     train, tally = rows_of(records, "training records")
