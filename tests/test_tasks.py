@@ -232,3 +232,22 @@ def test_fine_tuning_skips_conversations_that_answer_a_held_out_prompt_on_the_wa
     path = data(tmp_path, *({"messages": chat} for chat in chats))
     run = overopt("method=bon", path, held_out, "eval.prompts=null", "sft.enabled=true")
     assert document(run / "summary.json")["stages"][0]["examples"] == 4
+
+
+def test_the_proxy_grows_for_its_own_added_tokens(overopt, tmp_path):
+    pairs = [{"prompt": f"{n}?", "chosen": "t19", "rejected": "t18"} for n in range(20)]
+    tokens = f"proxy.tokenizer.extra_tokens=[{','.join(f't{n}' for n in range(20))}]"
+    run = overopt("task=reward", data(tmp_path, *pairs), tokens, "labels.pairs=null", "proxy.epochs=5")
+    assert document(run / "model/config.json")["vocab_size"] == 420
+    assert transformers.AutoTokenizer.from_pretrained(run / "model")("t19").input_ids == [419]
+    assert document(run / "summary.json")["accuracy"] == 1
+
+
+def test_real_gpt2_with_new_tokens_learns_the_squad_sample(overopt):
+    tokens = ["tokenizer.bos_token='<|startoftext|>'", "tokenizer.pad_token='<|pad|>'"]
+    settings = ["model.path=distilbert/distilgpt2", "template=multi-qa", "sft.epochs=2"]
+    run = overopt("task=sft", f"data.path={public_file('squad_v2_sample.json')}", *tokens, *settings)
+    summary = document(run / "summary.json")
+    assert summary["stages"][0]["examples"] == 4
+    assert summary["loss"]["train"]["after"] < summary["loss"]["train"]["before"] - 0.5
+    assert document(run / "model/config.json")["vocab_size"] == 50_259

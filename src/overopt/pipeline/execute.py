@@ -1,7 +1,6 @@
 """From a plan to its finished stages, on the trainer that the user chose, with W&B listening."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
@@ -18,16 +17,14 @@ from overopt.text.fitting import describe
 SUMMARY_FORMAT = 1
 
 
-def show_plan(final: Stage, config: Config) -> None:
-    existing = Store(config.store).survey(final)
-    for stage in final.lineage():
-        build = existing.get(stage)
-        print(f"{stage.name:<12} " + (f"reuse  {build.key}" if build else "build"))
-
-
-@contextmanager
-def executed(plan: Callable[[], Stage], config: Config, run: Run) -> Iterator[tuple[Builds, Tracker]]:
-    """The builds, the final one last, and the W&B run, which ends with the block and shares its outcome."""
+def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run) -> None:
+    """Build the plan's stages, then `conclude` from the builds, the final one last. W&B shares the outcome."""
+    if config.dry_run:
+        final = plan()
+        existing = Store(config.store).survey(final)
+        for stage in final.lineage():
+            print(f"{stage.name:<12} " + (f"reuse  {existing[stage].key}" if stage in existing else "build"))
+        return
     name = config.wandb.name or " ".join(run.overrides) or None
     tracker = Tracker(config.wandb, config.model_dump(mode="json"), run.folder, name, run.sweep)
     with tracker:
@@ -36,10 +33,10 @@ def executed(plan: Callable[[], Stage], config: Config, run: Run) -> Iterator[tu
             tracker.start()
         final = plan()
         tracker.start()
-        yield execute(final, config, tracker.log), tracker
+        conclude(_execute(final, config, tracker.log), tracker)
 
 
-def execute(final: Stage, config: Config, log: Log) -> Builds:
+def _execute(final: Stage, config: Config, log: Log) -> Builds:
     store, trainer, stages = Store(config.store), config.trainer, final.lineage()
     existing = store.survey(final)
     loads_models = any(stage.needs_models and stage not in existing for stage in stages)

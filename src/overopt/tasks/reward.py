@@ -1,30 +1,33 @@
 """task=reward: train a reward model, and say how far to trust it."""
 
+from functools import partial
+
 from overopt.config import Config
 from overopt.console import note
 from overopt.files import Row
-from overopt.pipeline.execute import executed, show_plan
+from overopt.pipeline.execute import carry_out
 from overopt.pipeline.export import export_model
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.plan import Planner
 from overopt.pipeline.run import Run
+from overopt.pipeline.store import Builds
 from overopt.reporting.terminal import print_table
+from overopt.reporting.tracking import Tracker
 
 
 def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
     if any(override.startswith(("model", "template=", "template.", "tokenizer")) for override in run.overrides):
         note("task=reward trains the proxy, whose keys are proxy.model.*, template@proxy.template, proxy.tokenizer.*")
-    plan = Planner(inputs).trained_proxy
-    if config.dry_run:
-        show_plan(plan(), config)
-        return
-    with executed(plan, config, run) as (builds, tracker):
-        *_, final = builds.values()
-        validation = final.facts["validation"]
-        tracker.conclude(validation)
-        _show(validation)
-        export_model(builds, validation | {"counts": inputs.counts}, config, run)
+    carry_out(Planner(inputs).trained_proxy, partial(_conclude, inputs, run), config, run)
+
+
+def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> None:
+    *_, final = builds.values()
+    validation = final.facts["validation"]
+    tracker.conclude(validation)
+    _show(validation)
+    export_model(builds, validation | {"counts": inputs.counts}, inputs.config, run)
 
 
 def _show(found: Row) -> None:
