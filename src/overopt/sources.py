@@ -10,6 +10,9 @@ from overopt.errors import UserError, first_line
 from overopt.files import Row, read_json
 from overopt.settings import Filled, Settings
 
+_SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+
 
 class ModelSettings(Settings):
     path: Filled
@@ -47,6 +50,30 @@ class Source:
         """For a folder, what would otherwise show only when the model's turn comes."""
         if self.commit is None and not self.allow_pickle and not any(Path(self.path).glob("*.safetensors")):
             raise UserError(f"{self.setting}: {self.path} has no safetensors weights.\n{self._pickle_hint}")
+
+    def weights_file(self) -> str:
+        """The name of the file that holds the weights or lists their shards. Nothing is downloaded."""
+        for name in _SAFE_WEIGHTS + _PICKLED_WEIGHTS:
+            if self._has(name):
+                if name in _PICKLED_WEIGHTS and not self.allow_pickle:
+                    raise UserError(f"{self.setting}: {self.path} has no safetensors weights.\n{self._pickle_hint}")
+                return name
+        raise UserError(
+            f"{self.setting}: found no weights in {self.path}.\n"
+            + ("Check the connection." if self.commit else "Name a folder written by save_pretrained.")
+        )
+
+    def _has(self, name: str) -> bool:
+        if self.commit is None:
+            return Path(self.path, name).is_file()
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import DryRunError, EntryNotFoundError
+
+        try:
+            hf_hub_download(self.path, name, revision=self.commit, dry_run=True)
+        except (EntryNotFoundError, DryRunError):
+            return False
+        return True
 
     @property
     def _pickle_hint(self) -> str:

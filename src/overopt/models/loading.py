@@ -8,6 +8,8 @@ from torch import nn
 
 from overopt import ranks, seeds
 from overopt.errors import UserError
+from overopt.models.conversion import load_published
+from overopt.models.published import is_published
 from overopt.models.roles import Role
 from overopt.text.vocabulary import Vocabulary
 
@@ -26,6 +28,15 @@ def load_model(role: Role, auto_class: Any, head_seed: int | None = None, **opti
 
     disable_progress_bar()  # reading weights is quick; only downloading them needs a bar
     enable_progress_bars()
+    if role.readout is not None and is_published(role.model):
+        model = load_published(role, for_training=head_seed is not None)
+    else:
+        model = _load_standard(role, auto_class, head_seed, options)
+    grow_embeddings(model, role.encoder.vocabulary)
+    return model.to(device()).eval()
+
+
+def _load_standard(role: Role, auto_class: Any, head_seed: int | None, options: dict[str, Any]) -> Any:
     safetensors = None if role.model.allow_pickle else True
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(head_seed or 0)
@@ -40,8 +51,7 @@ def load_model(role: Role, auto_class: Any, head_seed: int | None = None, **opti
             f"{role.model.setting}: {role.model.path} has no weights for {missing[0]}, which would be random.\n"
             f"Name a model that was trained as a {'language' if role.readout is None else 'reward'} model."
         )
-    grow_embeddings(model, role.encoder.vocabulary)
-    return model.to(device()).eval()
+    return model
 
 
 def grow_embeddings(model: Any, vocabulary: Vocabulary) -> None:

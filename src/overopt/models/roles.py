@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from overopt.console import note
 from overopt.errors import UserError
 from overopt.files import Row, read_json, write_json
+from overopt.models import published
 from overopt.models.settings import ReaderSettings, Readout, ScorerSettings
 from overopt.sources import ModelSettings, Source, locate
 from overopt.text.encoder import Encoder
@@ -28,6 +29,7 @@ class Role:
     tokens: TokenizerSettings
     template: Template
     readout: Readout | None  # None for a policy
+    backbone: Source | None = None  # of an AlpacaFarm checkpoint
 
     @property
     def identity(self) -> Row:
@@ -37,16 +39,23 @@ class Role:
             "tokens": self.tokens.model_dump(exclude={"path"}),
             "template": self.template.model_dump(exclude={"name", "file"}),
             "readout": self.readout,
-        }
+        } | ({"backbone": self.backbone.identity} if self.backbone else {})
 
     @property
     def is_classifier(self) -> bool:
-        return _is_a(self.model, "SequenceClassification", "Reward")
+        return published.is_published(self.model) or _is_a(self.model, "SequenceClassification", "Reward")
+
+    @property
+    def config(self) -> Row:
+        """The model's config as transformers would have it."""
+        if published.is_published(self.model):
+            return published.classifier_config(self.model, self.backbone)
+        return self.model.config
 
     @cached_property
     def encoder(self) -> Encoder:
         vocabulary = load_vocabulary(self.tokenizer, self.tokens, self.template)
-        config = self.model.config.get("text_config") or self.model.config
+        config = self.config.get("text_config") or self.config
         positions = config.get("max_position_embeddings") or config.get("n_positions")
         # A tokenizer's limit can be lower (RoBERTa reserves two positions), but only an encoder's is binding.
         declared = int(vocabulary.tokenizer.model_max_length)
@@ -79,37 +88,40 @@ class Role:
             allow_pickle=False,
         )
         source = locate(saved, self.model.setting)
-        return replace(self, model=source, tokenizer=source)
+        return replace(self, model=source, tokenizer=source, backbone=None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "encoder"}
 
 
 def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str]) -> Role:
-    """A folder's remembered template applies, but for the keys that the user has chosen."""
+    """A model's own template, remembered or published, applies, but for the keys that the user has chosen."""
     model = tokenizer = locate(settings.model, _key(name, "model.path"))
     tokens, template = settings.tokenizer, settings.template
     if tokens.path is not None:
         named = settings.model.model_copy(update={"path": tokens.path, "revision": None})
         tokenizer = locate(named, _key(name, "tokenizer.path"), marker="tokenizer_config.json")
-    memory = _read_memory(model)
+    is_published = published.is_published(model)
+    memory = published.conventions(model) if is_published else _read_memory(model)
     if remembered := {key: value for key, value in memory.get("template", {}).items() if key not in chosen_keys}:
         try:
             template = Template.model_validate(template.model_dump() | remembered)
         except ValidationError as error:
             problem = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise UserError(f"{_key(name, 'template')}, as saved with the model: {problem}.") from None
-        note(f"{name}: using the {template.name} template that was saved with the model")
+        origin = "the model was trained with" if is_published else "was saved with the model"
+        note(f"{name}: using the {template.name} template that {origin}")
     if template.file is not None:
         template = template.model_copy(update={"jinja": _read_jinja(template.file, name)})
     if tokens.add_bos is None:
         tokens = tokens.model_copy(update={"add_bos": True if tokens.bos_token else memory.get("add_bos")})
-    readout = None
+    readout = backbone = None
     if isinstance(settings, ScorerSettings):
         is_language_model = _is_a(model, "ForCausalLM", "LMHeadModel")  # so its head is still to be trained
         pooling = settings.pooling or memory.get("pooling") or ("mean" if is_language_model else "last")
         readout = Readout(pooling=pooling, label=settings.label, versus=settings.versus)
-    return Role(name, model, tokenizer, tokens, template, readout)
+        backbone = published.find_backbone(model, settings.backbone, f"{name}.backbone.path")
+    return Role(name, model, tokenizer, tokens, template, readout, backbone)
 
 
 def check_scorer(role: Role) -> None:
@@ -119,6 +131,8 @@ def check_scorer(role: Role) -> None:
             f"{role.model.setting}: {role.model.path} is not a reward model, so its scores would come from a random "
             "head.\nName a sequence classifier, or train one with task=reward."
         )
+    if published.is_published(role.model):
+        published.check(role.model, role.backbone, role.name)
     if role.readout and role.readout.pooling == "mean" and role.encoder.vocabulary.is_encoder:
         raise UserError(f"{role.name}.pooling: this model does its own pooling. Set {role.name}.pooling=last.")
     label_columns(role)
@@ -127,7 +141,7 @@ def check_scorer(role: Role) -> None:
 def label_columns(role: Role) -> tuple[int, int | None]:
     """The logit that is the score, and the one to subtract from it."""
     assert role.readout is not None
-    config = role.model.config
+    config = role.config
     names = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
     columns = {str(text).casefold(): int(i) for i, name in names.items() for text in (i, name)}
     label = role.readout.label or ("0" if len(names) == 1 else "")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from overopt.settings import Settings
+from overopt.settings import Filled, Settings
 from overopt.sources import ModelSettings
 from overopt.text.settings import Template, TokenizerSettings
 
@@ -35,5 +35,13 @@ class ReaderSettings(Settings):
     template: Template
 
 
+class Backbone(Settings):
+    """The LLaMA that an AlpacaFarm reward model was trained from."""
+
+    path: Filled | None
+    revision: str | None
+    allow_pickle: bool
+
+
 class ScorerSettings(ReaderSettings, Readout):
-    pass
+    backbone: Backbone
