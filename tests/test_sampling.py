@@ -8,9 +8,10 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
+from overopt.models.decoding import draw
 from overopt.models.loading import save_model
 from overopt.models.policy import exact_kl, load_policy
-from overopt.models.sampling import Request, Sampler, draw
+from overopt.models.sampling import Request, Sampler
 
 
 def load(folder, *overrides, temperature=1.0, new_tokens=8, batch_size=64):

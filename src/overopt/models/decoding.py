@@ -1,0 +1,120 @@
+"""The one sampling loop: prompts run once, batches of rows continue their cache, and finished rows are dropped."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from overopt.errors import NotFinite
+
+
+@dataclass(slots=True)
+class Row:
+    """One answer, filled in as it is drawn."""
+
+    prompt: int  # its prompt's place in the `State` that it continues
+    limit: int
+    stream: np.random.Generator
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class Source(NamedTuple):
+    """What the decoder of a seq2seq model attends to."""
+
+    output: Any  # the encoder's, in the model's own output class
+    mask: Tensor  # [rows, positions]
+
+
+class State(NamedTuple):
+    """Rows that are being continued, padded on the left."""
+
+    cache: Any
+    mask: Tensor  # [rows, positions]
+    logits: Tensor  # [rows, vocabulary]
+    source: Source | None
+
+
+# From the unfinished rows' logits, which it may alter, to each row's next token and that token's log-probability.
+Choose = Callable[[Tensor, list[Row]], tuple[Tensor, Tensor]]
+
+
+def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | None = None) -> State:
+    """Read `ids` into the cache. `mask` covers the cached positions too."""
+    accepted = inspect.signature(model.forward).parameters
+    inputs: dict[str, Any]
+    if source is None:
+        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        inputs = {name: value for name, value in optional.items() if name in accepted}
+        inputs |= {"input_ids": ids, "attention_mask": mask}
+    else:
+        inputs = {"decoder_input_ids": ids, "encoder_outputs": source.output, "attention_mask": source.mask}
+    logits = model(use_cache=True, **inputs, **{cache_name(accepted): cache}).logits
+    return State(cache, mask, logits[:, -1], source)
+
+
+def cache_name(names: Container[str]) -> str:
+    return "cache" if "cache" in names else "past_key_values"  # renamed in transformers 5.27
+
+
+def complete(
+    model: Any, prompts: State, rows: list[Row], choose: Choose, stop_ids: Container[int], batch_size: int
+) -> Iterator[list[Row]]:
+    """Fill in the rows, each batch from a copy of the prompts' cache, and yield the batches as they finish."""
+    for start in range(0, len(rows), batch_size):
+        active = batch = rows[start : start + batch_size]
+        state = _select(prompts._replace(cache=copy.deepcopy(prompts.cache)), [row.prompt for row in batch])
+        while True:
+            tokens, logprobs = choose(state.logits, active)
+            unfinished = []
+            for place, (row, token, logprob) in enumerate(zip(active, tokens.tolist(), logprobs.tolist(), strict=True)):
+                if not math.isfinite(logprob):
+                    raise NotFinite("the policy's probabilities")
+                row.tokens.append(token)
+                row.logprobs.append(logprob)
+                if token not in stop_ids and len(row.tokens) < row.limit:
+                    unfinished.append(place)
+            if not unfinished:
+                break
+            if len(unfinished) < len(active):
+                state, tokens = _select(state, unfinished), tokens[unfinished]
+                active = [active[place] for place in unfinished]
+            mask = torch.nn.functional.pad(state.mask, (0, 1), value=1)
+            state = advance(model, tokens[:, None], mask, state.cache, state.source)
+        del state  # or two batches' caches would be alive at once
+        yield batch
+
+
+def draw(logits: Tensor, streams: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+    """One token per row, exactly from softmax(logits), and its log-probability.
+
+    The largest probability / exponential noise wins, first among blocks of tokens and then inside the winning
+    block. That takes 2√V random numbers in place of V. Unlike a search in the cumulative sum, it almost never
+    changes its choice over a rounding error, so batch size and rank count leave the answers alone.
+    """
+    rows, size = logits.shape
+    width = math.isqrt(size - 1) + 1
+    noise = np.stack([stream.standard_exponential(2 * width, dtype=np.float32) for stream in streams])
+    block_noise, token_noise = torch.from_numpy(noise).to(logits.device).clamp(min=1e-30).split(width, dim=1)
+    probabilities = torch.nn.functional.pad(logits.softmax(-1), (0, width * width - size)).view(rows, width, width)
+    block = (probabilities.sum(-1) / block_noise).argmax(-1)
+    inside = probabilities[torch.arange(rows, device=logits.device), block]
+    place = (inside / token_noise).argmax(-1)
+    return block * width + place, inside.gather(1, place[:, None]).squeeze(1).log()
+
+
+def _select(state: State, rows: list[int]) -> State:
+    index = torch.tensor(rows, device=state.mask.device)
+    state.cache.reorder_cache(index)
+    source = state.source
+    if source is not None:
+        output = type(source.output)(last_hidden_state=source.output.last_hidden_state[index])
+        source = Source(output, source.mask[index])
+    return State(state.cache, state.mask[index], state.logits[index], source)
