@@ -1,0 +1,1 @@
+"""What `overopt` exports. The names are public; these modules are not."""
