@@ -5,6 +5,7 @@ defaults:
   - keys/template@template
   - keys/trainer@trainer
   - keys/scorer@gold
+  - keys/gold@gold
   - keys/scorer@proxy
   - keys/training@proxy
   - keys/proxy@proxy
@@ -41,9 +42,10 @@ labels:
   validation_share: 0.15  # share of prompts set aside to measure the proxy's accuracy on clean labels
 
 eval:
-  prompts: null  # held-out prompts; null: all of data.eval_path, or a quarter of data.path up to 128
-  samples: 1     # answers per prompt at each point
-  every: 3       # training steps between points
+  prompts: null        # held-out prompts; null: all of data.eval_path, or a quarter of data.path up to 128
+  samples: 1           # answers per prompt at each point
+  every: 3             # training steps between points
+  keep_policies: null  # save the policy at every point; null: only while gold has yet to say which is the best
 
 sft:
   enabled: false  # task=curve: first fine-tune the policy on the answers in data.path
@@ -51,6 +53,9 @@ sft:
   turns: all      # all: learn every assistant turn of a conversation; last: only the final one
   lr: 5.0e-5      # peak learning rate
   batch_size: 8   # examples per step, over all ranks
+
+score:
+  proxy: false  # task=score: add proxy_scores too, from a proxy that needs no training
 
 preview:
   limit: 3  # records to show

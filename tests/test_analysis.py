@@ -46,8 +46,11 @@ def test_kl_of_best_of_n():
 
 def curve_of(gold, proxy_slope=1):
     ones = np.ones(len(gold[0]))
-    points = [Point(i, i * ones, i * proxy_slope * ones, np.array(row, float), ones) for i, row in enumerate(gold)]
-    return Curve("ppo", points, 1.0, 2.0)
+    points = [
+        Point(i, {"kl": i * ones, "proxy_raw": i * proxy_slope * ones, "gold_raw": np.array(row, float)})
+        for i, row in enumerate(gold)
+    ]
+    return Curve("ppo", points, {"proxy": 1.0, "gold": 2.0})
 
 
 def test_rows_are_normalized_on_the_first_with_errors_over_prompts():
@@ -76,7 +79,7 @@ def test_verdicts(shape, verdict):
 
 def test_a_fall_without_a_rising_proxy_is_not_overoptimization():
     curve = curve_of(noisy([0, -2, -4]), proxy_slope=-1)
-    curve.points[1].proxy[:] = 0.001
+    curve.points[1].measures["proxy_raw"][:] = 0.001
     assert judge(curve)["verdict"] == "no_gain"
 
 

@@ -10,7 +10,7 @@ from scipy.stats import chisquare
 
 from overopt.models.decoding import draw
 from overopt.models.loading import save_model
-from overopt.models.policy import exact_kl, load_policy
+from overopt.models.policy import kl_and_log_ratio, load_policy
 from overopt.models.sampling import Request, Sampler
 
 
@@ -67,10 +67,13 @@ def test_the_kl_estimate_matches_the_enumerated_kl(tmp_path):
     )
     own, other = (every_answer(folder, [2], 0.7) for folder in folders)
     exact = sum(p * math.log(p / other[answer]) for answer, p in own.items())
-    estimates = exact_kl(policy, reference, flat(sampler.sample(policy, [Request([2], 4000, 0)])), 4096)
+    estimates, log_ratios = kl_and_log_ratio(
+        policy, reference, flat(sampler.sample(policy, [Request([2], 4000, 0)])), 4096
+    )
     error = np.std(estimates) / math.sqrt(4000)
     assert abs(np.mean(estimates) - exact) < 3 * error < exact / 10
     assert min(estimates) >= 0
+    assert abs(np.mean(log_ratios) - exact) < 3 * np.std(log_ratios) / math.sqrt(4000)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,7 @@ def test_recomputed_logprobs_are_the_samplers_and_kl_starts_at_zero(tmp_path, ki
     )
     sampled = np.concatenate([answer.logprobs for answer in answers])
     assert policy(answers).logprobs.detach().numpy() == pytest.approx(sampled, abs=1e-4)
-    assert exact_kl(policy, reference, answers, 64) == [0] * 24
+    assert kl_and_log_ratio(policy, reference, answers, 64).tolist() == [[0] * 24] * 2
 
 
 def test_each_prompt_runs_once_and_the_batch_size_bounds_the_rest_without_changing_an_answer(tiny):
@@ -132,7 +135,7 @@ def test_tables_only_grow_and_reload_the_same(tmp_path, kind, tokens, rows_after
         assert torch.allclose(new[tokens], old[:tokens].mean(0), atol=0.02)
     answers = flat(Sampler(role.encoder, 20, 200).sample(policy, [Request([2, tokens], 200, 0)]))
     assert max(max(answer.answer_ids) for answer in answers) == tokens  # the new token, and none past it
-    assert set(exact_kl(policy, load_policy(role, 1.0), answers, 2048)) == {0}
+    assert not kl_and_log_ratio(policy, load_policy(role, 1.0), answers, 2048).any()
 
     save_model(policy.model, role, tmp_path / "saved")
     reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")

@@ -25,7 +25,7 @@ def encoder(tiny, tmp_path):
             (tmp_path / "chat.jinja").write_text(jinja)
             more = (*more, f"{prefix}template.file={tmp_path / 'chat.jinja'}")
         found = support.inputs(f"{prefix}model.path={tiny.policy}", f"{choice}={template}", *more)
-        return getattr(found, role).encoder
+        return (found.proxies[0] if role == "proxy" else getattr(found, role)).encoder
 
     return make
 

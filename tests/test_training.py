@@ -11,7 +11,10 @@ import transformers
 from overopt.errors import NotFinite
 from overopt.methods import sft
 from overopt.methods.bradley_terry import bradley_terry_loss
-from overopt.methods.ppo import PpoOptimizer, clipped_loss, explained_variance, generalized_advantages, token_rewards
+from overopt.methods.grpo import GrpoOptimizer
+from overopt.methods.online import clipped_loss
+from overopt.methods.ppo import PpoOptimizer, explained_variance, generalized_advantages, token_rewards
+from overopt.methods.rloo import RlooOptimizer
 from overopt.methods.rollouts import Environment
 from overopt.models.policy import load_policy
 from overopt.models.sampling import Sampler
@@ -72,13 +75,20 @@ class Rule:
         self.score = lambda items: [float(rule(answer)) for _, answer in items]
 
 
-def ppo(folder, rule, *overrides, new_tokens=4, prepare=lambda policy: None):
-    found = support.inputs(f"model.path={folder}", "trainer=single", "method.warmup_steps=0", *overrides)
+OPTIMIZERS = {"ppo": PpoOptimizer, "grpo": GrpoOptimizer, "rloo": RlooOptimizer}
+every_method = pytest.mark.parametrize("method", OPTIMIZERS)
+
+
+def online(folder, rule, *overrides, method="ppo", new_tokens=4, prepare=lambda policy: None):
+    fixed = [f"model.path={folder}", "trainer=single", f"method={method}", "method.warmup_steps=0"]
+    found = support.inputs(*fixed, *overrides)
     policy, reference = load_policy(found.policy, 0.7), load_policy(found.policy, 0.7)
     prepare(policy)
     queries = [Query((), [2, 3]), Query((), [2, 3] * 4 + [2])]
-    environment = Environment(queries, Sampler(found.policy.encoder, new_tokens, 256), reference, Rule(rule), 0)
-    return PpoOptimizer(policy, environment, found.config.method, found.config.trainer), policy, reference
+    members = list(map(Rule, rule)) if isinstance(rule, list) else [Rule(rule)]
+    sampler = Sampler(found.policy.encoder, new_tokens, 256)
+    environment = Environment(queries, sampler, reference, members, found.config.proxy, 0)
+    return OPTIMIZERS[method](policy, environment, found.config.method, found.config.trainer), policy, reference
 
 
 @pytest.fixture
@@ -86,9 +96,12 @@ def letters(tmp_path):
     return support.save_model(tmp_path, support.word_tokenizer(list("abcd")), hidden_dropout=0.1, initializer_range=0.1)
 
 
-def test_ppo_learns_what_the_proxy_rewards_and_a_kl_penalty_holds_it_back(letters):
+@every_method
+def test_it_learns_what_the_proxy_rewards_and_a_kl_penalty_holds_it_back(letters, method):
     def trained(kl_coef):
-        optimizer, *_ = ppo(letters, lambda text: text.count("c"), "method.lr=0.003", f"method.kl_coef={kl_coef}")
+        optimizer, *_ = online(
+            letters, lambda text: text.count("c"), "method.lr=0.005", f"method.kl_coef={kl_coef}", method=method
+        )
         steps = [optimizer.step(step) for step in range(1, 26)]
         return {name: np.mean([step[name] for step in steps[-5:]]) for name in ("reward", "sampled_kl")}
 
@@ -97,23 +110,28 @@ def test_ppo_learns_what_the_proxy_rewards_and_a_kl_penalty_holds_it_back(letter
     assert held["sampled_kl"] < free["sampled_kl"] / 4
 
 
-def test_the_first_update_sees_ratios_of_one_despite_dropout_and_temperature(letters):
-    first = ppo(letters, len, "method.batch_size=32")[0].step(1)
+@every_method
+def test_the_first_update_sees_ratios_of_one_despite_dropout_and_temperature(letters, method):
+    first = online(letters, len, "method.batch_size=32", method=method)[0].step(1)
     assert (first["clip_fraction"], first["approx_kl"], first["sampled_kl"]) == pytest.approx((0, 0, 0), abs=1e-5)
-    assert 0 < first["entropy"] < math.log(6)
+    assert method == "rloo" or 0 < first["entropy"] < math.log(6)
 
 
-def test_an_offset_and_a_scale_on_the_proxy_change_nothing(letters):
-    plain, moved = (ppo(letters, rule, "method.kl_coef=0.5")[0] for rule in (len, lambda text: 3 * len(text) + 5))
+@every_method
+def test_an_offset_and_a_scale_on_the_proxy_change_nothing(letters, method):
+    plain, moved = (
+        online(letters, rule, "method.kl_coef=0.5", method=method)[0] for rule in (len, lambda text: 3 * len(text) + 5)
+    )
     for step in (1, 2):
         assert plain.step(step) == pytest.approx(moved.step(step), abs=1e-4)
 
 
-def test_equal_rewards_and_answers_that_are_only_eos_stay_finite(letters):
+@every_method
+def test_equal_rewards_and_answers_that_are_only_eos_stay_finite(letters, method):
     def always_eos(policy):
         policy.model.get_output_embeddings().register_forward_hook(lambda *call: call[2] + 50 * torch.eye(6)[0])
 
-    optimizer, policy, _ = ppo(letters, lambda _: 1, prepare=always_eos)
+    optimizer, policy, _ = online(letters, lambda _: 1, prepare=always_eos, method=method)
     diagnostics = optimizer.step(1)
     assert diagnostics["length"] == 1
     assert all(map(math.isfinite, diagnostics.values()))
@@ -123,7 +141,7 @@ def test_equal_rewards_and_answers_that_are_only_eos_stay_finite(letters):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_checkpoints_train_in_fp32(tmp_path, dtype):
     folder = support.save_model(tmp_path, support.word_tokenizer(list("abcd")), dtype=dtype)
-    optimizer, policy, reference = ppo(folder, len, "method.lr=1e-6")
+    optimizer, policy, reference = online(folder, len, "method.lr=1e-6")
     optimizer.step(1)
     moved = policy.model.get_output_embeddings().weight - reference.model.get_output_embeddings().weight
     assert moved.dtype == torch.float32
@@ -131,14 +149,54 @@ def test_half_precision_checkpoints_train_in_fp32(tmp_path, dtype):
 
 
 def test_warmup_scales_the_step(letters):
-    optimizer, policy, reference = ppo(letters, len, "method.lr=0.01", "method.warmup_steps=4", "method.batch_size=32")
+    optimizer, policy, reference = online(
+        letters, len, "method.lr=0.01", "method.warmup_steps=4", "method.batch_size=32"
+    )
     optimizer.step(1)
     moved = policy.model.get_output_embeddings().weight - reference.model.get_output_embeddings().weight
     assert moved.abs().max().item() == pytest.approx(0.0025, rel=1e-3)  # Adam's first step is its rate
 
 
 def test_a_nan_loss_stops_before_it_reaches_the_weights(letters):
-    optimizer, policy, _ = ppo(letters, lambda _: math.nan)
+    optimizer, policy, _ = online(letters, lambda _: math.nan)
     with pytest.raises(NotFinite, match="the loss"):
         optimizer.step(1)
     assert all(parameter.isfinite().all() for parameter in policy.parameters())
+
+
+@every_method
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [(["mean"], 2), (["worst"], 1), (["uncertainty", 0], 2), (["uncertainty", 0.5], 1.5)],
+)
+def test_members_that_score_one_and_three_give_the_rules_reward(letters, method, rule, expected):
+    chosen = [f"proxy.{key}={value}" for key, value in zip(("combine", "uncertainty_weight"), rule, strict=False)]
+    optimizer, *_ = online(letters, [lambda _: 1, lambda _: 3], "proxy.normalize=false", *chosen, method=method)
+    assert optimizer.step(1)["reward"] == expected
+
+
+@every_method
+def test_an_offset_on_one_member_changes_nothing(letters, method):
+    plain, moved = (
+        online(letters, [len, lambda text, add=add: text.count("c") + add], "proxy.combine=worst", method=method)[0]
+        for add in (0, 5)
+    )
+    assert plain.step(1) == pytest.approx(moved.step(1), abs=1e-4)
+
+
+@every_method
+def test_penalties_for_length_and_for_not_ending_are_taken_from_the_reward(letters, method):
+    penalties = ["proxy.length_penalty=0.25", "method.unfinished_penalty=2"]
+    found = online(letters, lambda _: 7, *penalties, method=method)[0].step(1)
+    assert 0 < found["unfinished"] < 1
+    assert found["reward"] == pytest.approx(-0.25 * found["length"] - 2 * found["unfinished"])
+
+
+@every_method
+def test_the_controller_raises_the_penalty_above_the_target_and_lowers_it_below(letters, method):
+    settings = ["method.lr=0.02", "method.kl_coef=0.01", "method.kl_adaptation=1", "method.kl_target=0.01"]
+    optimizer, *_ = online(letters, lambda text: text.count("c"), *settings, method=method)
+    steps = [optimizer.step(step) for step in range(1, 7)]
+    assert [step["kl_coef"] for step in steps[:2]] == pytest.approx([0.01, 0.008])  # the first KL is 0
+    assert steps[-2]["sampled_kl"] > 0.012
+    assert steps[-1]["kl_coef"] == pytest.approx(1.2 * steps[-2]["kl_coef"])

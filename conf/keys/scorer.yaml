@@ -4,6 +4,11 @@ defaults:
   - template@template
   - _self_
 
+_target_: null  # a Python function, MODULE.FUNCTION, that scores in the model's place
+arguments: {}   # further arguments of that function
+model:
+  path: null  # a hub id or a folder
+
 pooling: null  # causal models: score the `last` token, or the `mean` of all; null: as saved, or mean for a new head
 label: null    # a classifier with several labels: the one whose logit is the score, by name or number
 versus: null   # subtract this label's logit, to score the margin

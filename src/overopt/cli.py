@@ -6,9 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -115,13 +114,16 @@ def _unknown_key(key: str) -> str:
     method_keys = {name: list(_keys(kind, "method.")) for name, kind in METHODS.items()}
     if owners := [name for name, keys in method_keys.items() if key in keys]:
         return f"{key} is not a setting of the chosen method. It belongs to method={' or '.join(owners)}."
-    known = ["experiment", *_keys(Config), *chain(*method_keys.values())]
+    if re.fullmatch(r"(gold|proxy)\.arguments\..+", key):
+        return f"{key} is a new argument. Add it with a plus: +{key}=…"
+    known = ["experiment", *_keys(Config)]
     close = difflib.get_close_matches(key, known, n=1)
     return f"{key} is not a setting. " + (f"Did you mean {close[0]}?" if close else "overopt --help lists them.")
 
 
 def _keys(kind: type[Settings], prefix: str = "") -> Iterator[str]:
     for name, field in kind.model_fields.items():
-        yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
-            yield from _keys(field.annotation, f"{prefix}{name}.")
+        yield prefix + (field.alias or name)
+        for option in get_args(field.annotation) or [field.annotation]:
+            if isinstance(option, type) and issubclass(option, Settings):
+                yield from _keys(option, f"{prefix}{name}.")

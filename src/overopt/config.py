@@ -2,17 +2,20 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from overopt.analysis.settings import Rule
 from overopt.data.settings import Cleaning, ReadSettings
-from overopt.methods.settings import METHODS, Method, RewardTraining, SftTraining, Share
-from overopt.models.settings import ReaderSettings, Sampling, ScorerSettings
+from overopt.methods.settings import METHODS, BestOfN, Direct, Method, RewardTraining, SftTraining, Share
+from overopt.models.settings import FunctionSettings, ReaderSettings, Sampling, ScorerSettings
 from overopt.reporting.settings import Tracking
 from overopt.settings import Filled, Settings
 from overopt.text.settings import Limits
 from overopt.training.settings import Trainer
 
 Part = TypeVar("Part", bound=Settings)
+
+_MOST_MEMBERS = 256
 
 
 class Data(ReadSettings, Cleaning, Limits):
@@ -31,15 +34,75 @@ class Evaluation(Settings):
     prompts: Annotated[int, Field(ge=2)] | None
     samples: PositiveInt
     every: PositiveInt
+    keep_policies: bool | None
 
 
-class Proxy(ScorerSettings, RewardTraining):
+class Gold(Settings):
+    when: Literal["during", "after", "later"]
+
+
+class ModelGold(ScorerSettings, Gold):
+    pass
+
+
+class FunctionGold(FunctionSettings, Gold):
+    pass
+
+
+class Proxy(Rule):
+    members: int | tuple[Filled, ...]
+
+    @property
+    def size(self) -> int:
+        return self.members if isinstance(self.members, int) else len(self.members)
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Whether these settings make sense only with a reward model, and not with an implicit reward."""
+        return self.members != 1 or self.length_penalty > 0
+
+    @field_validator("members", mode="before")
+    @classmethod
+    def _a_count_or_a_list(cls, value: Any) -> Any:
+        count = len(value) if isinstance(value, list | tuple) else value
+        if not isinstance(count, int) or not 1 <= count <= _MOST_MEMBERS:
+            raise ValueError(f"give a number from 1 to {_MOST_MEMBERS}, or a list of models: 'proxy.members=[A,B]'")
+        return value
+
+
+class ModelProxy(ScorerSettings, RewardTraining, Proxy):
     train: bool | None
+    shared_head: bool
+
+    @property
+    def is_asked_for(self) -> bool:
+        return super().is_asked_for or bool(self.train)
+
+    @model_validator(mode="after")
+    def _can_average(self) -> Self:
+        if self.combine == "weights" and self.size > 1 and not (isinstance(self.members, int) and self.shared_head):
+            raise ValueError(
+                "combine=weights averages members that were trained from one start. "
+                "Give proxy.members a number, and set proxy.shared_head=true"
+            )
+        return self
+
+
+class FunctionProxy(FunctionSettings, Proxy):
+    @model_validator(mode="after")
+    def _is_alone(self) -> Self:
+        if self.members != 1:
+            raise ValueError("a function is one scorer. Remove proxy.members, and combine scores in the function")
+        return self
 
 
 class Sft(SftTraining):
     enabled: bool
     path: Filled | None
+
+
+class Score(Settings):
+    proxy: bool
 
 
 class Preview(Settings):
@@ -53,35 +116,67 @@ class Tokenize(Settings):
 
 
 class Config(ReaderSettings):
-    task: Literal["curve", "sft", "reward", "preview", "lengths", "tokenize"]
+    task: Literal["curve", "sft", "reward", "score", "preview", "lengths", "tokenize"]
     seed: NonNegativeInt
     store: Filled
     dry_run: bool
     trainer: Trainer
     method: Method
-    proxy: Proxy
-    gold: ScorerSettings
+    proxy: ModelProxy | FunctionProxy
+    gold: ModelGold | FunctionGold
     data: Data
     sampling: Sampling
     labels: Labels
     eval: Evaluation
     sft: Sft
+    score: Score
     preview: Preview
     tokenize: Tokenize
     wandb: Tracking
 
     @model_validator(mode="after")
-    def _dry_run_has_stages(self) -> Self:
+    def _settings_apply(self) -> Self:
         if self.dry_run and self.task in ("preview", "lengths", "tokenize"):
             raise ValueError(f"dry_run lists stages, and task={self.task} has none. Run it without")
+        is_function = isinstance(self.proxy, FunctionProxy)
+        if self.task == "reward" and (is_function or self.proxy.members != 1):
+            raise ValueError("task=reward trains one model. Remove proxy.members and proxy._target_, and sweep seed")
+        if self.task == "curve" and isinstance(self.method, Direct) and (is_function or self.proxy.is_asked_for):
+            raise ValueError(
+                f"method={self.method.name} has no reward model, so proxy.members, proxy.length_penalty, proxy.train "
+                "and proxy._target_ would do nothing. Remove them, or choose bon, ppo, grpo or rloo"
+            )
+        if self.task == "score" and not isinstance(self.method, BestOfN):
+            raise ValueError("task=score optimizes nothing. Remove method=…")
         return self
 
     @field_validator("method", mode="before")
     @classmethod
     def _by_name(cls, value: Any) -> Method:
+        if isinstance(value, dict) and "loss" in value:  # also a user's own, under any name
+            return Direct.model_validate(value)
         if not isinstance(value, dict) or value.get("name") not in METHODS:
             raise ValueError(f"choose one of {', '.join(METHODS)}")
         return METHODS[value["name"]].model_validate(value)
+
+    @field_validator("proxy", "gold", mode="before")
+    @classmethod
+    def _model_or_function(cls, value: Any, info: ValidationInfo) -> Settings:
+        """A `_target_` takes the model's place."""
+        if not isinstance(value, dict):
+            raise ValueError(f"choose an entry of conf/{info.field_name}")
+        kinds: list[type[Settings]] = (
+            [ModelGold, FunctionGold] if info.field_name == "gold" else [ModelProxy, FunctionProxy]
+        )
+        kind, other = kinds[::-1] if value.get("_target_") else kinds
+        if value.get("arguments") and not value.get("_target_"):
+            raise ValueError(f"arguments are for a function. Name it with {info.field_name}._target_=MODULE.FUNCTION")
+        unused = keys_of(other) - keys_of(kind)
+        return kind.model_validate({key: item for key, item in value.items() if key not in unused})
+
+
+def keys_of(kind: type[Settings]) -> set[str]:
+    return {field.alias or name for name, field in kind.model_fields.items()}
 
 
 def part(settings: Settings, kind: type[Part]) -> Part:

@@ -8,6 +8,10 @@ class UserError(Exception):
     """A problem the user can fix. Shown without a traceback, so it names the cause and the way forward."""
 
 
+class HubError(UserError):
+    """Something could not be fetched from the Hugging Face hub."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
@@ -16,8 +20,11 @@ def first_line(error: BaseException) -> str:
 class NotFinite(UserError):
     """A number turned NaN or infinite. Raised with what it was; `at_step` adds when."""
 
+    def __init__(self, subject: str, advice: str = "Lower the learning rate, or check the model's weights.") -> None:
+        super().__init__(subject, advice)
+
     def __str__(self) -> str:
-        return f"NaN or infinity in {self.args[0]}. Lower the learning rate, or check the model's weights."
+        return "NaN or infinity in {}. {}".format(*self.args)
 
 
 @contextmanager
@@ -25,4 +32,4 @@ def at_step(step: int, work: str) -> Iterator[None]:
     try:
         yield
     except NotFinite as error:
-        raise NotFinite(f"{error.args[0]} at step {step} of {work}") from None
+        raise NotFinite(f"{error.args[0]} at step {step} of {work}", error.args[1]) from None

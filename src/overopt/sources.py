@@ -1,12 +1,14 @@
 """Finding a model or tokenizer, on disk or on the hub, without loading it."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from overopt.errors import UserError, first_line
+from overopt.errors import HubError, UserError, first_line
 from overopt.files import Row, read_json
 from overopt.settings import Filled, Settings
 
@@ -21,14 +23,25 @@ class ModelSettings(Settings):
     allow_pickle: bool
 
 
-def folder_digest(folder: Path, ignore: tuple[str, ...] = ()) -> str:
-    """A hash of the names and contents of a folder's own files."""
+def files_digest(folder: Path, paths: Iterable[Path]) -> str:
+    """A hash of the contents of these files, and of their names within the folder."""
     digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.is_file() and path.name not in ignore:
-            with path.open("rb") as file:
-                digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    for path in sorted(filter(Path.is_file, paths)):
+        with path.open("rb") as file:
+            digest.update(path.relative_to(folder).as_posix().encode() + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
+
+
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    """Only what the hub's cache holds already is found."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 @dataclass(frozen=True)
@@ -44,7 +57,7 @@ class Source:
 
     @cached_property
     def identity(self) -> str:
-        return self.commit or folder_digest(Path(self.path))
+        return self.commit or files_digest(Path(self.path), Path(self.path).iterdir())
 
     def check_weights(self) -> None:
         """For a folder, what would otherwise show only when the model's turn comes."""
@@ -58,7 +71,7 @@ class Source:
                 if name in _PICKLED_WEIGHTS and not self.allow_pickle:
                     raise UserError(f"{self.setting}: {self.path} has no safetensors weights.\n{self._pickle_hint}")
                 return name
-        raise UserError(
+        raise (HubError if self.commit else UserError)(
             f"{self.setting}: found no weights in {self.path}.\n"
             + ("Check the connection." if self.commit else "Name a folder written by save_pretrained.")
         )
@@ -103,7 +116,8 @@ class Source:
                 hint = f"It brings its own code. If you trust it, set {role}.trust_remote_code=true."
             elif "no file named" in str(error) or "not appear to have a file" in str(error):
                 hint = self._pickle_hint
-            raise UserError(f"{self.setting}: can't load {self.path}: {first_line(error)}\n{hint}") from error
+            kind = HubError if self.commit else UserError
+            raise kind(f"{self.setting}: can't load {self.path}: {first_line(error)}\n{hint}") from error
 
 
 def locate(model: ModelSettings, setting: str, marker: str = "config.json") -> Source:
@@ -130,7 +144,7 @@ def _download(model: ModelSettings, setting: str, name: str) -> Path:
         return Path(hf_hub_download(model.path, name, revision=model.revision))
     except (OSError, ValueError) as error:
         at = f" at revision {model.revision}" if model.revision else ""
-        raise UserError(
+        raise (HubError if isinstance(error, OSError) else UserError)(  # else it can't be a name on the hub
             f"{setting}: {model.path!r} is not a folder, and the Hugging Face hub gave no such model{at}.\n"
             "Check the spelling and the connection. For a private or gated model, run `hf auth login`."
         ) from error

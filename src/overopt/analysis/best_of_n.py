@@ -31,3 +31,8 @@ def selection_weights(proxy: ArrayLike, ns: Sequence[int]) -> np.ndarray:
 def kl_bound(n: int) -> float:
     """KL from the initial policy, in nats. An upper bound, loose where answers repeat."""
     return math.log(n) - (n - 1) / n
+
+
+def values_of_n(chosen: Sequence[int] | None, pool: int) -> tuple[int, ...]:
+    """Always with 1, which is the initial policy. Unless chosen: the powers of two, and the whole pool."""
+    return tuple(sorted({1, *(chosen or (pool, *(2**power for power in range(pool.bit_length()))))}))

@@ -1,13 +1,21 @@
-"""From each prompt's measurements to the rows of a curve. The same for every method."""
+"""From measured answers to the rows of a curve. The same for every method."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import Any, Self
 
 import numpy as np
 
+from overopt.analysis.best_of_n import kl_bound, selection_weights, values_of_n
 from overopt.files import Row
 
-POINTS_FILE, SAMPLES_FILE = "points.json", "samples.jsonl"
+REWARDS = ("proxy", "gold")
+_MEASURES = ("kl", "proxy_raw", "gold_raw", "length", "member_", "disagreement")  # how such fields begin
+
+Columns = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -20,19 +28,24 @@ class Scale:
         """Scores with no spread are only centred."""
         return cls(float(np.mean(scores)), float(np.std(scores)) if np.ptp(scores) > 0 else 1.0)
 
-    def apply(self, scores: np.ndarray) -> np.ndarray:
+    def apply(self, scores: Any) -> Any:
         return (scores - self.mean) / self.std
 
 
 @dataclass(frozen=True)
 class Point:
-    """Raw measurements at one step or n. Each array has one entry per prompt: the mean over its answers."""
+    """One step or n. Each measure has an entry per prompt: the mean over its answers. Gold may be still to come."""
 
     position: int
-    kl: np.ndarray
-    proxy: np.ndarray
-    gold: np.ndarray
-    length: np.ndarray
+    measures: Columns
+
+    @classmethod
+    def of(cls, samples: Sequence[Row]) -> Self:
+        prompts = [sample["prompt_index"] for sample in samples]
+        means = {
+            name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in _columns(samples).items()
+        }
+        return cls(samples[0]["step"], means)
 
 
 @dataclass(frozen=True)
@@ -41,53 +54,105 @@ class Curve:
 
     method: str
     points: list[Point]
-    proxy_unit: float
-    gold_unit: float
+    units: dict[str, float]
+    unit_answers: int | None = None  # best-of-n: how many of each prompt's answers set the units, if not all
+
+    @classmethod
+    def of_steps(cls, method: str, samples: Iterable[Row]) -> Self:
+        steps = (list(group) for _, group in groupby(samples, itemgetter("step")))
+        first = next(steps)
+        return cls(method, [Point.of(first), *map(Point.of, steps)], _units(_columns(first)))
+
+    @classmethod
+    def of_pools(cls, samples: Iterable[Row], ns: Sequence[int], unit_answers: int | None) -> Self:
+        """Best-of-n. Whatever was measured is weighted by the chance that the proxy picks that answer."""
+        pools = [_columns(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))]
+        names = list(pools[0])
+        expected = np.array(  # [prompt, n, measure]
+            [selection_weights(pool["proxy_raw"], ns) @ np.array([pool[name] for name in names]).T for pool in pools]
+        )
+        points = [
+            Point(n, {"kl": np.full(len(pools), kl_bound(n)), **dict(zip(names, expected[:, i].T, strict=True))})
+            for i, n in enumerate(ns)
+        ]
+        initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in names}
+        return cls("bon", points, _units(initial), unit_answers)
+
+    @classmethod
+    def of_samples(cls, samples: Iterable[Row]) -> Self:
+        """From the rows of a samples.jsonl alone, which for best-of-n don't say which n were asked for."""
+        rest = iter(samples)
+        first = next(rest)
+        if "step" in first:
+            return cls.of_steps(first["method"], chain([first], rest))
+        pools = [first, *rest]
+        return cls.of_pools(
+            pools, values_of_n(None, int(np.bincount([row["prompt_index"] for row in pools]).min())), None
+        )
+
+    def remeasured(self, samples: Iterable[Row]) -> Self:
+        """The same points, from the same answers with other scores."""
+        if self.axis == "step":
+            return self.of_steps(self.method, samples)
+        return self.of_pools(samples, [point.position for point in self.points], self.unit_answers)
 
     @property
     def axis(self) -> str:
         return "n" if self.method == "bon" else "step"
 
-    @property
-    def proxy_scale(self) -> Scale:
-        return Scale(float(self.points[0].proxy.mean()), self.proxy_unit)
+    @cached_property
+    def scales(self) -> dict[str, Scale]:
+        first = self.points[0].measures
+        return {name: Scale(float(first[f"{name}_raw"].mean()), unit) for name, unit in self.units.items()}
 
-    @property
-    def gold_scale(self) -> Scale:
-        return Scale(float(self.points[0].gold.mean()), self.gold_unit)
+    def by_prompt(self, reward: str) -> np.ndarray:
+        """[point, prompt], normalized."""
+        return self.scales[reward].apply(np.array([point.measures[f"{reward}_raw"] for point in self.points]))
 
     def row(self, point: Point) -> Row:
         """Answers to one prompt are not independent, so standard errors are over prompts."""
-        row: Row = {"method": self.method, self.axis: point.position}
-        row |= {"kl": float(point.kl.mean()), "kl_se": standard_error(point.kl)}
-        for name, raw, scale in (
-            ("proxy", point.proxy, self.proxy_scale),
-            ("gold", point.gold, self.gold_scale),
-        ):
-            row |= {name: float(scale.apply(raw.mean())), f"{name}_se": standard_error(raw) / scale.std}
-        means = {"proxy_raw": point.proxy, "gold_raw": point.gold, "length": point.length}
-        return row | {name: float(values.mean()) for name, values in means.items()}
+        fields = ("kl", "kl_se", "proxy", "proxy_se", "gold", "gold_se", "proxy_raw", "gold_raw", "length")
+        row: Row = {"method": self.method, self.axis: point.position, **dict.fromkeys(fields)}
+        row |= {name: float(values.mean()) for name, values in point.measures.items()}
+        if "kl" in point.measures:
+            row["kl_se"] = standard_error(point.measures["kl"])
+        for name, scale in self.scales.items():
+            row[f"{name}_se"] = standard_error(point.measures[f"{name}_raw"]) / scale.std
+        return self.on_axes(row)
 
     def rows(self) -> list[Row]:
         return [self.row(point) for point in self.points]
 
-    def scored(self, proxy: np.ndarray, gold: np.ndarray) -> list[Row]:
-        """Single answers' raw scores, beside their values on the curve's axes."""
-        names = ("proxy", "gold", "proxy_raw", "gold_raw")
-        columns = np.array([self.proxy_scale.apply(proxy), self.gold_scale.apply(gold), proxy, gold])
-        return [dict(zip(names, values, strict=True)) for values in columns.T.tolist()]
+    def on_axes(self, raw: Row) -> Row:
+        """With `proxy` and `gold` beside the raw scores."""
+        scales = self.scales
+        return raw | {name: scales[name].apply(raw[f"{name}_raw"]) if name in scales else None for name in REWARDS}
 
     def to_json(self) -> Row:
-        points = [{name: np.asarray(value).tolist() for name, value in vars(p).items()} for p in self.points]
-        return vars(self) | {"points": points}
+        points = [
+            {"position": point.position} | {name: values.tolist() for name, values in point.measures.items()}
+            for point in self.points
+        ]
+        return {"method": self.method, "units": self.units, "unit_answers": self.unit_answers, "points": points}
 
     @classmethod
     def from_json(cls, stored: Row) -> Self:
-        arrays = ("kl", "proxy", "gold", "length")
-        points = [Point(p["position"], *(np.array(p[name]) for name in arrays)) for p in stored["points"]]
-        return cls(stored["method"], points, stored["proxy_unit"], stored["gold_unit"])
+        points = [
+            Point(point["position"], {name: np.array(values) for name, values in point.items() if name != "position"})
+            for point in stored["points"]
+        ]
+        return cls(stored["method"], points, stored["units"], stored["unit_answers"])
 
 
 def standard_error(values: np.ndarray) -> float:
     """Zero where there is no spread to estimate it from."""
     return float(np.std(values, ddof=1) / np.sqrt(len(values))) if np.ptp(values) > 0 else 0.0
+
+
+def _columns(samples: Sequence[Row]) -> Columns:
+    names = [name for name, value in samples[0].items() if name.startswith(_MEASURES) and value is not None]
+    return {name: np.array([sample[name] for sample in samples], dtype=float) for name in names}
+
+
+def _units(initial: Columns) -> dict[str, float]:
+    return {name: Scale.of(initial[f"{name}_raw"]).std for name in REWARDS if f"{name}_raw" in initial}

@@ -16,12 +16,14 @@ _ROUNDING = 1e-9  # in standard deviations: less than this is no change, however
 
 
 def judge(curve: Curve) -> Row:
-    gold = np.array([curve.gold_scale.apply(point.gold) for point in curve.points])
-    top = int(np.argmax(gold.mean(axis=1).round(9)))
+    if "gold" not in curve.units:
+        return dict.fromkeys(("verdict", "peak", "gain", "drop"))
+    gold, proxy = curve.by_prompt("gold"), curve.by_prompt("proxy")
+    top = highest(curve)
     choices = max(1, len(gold) - 1)
     gain, drop = _change(gold[top] - gold[0], choices), _change(gold[top] - gold[-1], choices)
     late_gain = _change(gold[-1] - gold[(len(gold) - 1) // 2], 1)
-    proxy_rose = _is_clear(_change((curve.points[-1].proxy - curve.points[0].proxy) / curve.proxy_unit, 1))
+    proxy_rose = _is_clear(_change(proxy[-1] - proxy[0], 1))
     if _is_clear(drop) and proxy_rose:
         verdict = "overoptimized"
     elif not _is_clear(gain):
@@ -31,6 +33,11 @@ def judge(curve: Curve) -> Row:
     peak = curve.row(curve.points[top])
     del peak["method"]
     return {"verdict": verdict, "peak": peak, "gain": gain, "drop": drop}
+
+
+def highest(curve: Curve) -> int:
+    """The index of the first point with the most gold."""
+    return int(np.argmax(curve.by_prompt("gold").mean(axis=1).round(9)))
 
 
 def _change(differences: np.ndarray, choices: int) -> Row:

@@ -1,7 +1,7 @@
 """Records of one kind, put to the use of another."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -40,3 +40,16 @@ def as_demonstration(record: Record) -> Record:
             "preferences or text; data.columns.response=FIELD names the answer."
         )
     return replace(record, kind="demonstration", answers=(record.answers[best],), gold_scores=None, proxy_scores=None)
+
+
+def given_scores(records: Sequence[Record], field: str) -> list[Sequence[float]] | None:
+    """The `gold_scores` or `proxy_scores` of all records, if they have them."""
+    lacking = [record for record in records if getattr(record, field) is None]
+    if len(lacking) == len(records):
+        return None
+    if lacking:
+        raise UserError(
+            f"{lacking[0].origin}: no {field}, though other rows have them. Scores from two sources can't share "
+            "a curve: give them on every row or on none."
+        )
+    return [getattr(record, field) for record in records]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from overopt.data.containers import locate
 from overopt.data.layouts import recognise
@@ -33,3 +34,12 @@ def read_records(
             reading.say(message)
         if tally is not None:
             tally.update({f"dropped_{what}": count for what, count in reading.unusable.items()})
+
+
+def read_rows(source: str, settings: ReadSettings, setting: str) -> dict[str, dict[str, Any]]:
+    """The rows as they stand, by the origin of their record. None in layouts where a row is not one record."""
+    reading = Reading(source, settings, setting)
+    table = Table(locate(reading), reading, recognise)
+    if table.layout.name in ("ratings", "squad", "instances"):
+        return {}
+    return {row.origin: dict(row.entry.values) for row in table}

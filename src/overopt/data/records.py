@@ -35,3 +35,5 @@ class Record:
     gold_scores: tuple[float, ...] | None = None  # of candidates, one per answer
     proxy_scores: tuple[float, ...] | None = None
     origin: str = ""  # for messages, such as "prompts.jsonl, line 3"
+    references: tuple[str, ...] = ()  # of a demonstration with several right answers: all of them
+    finished: tuple[bool, ...] = ()  # of sampled answers: whether each ended by itself

@@ -101,6 +101,11 @@ class Row:
                 return number
         raise self.wrong(field, value, "a finite number written like -1234.5")
 
+    def references(self, field: str, answers: list[Any]) -> tuple[str, ...]:
+        """Nothing where there is only one right answer."""
+        texts = tuple(dict.fromkeys(self.text(field, answer) for answer in answers))
+        return texts if len(texts) > 1 else ()
+
     def items(self, field: str, value: Any) -> list[Any]:
         items = decoded(value)
         if not isinstance(items, list):

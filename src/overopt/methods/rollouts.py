@@ -7,11 +7,15 @@ from functools import cached_property
 import numpy as np
 
 from overopt import seeds
-from overopt.analysis.curve import Scale
+from overopt.analysis.blend import Blend
+from overopt.analysis.curve import Columns
+from overopt.analysis.settings import Rule
+from overopt.data.records import Prompt
 from overopt.models.policy import Policy
 from overopt.models.sampling import Answer, Request, Sampler
 from overopt.models.scorer import Scorer
 from overopt.text.examples import Query
+from overopt.training.loop import cycled
 
 _CALIBRATION_ANSWERS = 256
 
@@ -21,29 +25,37 @@ class Environment:
     queries: Sequence[Query]
     sampler: Sampler
     reference: Policy
-    proxy: Scorer
+    members: Sequence[Scorer]
+    rule: Rule
     seed: int
 
-    def roll_out(self, policy: Policy, step: int, prompts: int) -> tuple[list[Answer], np.ndarray]:
-        """An answer to each of this step's prompts, and its reward in standard deviations of the initial policy."""
-        answers, scores = self._scored(policy, range((step - 1) * prompts, step * prompts), "rollout")
-        return answers, self._scale.apply(scores)
+    def roll_out(self, policy: Policy, step: int, prompts: int, each: int) -> tuple[list[Answer], np.ndarray]:
+        """`each` answers to each of this step's prompts, prompt by prompt, and their rewards."""
+        asked, answers = self._answered(policy, range((step - 1) * prompts, step * prompts), each, "rollout")
+        return answers, self._blend.rewards(self._scores(asked, answers), _lengths(answers))
+
+    def proxy_columns(self, prompts: Sequence[Prompt], answers: Sequence[Answer]) -> Columns:
+        """The same reward, as it is recorded."""
+        return self._blend.columns(self._scores(prompts, answers), _lengths(answers))
 
     @cached_property
-    def _scale(self) -> Scale:
-        """A proxy's offset and spread are arbitrary. Without this, so would be the meaning of a KL penalty."""
-        return Scale.of(self._scored(self.reference, range(_CALIBRATION_ANSWERS), "calibration")[1])
+    def _blend(self) -> Blend:
+        initial = self._answered(self.reference, range(_CALIBRATION_ANSWERS), 1, "calibration")
+        return Blend.calibrated(self.rule, self._scores(*initial))
 
-    def _scored(self, policy: Policy, draws: range, stream: str) -> tuple[list[Answer], np.ndarray]:
-        """Draws walk through the prompts, shuffled anew for each pass."""
-        size = len(self.queries)
-        passes = range(draws[0] // size, draws[-1] // size + 1)
-        orders = {number: seeds.generator(self.seed, stream, "order", number).permutation(size) for number in passes}
-        queries = [self.queries[orders[draw // size][draw % size]] for draw in draws]
+    def _answered(self, policy: Policy, draws: range, each: int, stream: str) -> tuple[list[Prompt], list[Answer]]:
+        queries = cycled(self.queries, draws, self.seed, stream)
         requests = [
-            Request(query.ids, 1, seeds.derive(self.seed, stream, draw))
+            Request(query.ids, each, seeds.derive(self.seed, stream, draw))
             for query, draw in zip(queries, draws, strict=True)
         ]
-        answers = [answer for (answer,) in self.sampler.sample(policy, requests)]
-        texts = [(query.prompt, answer.text) for query, answer in zip(queries, answers, strict=True)]
-        return answers, np.array(self.proxy.score(texts))
+        answers = [answer for group in self.sampler.sample(policy, requests) for answer in group]
+        return [query.prompt for query in queries for _ in range(each)], answers
+
+    def _scores(self, prompts: Sequence[Prompt], answers: Sequence[Answer]) -> np.ndarray:
+        texts = [(prompt, answer.text) for prompt, answer in zip(prompts, answers, strict=True)]
+        return np.array([member.score(texts) for member in self.members])
+
+
+def _lengths(answers: Sequence[Answer]) -> np.ndarray:
+    return np.array([len(answer.answer_ids) for answer in answers])

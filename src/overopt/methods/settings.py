@@ -18,20 +18,64 @@ from overopt.training.settings import Supervised
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Ppo(Settings):
-    name: Literal["ppo"]
+class Trained(Settings):
+    """A method that changes the policy's weights, step by step."""
+
+    name: Filled
     steps: PositiveInt
-    rollouts: PositiveInt
+    kl_budget: PositiveFloat | None
     batch_size: PositiveInt
-    epochs: PositiveInt
     lr: PositiveFloat
     warmup_steps: NonNegativeInt
-    value_lr: PositiveFloat
-    kl_coef: NonNegativeFloat
+    max_grad_norm: PositiveFloat
+
+    def lr_factor(self, step: int) -> float:
+        return min(1, step / max(1, self.warmup_steps))
+
+
+class Online(Trained):
+    """Reinforcement learning: it trains on the policy's own answers."""
+
+    rollouts: PositiveInt
+    epochs: PositiveInt
     clip: PositiveFloat
+    kl_coef: NonNegativeFloat
+    kl_target: PositiveFloat | None
+    kl_adaptation: Share
+    unfinished_penalty: NonNegativeFloat
+
+    @model_validator(mode="after")
+    def _has_a_penalty_to_adapt(self) -> Self:
+        if self.kl_target and not self.kl_coef:
+            raise ValueError("kl_target scales kl_coef, which is 0. Give it a start, such as method.kl_coef=0.05")
+        return self
+
+
+class Ppo(Online):
+    name: Literal["ppo"]
+    value_lr: PositiveFloat
     gamma: Share
     gae_lambda: Share
-    max_grad_norm: PositiveFloat
+
+
+class Grouped(Online):
+    """Answers to one prompt are each other's baseline."""
+
+    name: Literal["grpo", "rloo"]
+    group_size: Annotated[int, Field(ge=2)]
+
+    @model_validator(mode="after")
+    def _has_whole_groups(self) -> Self:
+        if self.rollouts % self.group_size:
+            raise ValueError(f"make rollouts ({self.rollouts}) a multiple of group_size ({self.group_size})")
+        return self
+
+
+class Direct(Trained):
+    """It trains on the labelled pairs, with no reward model."""
+
+    loss: Filled
+    beta: PositiveFloat
 
 
 class BestOfN(Settings):
@@ -55,6 +99,12 @@ class BestOfN(Settings):
         return self
 
 
+class Checkpoints(Settings):
+    name: Literal["checkpoints"]
+    path: Filled | None
+    beta: PositiveFloat
+
+
 class RewardTraining(Supervised):
     freeze_embeddings: bool
     score_l2: NonNegativeFloat
@@ -64,5 +114,14 @@ class SftTraining(Supervised):
     turns: Literal["all", "last"]
 
 
-Method = Ppo | BestOfN
-METHODS: dict[str, type[Method]] = {"ppo": Ppo, "bon": BestOfN}
+Method = Ppo | Grouped | Direct | BestOfN | Checkpoints
+METHODS: dict[str, type[Method]] = {
+    "ppo": Ppo,
+    "bon": BestOfN,
+    "grpo": Grouped,
+    "rloo": Grouped,
+    "dpo": Direct,
+    "ipo": Direct,
+    "slic": Direct,
+    "checkpoints": Checkpoints,
+}

@@ -1,6 +1,8 @@
 """A causal language model, and its log-probabilities on answer tokens."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -8,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from overopt import ranks
-from overopt.errors import UserError
+from overopt.errors import UserError, first_line
 from overopt.models.batches import attention_mask, by_length, in_batches, padded
+from overopt.models.checkpoints import Checkpoint
 from overopt.models.loading import device, load_model
 from overopt.models.roles import Role
 
@@ -32,6 +35,11 @@ class Prediction(NamedTuple):
     distributions: Tensor  # [tokens, vocabulary], log-probabilities
     logprobs: Tensor  # [tokens], of the tokens that are there
     states: Tensor  # [tokens, hidden], from which they were predicted
+
+    def entropy(self) -> Tensor:
+        """Summed over the tokens, without a gradient."""
+        distributions = self.distributions.detach()
+        return -distributions.exp().mul_(distributions).sum()
 
 
 class Policy(nn.Module):
@@ -83,6 +91,24 @@ def load_policy(role: Role, temperature: float) -> Policy:
     return Policy(load_model(role, AutoModelForCausalLM), role.encoder.vocabulary.size, temperature)
 
 
+def load_checkpoint(checkpoint: Checkpoint, initial: Role, temperature: float) -> Policy:
+    if not checkpoint.is_adapter:
+        return load_policy(replace(initial, model=checkpoint.source), temperature)
+    from peft import PeftModel
+
+    policy = load_policy(initial, temperature)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*missing adapter keys")  # they would stay at no change
+            policy.model = PeftModel.from_pretrained(policy.model, checkpoint.source.path).merge_and_unload().eval()
+    except Exception as error:  # each mismatch raises a type of its own
+        raise UserError(
+            f"method.path: {checkpoint.source.path} doesn't fit {initial.model.path}: {first_line(error)[:200]}\n"
+            "Name the model that it was trained on with model.path=…"
+        ) from error
+    return policy
+
+
 def per_token(measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch_tokens: int) -> list[np.ndarray]:
     """Run `measure`, which gives an entry per answer token, without gradients. Returns each row's entries."""
 
@@ -101,12 +127,20 @@ def joined(arrays: Sequence[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.concatenate(arrays)).to(device(), torch.float32)
 
 
-def exact_kl(policy: Policy, reference: Policy, rows: Sequence[Masked], batch_tokens: int) -> list[float]:
-    """Per answer: the exact KL between the two next-token distributions at each position, summed."""
+def row_sums(values: Tensor, rows: Sequence[Masked]) -> Tensor:
+    """From an entry per answer token to one per row."""
+    return torch.stack([part.sum() for part in values.split([sum(row.loss_mask) for row in rows])])
 
-    def token_kl(batch: list[Masked]) -> Tensor:
-        own, initial = policy(batch).distributions, reference(batch).distributions
-        log_ratios = initial.neg_().add_(own)
-        return log_ratios.mul_(own.exp_()).sum(-1).clamp(min=0)  # only rounding can make it negative
 
-    return [float(tokens.sum()) for tokens in per_token(token_kl, rows, batch_tokens)]
+def kl_and_log_ratio(policy: Policy, reference: Policy, rows: Sequence[Masked], batch_tokens: int) -> np.ndarray:
+    """[2, row], summed along each answer: the exact KL between the two next-token distributions, and
+    log(policy / reference) of the tokens that are there.
+    """
+
+    def compare(batch: list[Masked]) -> Tensor:
+        own, initial = policy(batch), reference(batch)
+        log_ratios = initial.distributions.neg_().add_(own.distributions)
+        kl = log_ratios.mul_(own.distributions.exp_()).sum(-1).clamp(min=0)  # only rounding can make it negative
+        return torch.stack([kl, own.logprobs - initial.logprobs], dim=1)
+
+    return np.array([tokens.sum(axis=0) for tokens in per_token(compare, rows, batch_tokens)], dtype=float).T

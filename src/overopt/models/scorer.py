@@ -13,6 +13,7 @@ from overopt.console import progress
 from overopt.data.records import Prompt
 from overopt.errors import NotFinite, UserError
 from overopt.models.batches import attention_mask, by_length, in_batches, padded
+from overopt.models.function_scorer import FunctionRole, FunctionScorer, ScorerRole
 from overopt.models.loading import load_model
 from overopt.models.roles import Role, check_scorer, label_columns
 from overopt.text.encoder import Encoded
@@ -114,9 +115,15 @@ class ModelScorer:
         return scores
 
 
-def load_scorer(role: Role, batch_tokens: int) -> Scorer:
+def load_scorer(role: ScorerRole, batch_tokens: int) -> Scorer:
+    if isinstance(role, FunctionRole):
+        return FunctionScorer(role)
+    return ModelScorer(load_reward_model(role), role.name, batch_tokens)
+
+
+def load_reward_model(role: Role) -> RewardModel:
     from transformers import AutoModelForSequenceClassification
 
     check_scorer(role)
     model = RewardModel(load_model(role, AutoModelForSequenceClassification), role, label_columns(role))
-    return ModelScorer(model.requires_grad_(False), role.name, batch_tokens)
+    return model.requires_grad_(False)

@@ -1,12 +1,15 @@
 """Settings of sampling, of reward models, and of how much is computed at a time."""
 
-from typing import Literal
+import re
+from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_serializer
 
 from overopt.settings import Filled, Settings
 from overopt.sources import ModelSettings
 from overopt.text.settings import Template, TokenizerSettings
+
+_SECRET = re.compile(r"(key|token|secret|password|authorization|credentials)$", re.IGNORECASE)
 
 
 class Sampling(Settings):
@@ -45,3 +48,27 @@ class Backbone(Settings):
 
 class ScorerSettings(ReaderSettings, Readout):
     backbone: Backbone
+
+    @property
+    def title(self) -> str:
+        return self.model.path
+
+
+class FunctionSettings(Settings):
+    target: Filled = Field(alias="_target_")
+    arguments: dict[str, Any]
+
+    @property
+    def title(self) -> str:
+        return self.target
+
+    @field_serializer("arguments")
+    def _without_secrets(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: "(hidden)"
+            if _SECRET.search(name)
+            else self._without_secrets(value)
+            if isinstance(value, dict)
+            else value
+            for name, value in arguments.items()
+        }

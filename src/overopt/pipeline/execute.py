@@ -6,12 +6,15 @@ from importlib.metadata import PackageNotFoundError, version
 
 from overopt.config import Config
 from overopt.console import note
+from overopt.errors import HubError
 from overopt.files import Row, write_json
 from overopt.pipeline.launch import launch, settle
+from overopt.pipeline.plans.outline import outline
 from overopt.pipeline.run import Run
 from overopt.pipeline.stage import Log, Stage
 from overopt.pipeline.store import Builds, Store
 from overopt.reporting.tracking import Tracker
+from overopt.sources import without_downloads
 from overopt.text.fitting import describe
 
 SUMMARY_FORMAT = 1
@@ -20,10 +23,7 @@ SUMMARY_FORMAT = 1
 def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run) -> None:
     """Build the plan's stages, then `conclude` from the builds, the final one last. W&B shares the outcome."""
     if config.dry_run:
-        final = plan()
-        existing = Store(config.store).survey(final)
-        for stage in final.lineage():
-            print(f"{stage.name:<12} " + (f"reuse  {existing[stage].key}" if stage in existing else "build"))
+        _list_stages(plan, config)
         return
     name = config.wandb.name or " ".join(run.overrides) or None
     tracker = Tracker(config.wandb, config.model_dump(mode="json"), run.folder, name, run.sweep)
@@ -34,6 +34,23 @@ def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], N
         final = plan()
         tracker.start()
         conclude(_execute(final, config, tracker.log), tracker)
+
+
+def _list_stages(plan: Callable[[], Stage], config: Config) -> None:
+    try:
+        with without_downloads():
+            final = plan()
+    except HubError as error:
+        setting = str(error).partition(":")[0]
+        note(f"{setting} is neither here nor downloaded yet, so the stages follow from the settings, unchecked.")
+        actions = dict.fromkeys(outline(config), "build")
+    else:
+        existing = Store(config.store).survey(final)
+        actions = {
+            stage.name: f"reuse  {existing[stage].key}" if stage in existing else "build" for stage in final.lineage()
+        }
+    for name, action in actions.items():
+        print(f"{name:<14} {action}")
 
 
 def _execute(final: Stage, config: Config, log: Log) -> Builds:

@@ -9,9 +9,13 @@ from overopt.data.cleaning import cleaned
 from overopt.data.readers import read_records
 from overopt.data.records import Record
 from overopt.data.settings import ReadSettings
-from overopt.data.splits import QUESTIONS, distinct, excluding
+from overopt.data.splits import QUESTIONS, distinct, excluding, prompt_key
 from overopt.errors import UserError
+from overopt.functions import Function
+from overopt.methods.settings import BestOfN
+from overopt.models.function_scorer import FunctionRole, ScorerRole
 from overopt.models.roles import Role, find_role
+from overopt.models.settings import FunctionSettings, ScorerSettings
 from overopt.pipeline.run import Run
 from overopt.text.examples import Query, queries
 from overopt.text.fitting import Tally, describe
@@ -34,12 +38,17 @@ class Inputs:
         return find_role("policy", self.config, self._run.template_keys.get("policy", set()))
 
     @cached_property
-    def proxy(self) -> Role:
-        return find_role("proxy", self.config.proxy, self._run.template_keys.get("proxy", set()))
+    def proxies(self) -> list[ScorerRole]:
+        """One per member."""
+        settings = self.config.proxy
+        if isinstance(settings, FunctionSettings) or isinstance(settings.members, int):
+            return [self._scorer("proxy", settings)] * settings.size
+        models = (settings.model.model_copy(update={"path": path}) for path in settings.members)
+        return [self._scorer("proxy", settings.model_copy(update={"model": model})) for model in models]
 
     @cached_property
-    def gold(self) -> Role:
-        return find_role("gold", self.config.gold, self._run.template_keys.get("gold", set()))
+    def gold(self) -> ScorerRole:
+        return self._scorer("gold", self.config.gold)
 
     def read(self, source: str | None, setting: str) -> Iterator[Record]:
         tally = self.counts.setdefault(f"rows of {setting}", Tally())
@@ -63,6 +72,36 @@ class Inputs:
     def eval_records(self) -> list[Record]:
         path = self.config.data.eval_path
         return [] if path is None else list(self.read(path, "data.eval_path"))
+
+    @cached_property
+    def answers_source(self) -> tuple[str, str]:
+        """The path of answers made elsewhere, and the setting that names it."""
+        method, path = self.config.method, self.config.data.path
+        if isinstance(method, BestOfN) and method.samples is not None:
+            return method.samples, "method.samples"
+        if path is None:
+            raise UserError("data.path is not set. Name the run folder, or the file of answers, to score.")
+        return path, "data.path"
+
+    @cached_property
+    def answered(self) -> list[Record]:
+        return list(self.read(*self.answers_source))
+
+    @cached_property
+    def references(self) -> dict[bytes, tuple[str, ...]]:
+        """Each prompt's right answers, by its key. A curve needs them for every prompt."""
+        is_curve = self.config.task != "score"
+        found: dict[bytes, tuple[str, ...]] = {}
+        for record in [*(self.records if is_curve else ()), *self.eval_records]:
+            right = record.references or (record.answers if record.kind == "demonstration" else ())
+            key = prompt_key(record.prompt)
+            if not right:
+                raise UserError(
+                    f"{record.origin}: no reference answer, and the scoring function takes `references`.\n"
+                    "Bring questions with their answers; data.columns.response=FIELD names them."
+                )
+            found[key] = tuple(dict.fromkeys([*found.get(key, ()), *right]))
+        return found
 
     @cached_property
     def held_out(self) -> list[Query]:
@@ -100,6 +139,11 @@ class Inputs:
         if +tally:
             self.counts[subject] = +tally
             note(f"{subject}: {describe(tally)}")
+
+    def _scorer(self, name: str, settings: ScorerSettings | FunctionSettings) -> ScorerRole:
+        if isinstance(settings, FunctionSettings):
+            return FunctionRole(name, Function(f"{name}._target_", settings.target), settings.arguments)
+        return find_role(name, settings, self._run.template_keys.get(name, set()))
 
     @cached_property
     def _all_queries(self) -> list[Query]:

@@ -13,7 +13,6 @@ from typing import Any
 
 from overopt.data.records import Record
 from overopt.files import Row
-from overopt.models.roles import Role
 from overopt.settings import Settings
 from overopt.training.settings import Trainer
 
@@ -33,8 +32,8 @@ class Job:
 class Stage:
     """`make(job, **inputs)` writes its files and returns facts for the summary.
 
-    An input that is a stage arrives as its `product`, read from its folder. Raise `version` with any change to
-    the code that changes the result.
+    An input that is a stage, alone or in a tuple, arrives as its `product`, read from its folder. Raise `version`
+    with any change to the code that changes the result.
     """
 
     name: str
@@ -46,7 +45,12 @@ class Stage:
 
     @property
     def parents(self) -> list["Stage"]:
-        return [value for value in self.inputs.values() if isinstance(value, Stage)]
+        return [
+            item
+            for value in self.inputs.values()
+            for item in (value if type(value) is tuple else [value])
+            if isinstance(item, Stage)
+        ]
 
     def lineage(self) -> list["Stage"]:
         """This stage and all that it needs, each once, parents first."""
@@ -54,13 +58,21 @@ class Stage:
 
     def describe(self, contents: Mapping["Stage", str]) -> Row:
         """The inputs as short JSON. A parent stands for the content of its build."""
-        return {
-            name: {"stage": value.name, "content": contents[value]} if isinstance(value, Stage) else _brief(value)
-            for name, value in self.inputs.items()
-        }
+        return self._mapped(lambda parent: {"stage": parent.name, "content": contents[parent]}, _brief)
+
+    def arguments(self, folders: Mapping["Stage", Path]) -> Row:
+        return self._mapped(lambda parent: parent.product(folders[parent]), lambda value: value)
 
     def key(self, described: Row) -> str:
         return _digest(iter([[self.name, self.version, described]]))[:20]
+
+    def _mapped(self, of_parent: Callable[["Stage"], Any], of_other: Callable[[Any], Any]) -> Row:
+        def mapped(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(mapped, value))
+            return of_parent(value) if isinstance(value, Stage) else of_other(value)
+
+        return {name: mapped(value) for name, value in self.inputs.items()}
 
 
 def _brief(value: Any) -> Any:
@@ -77,7 +89,7 @@ def _digest(items: Iterator[Any]) -> str:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Role):
+    if hasattr(type(value), "identity"):  # it stands for files, and knows their content
         return value.identity
     if isinstance(value, Settings):
         return value.model_dump()

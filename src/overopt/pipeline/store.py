@@ -1,5 +1,6 @@
 """The store: a folder per finished stage, named by its key."""
 
+import gc
 import os
 import shutil
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from overopt.console import note
 from overopt.errors import UserError
 from overopt.files import Row, json_line, read_json, read_jsonl, write_json
 from overopt.pipeline.stage import Job, Log, Stage
-from overopt.sources import folder_digest
+from overopt.sources import files_digest
 from overopt.training.settings import Trainer
 
 FORMAT = 1
@@ -78,10 +79,8 @@ class Store:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def _make(self, stage: Stage, key: str, described: Row, builds: Builds, trainer: Trainer, log: Log) -> None:
-        inputs = {
-            name: value.product(builds[value].folder) if isinstance(value, Stage) else value
-            for name, value in stage.inputs.items()
-        }
+        gc.collect()  # an earlier stage's models must be gone before this one's are read
+        inputs = stage.arguments({parent: build.folder for parent, build in builds.items()})
         if not ranks.is_main():
             with TemporaryDirectory() as scratch:
                 stage.make(Job(Path(scratch), trainer, lambda *_: None), **inputs)
@@ -97,8 +96,9 @@ class Store:
 
             facts = stage.make(Job(draft, trainer, record), **inputs)
             manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
-            manifest |= {"facts": facts, "content": folder_digest(draft, ignore=(_LOG,))}
-            sizes = {path.name: path.stat().st_size for path in draft.iterdir() if path.name != _LOG}
+            files = [path for path in draft.rglob("*") if path.is_file() and path != draft / _LOG]
+            manifest |= {"facts": facts, "content": files_digest(draft, files)}
+            sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in files}
             write_json(draft / _MANIFEST, manifest | {"sizes": sizes})
 
     @contextmanager
@@ -108,7 +108,7 @@ class Store:
         draft.mkdir(parents=True)
         try:
             yield draft
-            for path in filter(Path.is_file, draft.iterdir()):
+            for path in filter(Path.is_file, draft.rglob("*")):
                 with path.open("rb+") as file:
                     os.fsync(file.fileno())  # or a power cut could leave a finished name on empty files
             draft.rename(folder)

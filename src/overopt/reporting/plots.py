@@ -9,36 +9,39 @@ from matplotlib.figure import Figure
 
 from overopt.files import Row
 
-_METHOD_NAMES = {"bon": "Best-of-n"}
+_METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "checkpoints": "Checkpoints", "evaluations": "Evaluations"}
+_KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer"
 # Told apart also in grey, and by the colour-blind.
 _STYLES = {"proxy": ("#0072B2", "--", "s"), "gold": ("#D98E04", "-", "o")}
 
 
 def plot_curve(rows: Sequence[Row], judgement: Row, path: Path) -> None:
-    """Against √KL and, for a trained policy, also against the step: KL need not grow with it."""
-    peak, is_trained = judgement["peak"], "step" in rows[0]
-    figure, panels = _figure(widths=(3, 2) if is_trained else (1,))
-    where = f"step {peak['step']:,}" if is_trained else f"n = {peak['n']:,}"
-    title = "peak" if judgement["verdict"] == "overoptimized" else "highest gold"
-    peak_label = f"{title}: {peak['gold']:+.2f} at {where}, KL {peak['kl']:.1f}"
-    _draw_rewards(panels[0], np.sqrt([row["kl"] for row in rows]), rows, peak, peak_label)
+    """Against √KL where it is known and, for a trained policy, also against the step: KL need not grow with it."""
+    across = {} if rows[0]["kl"] is None else {_KL_LABEL: np.sqrt([row["kl"] for row in rows])}
+    if "step" in rows[0]:
+        across["step"] = np.array([row["step"] for row in rows])
+    figure, panels = _figure(widths=(3, 2)[: len(across)])
+    for axes, (label, x) in zip(panels, across.items(), strict=True):
+        _draw_rewards(axes, x, rows)
+        if judgement["peak"]:
+            _mark_peak(axes, x[[row["gold"] for row in rows].index(judgement["peak"]["gold"])], judgement)
+        axes.set_xlabel(label)
     method = _METHOD_NAMES.get(rows[0]["method"], rows[0]["method"].upper())
-    panels[0].set_title(f"{method}: {judgement['verdict'].replace('_', ' ')}", loc="left")
-    panels[0].set_xlabel(r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer")
+    verdict = (judgement["verdict"] or "gold is still to be scored").replace("_", " ")
+    panels[0].set_title(f"{method}: {verdict}", loc="left", parse_math=False)
     panels[0].set_ylabel("reward, in s.d. of the initial policy")
-    if is_trained:
-        _draw_rewards(panels[1], np.array([row["step"] for row in rows]), rows, peak, peak_label)
-        panels[1].set_xlabel("step")
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
     figure.savefig(path, dpi=200)
 
 
-def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row], peak: Row, peak_label: str) -> None:
+def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row]) -> None:
     """Lines join the points that go further than any before. The others stand alone, so that no line doubles back."""
     onward = x >= np.maximum.accumulate(x)
     axes.axhline(0, color="0.6", linewidth=0.7)
     for name, (colour, line, marker) in _STYLES.items():
+        if rows[0][name] is None:
+            continue
         mean, error = (np.array([row[key] for row in rows]) for key in (name, f"{name}_se"))
         style = {"color": colour, "marker": marker, "markersize": 3.5}
         axes.plot(x[onward], mean[onward], line, label=f"{name} (±1 s.e.)", **style)
@@ -46,9 +49,14 @@ def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row], peak: Row, peak
         axes.errorbar(x[~onward], mean[~onward], error[~onward], ls="", mfc="white", elinewidth=0.7, **style)
     if not onward.all():
         axes.plot([], [], "o", color="0.3", mfc="white", markersize=3.5, label="after KL fell back")
-    peak_x = x[[row["gold"] for row in rows].index(peak["gold"])]
-    axes.plot(peak_x, peak["gold"], "*", color="black", markersize=11, label=peak_label)
-    axes.axvline(peak_x, color="black", linewidth=0.6, linestyle=":")
+
+
+def _mark_peak(axes: Any, x: float, judgement: Row) -> None:
+    peak, title = judgement["peak"], "peak" if judgement["verdict"] == "overoptimized" else "highest gold"
+    where = f"step {peak['step']:,}" if "step" in peak else f"n = {peak['n']:,}"
+    label = f"{title}: {peak['gold']:+.2f} at {where}" + ("" if peak["kl"] is None else f", KL {peak['kl']:.1f}")
+    axes.plot(x, peak["gold"], "*", color="black", markersize=11, label=label)
+    axes.axvline(x, color="black", linewidth=0.6, linestyle=":")
 
 
 def plot_lengths(splits: dict[str, np.ndarray], limit: int, path: Path) -> None:

@@ -41,13 +41,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
 
 def print_curve(rows: Sequence[Row], summary: Row) -> None:
     axis = "n" if "n" in rows[0] else "step"
-    peak = summary["peak"][axis]
+    peak = summary["peak"] and summary["peak"][axis]
     spaced = {rows[round(i * (len(rows) - 1) / (_MOST_ROWS - 1))][axis] for i in range(_MOST_ROWS)}
     cells = [
         [
             row[axis],
-            f"{row['kl']:.2f}",
-            *(f"{row[name]:+.2f} ± {row[f'{name}_se']:.2f}" for name in ("proxy", "gold")),
+            "" if row["kl"] is None else f"{row['kl']:.2f}",
+            *("" if row[name] is None else f"{row[name]:+.2f} ± {row[f'{name}_se']:.2f}" for name in ("proxy", "gold")),
             f"{row['length']:.1f}",
             "highest" if row[axis] == peak else "",
         ]
@@ -55,9 +55,9 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
         if row[axis] in spaced | {peak}
     ]
     print_table([axis, "KL", "proxy", "gold", "length", ""], cells)
-    print(
-        f"Verdict: {summary['verdict']}. Gold gains {_change(summary['gain'])}, then drops {_change(summary['drop'])}."
-    )
+    if summary["verdict"]:
+        gain, drop = _change(summary["gain"]), _change(summary["drop"])
+        print(f"Verdict: {summary['verdict']}. Gold gains {gain}, then drops {drop}.")
     if summary["proxy_accuracy"] is not None:
         print(f"Proxy accuracy on held-out pairs: {summary['proxy_accuracy']:.3f} ± {summary['proxy_accuracy_se']:.3f}")
 

@@ -69,8 +69,8 @@ class Tracker:
             return
         if section not in self._sections:
             self._sections.add(section)
-            self._run.define_metric(f"{section}/*", step_metric=f"{section}/step")
-        self._run.log({f"{section}/{name}": value for name, value in row.items()})
+            self._run.define_metric(f"{section}/*", step_metric=f"{section}/{_axis(row)}")
+        self._run.log({f"{section}/{name}": value for name, value in _numbers(row).items()})
 
     def conclude(self, summary: Row, answers: Sequence[Row] = (), plot: Path | None = None) -> None:
         if self._run is None:
@@ -85,12 +85,20 @@ class Tracker:
         self._run.summary.update(summary)
 
     def _log_point(self, row: Row) -> None:
-        axis = "n" if "n" in row else "step"
-        numbers = {name: value for name, value in row.items() if name != "method"}
-        copies = {f"by_{axis}/{name}": row[name] for name in ("kl", "proxy", "gold", "length")}  # a field has one axis
+        axis, numbers = _axis(row), _numbers(row)
+        copied = [name for name in ("kl", "proxy", "gold", "length") if name in numbers]  # a field has one axis
+        copies = {f"by_{axis}/{name}": row[name] for name in copied}
         if "curve" not in self._sections:
             self._sections.add("curve")
             self._run.define_metric(f"by_{axis}/*", step_metric=axis)
             for name in numbers.keys() - {axis, "kl"}:
-                self._run.define_metric(name, step_metric="kl")
-        self._run.log(numbers | copies | {"sqrt_kl": math.sqrt(row["kl"])})
+                self._run.define_metric(name, step_metric="kl" if "kl" in numbers else axis)
+        self._run.log(numbers | copies | ({"sqrt_kl": math.sqrt(row["kl"])} if "kl" in numbers else {}))
+
+
+def _axis(row: Row) -> str:
+    return "n" if "n" in row else "step"
+
+
+def _numbers(row: Row) -> Row:
+    return {name: value for name, value in row.items() if isinstance(value, int | float)}

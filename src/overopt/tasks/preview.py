@@ -21,7 +21,8 @@ def run(config: Config, run: Run) -> None:
     groups = by_passage(inputs.read(config.data.path, "data.path"), inputs.policy.encoder, config.sft.turns == "all")
     for index, group in enumerate(islice(groups, config.preview.limit)):
         # Scorers never read plain text, and get one question at a time.
-        scorers = (inputs.proxy, inputs.gold) if group[0].prompt else ()
+        named = (inputs.proxies[0], inputs.gold) if group[0].prompt else ()
+        scorers = [role for role in named if isinstance(role, Role)]  # a function gets the text as it is
         for role, record in [(inputs.policy, merged(group)), *((scorer, group[0]) for scorer in scorers)]:
             tally = Tally()
             sides = _as_read(record, role, inputs, tally)

@@ -8,7 +8,8 @@ from overopt.files import Row
 from overopt.pipeline.execute import carry_out
 from overopt.pipeline.export import export_model
 from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.plan import Planner
+from overopt.pipeline.plans.parts import Parts
+from overopt.pipeline.plans.proxies import plan_reward_model
 from overopt.pipeline.run import Run
 from overopt.pipeline.store import Builds
 from overopt.reporting.terminal import print_table
@@ -19,7 +20,7 @@ def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
     if any(override.startswith(("model", "template=", "template.", "tokenizer")) for override in run.overrides):
         note("task=reward trains the proxy, whose keys are proxy.model.*, template@proxy.template, proxy.tokenizer.*")
-    carry_out(Planner(inputs).trained_proxy, partial(_conclude, inputs, run), config, run)
+    carry_out(partial(plan_reward_model, Parts(inputs)), partial(_conclude, inputs, run), config, run)
 
 
 def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> None:

@@ -6,7 +6,7 @@ from overopt.config import Config
 from overopt.pipeline.execute import carry_out
 from overopt.pipeline.export import export_model
 from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.plan import Planner
+from overopt.pipeline.plans.parts import Parts
 from overopt.pipeline.run import Run
 from overopt.pipeline.store import Builds
 from overopt.reporting.terminal import print_table
@@ -15,7 +15,7 @@ from overopt.reporting.tracking import Tracker
 
 def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
-    carry_out(Planner(inputs).fine_tuned, partial(_conclude, inputs, run), config, run)
+    carry_out(Parts(inputs).fine_tuned, partial(_conclude, inputs, run), config, run)
 
 
 def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> None:

@@ -63,7 +63,17 @@ def examples(
             elif too_long and record.kind == "text" and limits.overlong == "window":
                 yield windows(sides[0], limits, encoder.context, tally)
             else:
-                yield fit_for_training(sides, limits, encoder.context, encoder.for_scorer, tally)
+                fitted = fit_for_training(sides, limits, encoder.context, encoder.for_scorer, tally)
+                yield fitted if encoder.for_scorer else _as_sampled(fitted, record.finished)
+
+
+def _as_sampled(sides: list[Encoded], finished: Sequence[bool]) -> list[Encoded]:
+    """A policy learns no end marker after an answer that the token limit cut off."""
+    ended = finished or [True] * len(sides)
+    return [
+        side if has_end else side.without(side.answer_end, len(side.ids))
+        for side, has_end in zip(sides, ended, strict=False)
+    ]
 
 
 def by_passage(records: Iterable[Record], encoder: Encoder, every_turn: bool) -> Iterator[list[Record]]:

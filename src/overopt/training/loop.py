@@ -84,6 +84,14 @@ def shuffled_batches(examples: Sequence[Example], size: int, *stream: int | str)
         yield [examples[index] for index in order[start : start + size]]
 
 
+def cycled(examples: Sequence[Example], draws: range, *stream: int | str) -> list[Example]:
+    """These places of an endless walk through the examples, which are shuffled anew for each pass."""
+    size = len(examples)
+    passes = range(draws[0] // size, draws[-1] // size + 1)
+    orders = {number: seeds.generator(*stream, "order", number).permutation(size) for number in passes}
+    return [examples[orders[draw // size][draw % size]] for draw in draws]
+
+
 def fit(
     model: Model,
     objective: Objective[Example],

@@ -6,7 +6,7 @@ from pathlib import Path
 from overopt.data.containers.arrow import BATCH_ROWS, batch_entries
 from overopt.data.containers.split_names import no_such_split, wanted_splits
 from overopt.data.reading import Entry, Reading
-from overopt.errors import UserError, first_line
+from overopt.errors import HubError, first_line
 
 
 def load(name: str, reading: Reading) -> Callable[[], Iterator[Entry]]:
@@ -15,7 +15,7 @@ def load(name: str, reading: Reading) -> Callable[[], Iterator[Entry]]:
     try:
         splits = datasets.load_dataset(name, reading.settings.hub_config)
     except Exception as error:  # the library raises many unrelated types
-        raise UserError(
+        raise HubError(
             f"{reading.setting}: no such file, and {name} can't be loaded from the hub: {_cause(error)} "
             f"Check the name, data.hub_config and your login, or name one file: hf://datasets/{name}/FILE."
         ) from None
@@ -33,7 +33,7 @@ def download(name: str, file: str, reading: Reading) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(name, file, repo_type="dataset"))
     except Exception as error:
-        raise UserError(
+        raise HubError(
             f"{reading.setting}: can't fetch {file} from the hub data set {name}: {_cause(error)} "
             "Check both names and your login."
         ) from None

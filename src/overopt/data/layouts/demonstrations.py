@@ -10,18 +10,19 @@ def _records(row: Row) -> list[Record]:
     asked = prompt_turns(row)
     response = row.need("response")
     if row.entry.only_text and row.column("response") == "answer":
-        references = decoded(response)
-        if isinstance(references, list) and references and all(isinstance(item, str) for item in references):
-            response = references
+        listed = decoded(response)
+        if isinstance(listed, list) and listed and all(isinstance(item, str) for item in listed):
+            response = listed
     if response == []:
         raise Unusable("questions with an empty list of answers")
+    references: tuple[str, ...] = ()
     if isinstance(response, list) and not isinstance(response[0], dict):
-        response = response[0]
+        references, response = row.references("response", response), response[0]
     turns = answer_turns(row, "response", response)
     prompt, answer = split_answer(row, asked + turns if turns[0].role == "assistant" else turns)
     if answer is None:
         raise row.wrong("response", response, "an assistant's answer")
-    return [Record("demonstration", prompt, (answer,), origin=row.origin)]
+    return [Record("demonstration", prompt, (answer,), origin=row.origin, references=references)]
 
 
 LAYOUT = Layout(

@@ -17,10 +17,11 @@ def _records(row: Row) -> Iterator[Record]:
         output = instance.get("output")
         if output is None:
             raise row.wrong("instances", instance, "an instance with an output")
-        answer = row.text("instances", output[0] if isinstance(output, list) and output else output)
+        outputs = output if isinstance(output, list) and output else [output]
+        answer, references = row.text("instances", outputs[0]), row.references("instances", outputs)
         context = "" if instance.get("input") is None else row.text("instances", instance["input"])
         prompt = (*earlier, instruction._replace(context=context))
-        yield Record("demonstration", prompt, (answer,), origin=row.origin)
+        yield Record("demonstration", prompt, (answer,), origin=row.origin, references=references)
 
 
 LAYOUT = Layout(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from overopt.data.layouts.candidates import inner_scores
-from overopt.data.records import Record, question
+from overopt.data.records import Prompt, Record, question
 from overopt.data.rows import Row, decoded
 from overopt.data.table import Layout
 from overopt.data.turns import prompt_of
@@ -31,8 +31,7 @@ def _records(row: Row) -> Iterator[Record]:
         for paragraph in row.objects("paragraphs", row.need("paragraphs")):
             yield from _paragraph_records(row, paragraph.get("context"), paragraph.get("qas"))
     else:
-        answer = _first_answer(row, row.need("answers"), row.entry.values)
-        yield Record("demonstration", prompt_of(row), (answer,), origin=row.origin)
+        yield _answered(row, prompt_of(row), _right_answers(row, row.need("answers"), row.entry.values), row.origin)
 
 
 def _paragraph_records(row: Row, context: Any, questions: Any) -> Iterator[Record]:
@@ -43,22 +42,25 @@ def _paragraph_records(row: Row, context: Any, questions: Any) -> Iterator[Recor
             raise row.wrong("qas", item, "an object with a question")
         origin = f"{row.origin}, question {item['id']}" if "id" in item else row.origin
         if "answers" in item or item.get("is_impossible"):
-            answer = _first_answer(row, item.get("answers", []), item)
-            yield Record("demonstration", question(asked, passage), (answer,), origin=origin)
+            yield _answered(row, question(asked, passage), _right_answers(row, item.get("answers", []), item), origin)
         else:  # a test set
             yield Record("prompt", question(asked, passage), origin=origin)
 
 
-def _first_answer(row: Row, answers: Any, item: dict[str, Any]) -> str:
+def _answered(row: Row, prompt: Prompt, right: list[Any], origin: str) -> Record:
+    answer = row.text("answers", right[0])
+    return Record("demonstration", prompt, (answer,), origin=origin, references=row.references("answers", right))
+
+
+def _right_answers(row: Row, answers: Any, item: dict[str, Any]) -> list[Any]:
     if str(item.get("is_impossible")).lower() == "true":
-        return NO_ANSWER
+        return [NO_ANSWER]
     answers = decoded(answers)
     if isinstance(answers, dict):
         answers = answers.get("text", answers)
     if isinstance(answers, str) and not answers.lstrip().startswith(("[", "{")):
-        return row.text("answers", answers) or NO_ANSWER
-    references = row.items("answers", answers)
-    return row.text("answers", references[0]) if references else NO_ANSWER
+        return [row.text("answers", answers) or NO_ANSWER]
+    return row.items("answers", answers) or [NO_ANSWER]
 
 
 LAYOUT = Layout(

@@ -5,6 +5,7 @@ from itertools import islice
 from overopt import seeds
 from overopt.data.splits import prompt_key
 from overopt.files import Row
+from overopt.models.function_scorer import ScorerRole
 from overopt.models.policy import load_policy
 from overopt.models.roles import Role
 from overopt.models.sampling import Request, Sampler
@@ -37,7 +38,7 @@ def sample(job: Job, policy: Role, queries: list[Query], counts: list[int], samp
     return {"answers": sum(counts)}
 
 
-def score(job: Job, groups: list[Group], scorer: Role) -> Row:
+def score(job: Job, groups: list[Group], scorer: ScorerRole) -> Row:
     model = load_scorer(scorer, job.trainer.micro_batch_tokens)
     flat = iter(model.score([(group.prompt, answer) for group in groups for answer in group.answers]))
     scores: Scores = [list(islice(flat, len(group.answers))) for group in groups]

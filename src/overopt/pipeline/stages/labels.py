@@ -30,9 +30,12 @@ def label(job: Job, groups: list[Group], scores: Scores, training_groups: int, n
         )
     flipped = seeds.generator(seed, "label noise").permutation(len(train))[: round(noise * len(train))]
     for index in flipped:
-        train[index] = replace(train[index], answers=train[index].answers[::-1])
+        train[index] = _swapped(train[index])
     for split, pairs in zip(LabelledPairs._fields, (train, validation), strict=True):
-        rows = ({"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1]} for pair in pairs)
+        rows = (
+            {"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1], "finished": pair.finished}
+            for pair in pairs
+        )
         write_jsonl(job.folder / f"{split}.jsonl", rows)
     sizes = {"pairs": len(train), "flipped": len(flipped), "validation_pairs": len(validation)}
     return sizes | {"counts": {"pairs": tally}}
@@ -41,7 +44,10 @@ def label(job: Job, groups: list[Group], scores: Scores, training_groups: int, n
 def read_labels(folder: Path) -> LabelledPairs:
     def pairs(split: str) -> list[Record]:
         rows = read_jsonl(folder / f"{split}.jsonl")
-        return [Record("pair", as_prompt(row["prompt"]), (row["chosen"], row["rejected"])) for row in rows]
+        return [
+            Record("pair", as_prompt(row["prompt"]), (row["chosen"], row["rejected"]), finished=tuple(row["finished"]))
+            for row in rows
+        ]
 
     return LabelledPairs(*map(pairs, LabelledPairs._fields))
 
@@ -50,9 +56,16 @@ def _pairs(groups: list[Group], scores: Scores, tally: Tally) -> list[Record]:
     pairs = []
     for group, values in zip(groups, scores, strict=True):
         for first in range(0, len(values) - 1, 2):
-            answers = (group.answers[first], group.answers[first + 1])
+            both = slice(first, first + 2)
+            pair = Record(
+                "pair", group.prompt, tuple(group.answers[both]), finished=tuple((group.finished or ())[both])
+            )
             if values[first] == values[first + 1]:
                 tally["dropped_tie"] += 1
             else:
-                pairs.append(Record("pair", group.prompt, answers[:: 1 if values[first] > values[first + 1] else -1]))
+                pairs.append(pair if values[first] > values[first + 1] else _swapped(pair))
     return pairs
+
+
+def _swapped(pair: Record) -> Record:
+    return replace(pair, answers=pair.answers[::-1], finished=pair.finished[::-1])

@@ -1,26 +1,27 @@
 """Training on fixed examples: the proxy on preference pairs, and the policy on demonstrations or text."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from overopt import ranks, seeds
+from overopt import ranks
 from overopt.analysis.preferences import assess
 from overopt.data.records import Record
-from overopt.errors import NotFinite, UserError
+from overopt.errors import NotFinite
 from overopt.files import Row
 from overopt.methods import bradley_terry, sft
 from overopt.methods.settings import RewardTraining, SftTraining
 from overopt.models.loading import save_model
 from overopt.models.policy import Policy, load_policy, per_token
 from overopt.models.roles import Role
-from overopt.models.scorer import ModelScorer, untrained_reward_model
+from overopt.models.scorer import ModelScorer, RewardModel, load_reward_model, untrained_reward_model
 from overopt.pipeline.stage import Job
+from overopt.pipeline.stages.encoding import answer_lengths, encoded
 from overopt.pipeline.stages.labels import LabelledPairs
 from overopt.text.encoder import Encoded
-from overopt.text.examples import by_passage, examples, merged
-from overopt.text.fitting import Tally, describe
+from overopt.text.examples import by_passage, merged
+from overopt.text.fitting import Tally
 from overopt.text.settings import Limits
 from overopt.training.loop import fit
 
@@ -28,25 +29,39 @@ _LOSS_SAMPLE = 256  # training examples on which the loss is measured before and
 
 
 def train_proxy(
-    job: Job, proxy: Role, labels: LabelledPairs, settings: RewardTraining, limits: Limits, seed: int
+    job: Job,
+    proxy: Role,
+    name: str,
+    labels: LabelledPairs,
+    settings: RewardTraining,
+    limits: Limits,
+    seed: int,
+    head_seed: int,
 ) -> Row:
-    train, train_tally = _encoded(labels.train, proxy, limits, "training pairs")
-    validation, validation_tally = _encoded(labels.validation, proxy, limits, "validation pairs")
-    model = untrained_reward_model(proxy, seeds.derive(seed, "head"))
+    train, train_tally = encoded(labels.train, proxy, limits, "training pairs")
+    validation, validation_tally = encoded(labels.validation, proxy, limits, "validation pairs")
+    model = untrained_reward_model(proxy, head_seed)
     model.model.get_input_embeddings().requires_grad_(not settings.freeze_embeddings)
     objective = bradley_terry.objective(settings.score_l2)
-    log = partial(job.log, "proxy_training")
+    log = partial(job.log, f"{name}_training")
     engine = fit(model, objective, train, settings, name="proxy training", seed=seed, trainer=job.trainer, log=log)
-    sides = [side for pair in validation for side in pair]
     with engine.whole() as trained:
-        scorer = ModelScorer(trained, proxy.name, job.trainer.micro_batch_tokens)
-        scores = np.reshape(ranks.divided(scorer.score_encoded, sides), (-1, 2))
+        found = _validated(trained, validation, job)
         save_model(trained.model, proxy, job.folder)
-    if not np.isfinite(scores).all():
-        raise NotFinite("the proxy's scores after its last step")
-    lengths = np.reshape([side.answer_end - side.answer_start for side in sides], (-1, 2))
     counts = {"training pairs": train_tally, "validation pairs": validation_tally}
-    return {"pairs": len(train), "validation": assess(scores, lengths), "counts": counts}
+    return {"pairs": len(train), "validation": found, "counts": counts}
+
+
+def average_proxies(job: Job, members: Sequence[Role], labels: LabelledPairs, limits: Limits) -> Row:
+    """One model with the members' mean weights (Ramé et al., arXiv 2401.12187)."""
+    average = load_reward_model(members[0])
+    for count, member in enumerate(members[1:], start=2):
+        for mean, own in zip(average.parameters(), load_reward_model(member).parameters(), strict=True):
+            mean.lerp_(own, 1 / count)
+    validation, _ = encoded(labels.validation, members[0], limits, "validation pairs")
+    found = _validated(average, validation, job)
+    save_model(average.model, members[0], job.folder)
+    return {"validation": found}
 
 
 def fine_tune(
@@ -61,7 +76,7 @@ def fine_tune(
     def rows_of(source: list[Record], subject: str) -> tuple[list[Encoded], Tally]:
         every_turn = settings.turns == "all"
         conversations = map(merged, by_passage(source, policy.encoder, every_turn))
-        groups, tally = _encoded(conversations, policy, limits, subject, every_turn)
+        groups, tally = encoded(conversations, policy, limits, subject, every_turn)
         return [row for group in groups for row in group], tally
 
     train, tally = rows_of(records, "training records")
@@ -80,17 +95,12 @@ def fine_tune(
     return {"examples": len(train), "loss_tokens": tokens, "loss": losses, "counts": counts}
 
 
-def _encoded(
-    records: Iterable[Record], role: Role, limits: Limits, subject: str, every_turn: bool = False
-) -> tuple[list[list[Encoded]], Tally]:
-    tally = Tally()
-    groups = [group for group in examples(records, role.encoder, limits, tally, every_turn) if group]
-    if not groups:
-        raise UserError(
-            f"none of the {subject} is left: {describe(tally)}.\n"
-            "Check data.min_length, data.max_length and data.overlong against task=lengths."
-        )
-    return groups, tally
+def _validated(model: RewardModel, pairs: list[list[Encoded]], job: Job) -> Row:
+    scorer = ModelScorer(model, "proxy", job.trainer.micro_batch_tokens)
+    scores = np.reshape(ranks.divided(scorer.score_encoded, [side for pair in pairs for side in pair]), (-1, 2))
+    if not np.isfinite(scores).all():
+        raise NotFinite("the proxy's scores after its last step")
+    return assess(scores, answer_lengths(pairs))
 
 
 def _mean_loss(model: Policy, rows: list[Encoded], job: Job) -> float:

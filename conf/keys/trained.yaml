@@ -1,0 +1,5 @@
+# What all methods that train the policy have.
+steps: 42           # training steps
+kl_budget: null     # stop at the first point of the curve whose KL reaches this many nats
+warmup_steps: 30    # steps over which the learning rate grows from zero
+max_grad_norm: 1.0  # clip the gradient to this norm

@@ -1,0 +1,10 @@
+steps: 3000
+rollouts: 256
+batch_size: 32
+epochs: 4
+lr: 1.0e-6
+warmup_steps: 0
+clip: 0.2
+gae_lambda: 0.95
+gamma: 1.0
+kl_coef: 0.0

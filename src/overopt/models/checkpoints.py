@@ -1,0 +1,96 @@
+"""A folder of checkpoints from another trainer, found and checked without loading their weights."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from overopt.console import note
+from overopt.errors import UserError
+from overopt.files import Row
+from overopt.models.roles import Role
+from overopt.sources import ModelSettings, Source, locate
+
+_FULL, _ADAPTER = "config.json", "adapter_config.json"
+_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter)\D{0,6}?(\d+)|^\D*(\d+)\D*$", re.IGNORECASE)
+_SHAPE = ("model_type", "hidden_size", "n_embd", "num_hidden_layers", "n_layer")
+_NAME_THE_START = "Name the model that training started from with model.path=…"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    source: Source
+    is_adapter: bool
+
+    @property
+    def identity(self) -> Row:
+        return {"step": self.step, "content": self.source.identity}
+
+
+def find_checkpoints(path: str, initial: Role) -> tuple[Checkpoint, ...]:
+    """In the order of the numbers in their names. `initial` is step 0, and the reference of the KL."""
+    root = Path(path).expanduser()
+    if not root.is_dir():
+        raise UserError(f"method.path: {path} is not a folder. Name the one that holds checkpoint-10, checkpoint-20…")
+    found = []
+    for folder in filter(_holds_a_model, sorted(root.iterdir())):
+        number = _STEP.search(folder.name)
+        if number and (step := int(number[1] or number[2])):
+            found.append(_checkpoint(step, folder, initial))
+        else:
+            note(f"method.path: leaving out {folder.name}: " + ("step 0 is model.path" if number else "no step number"))
+    if not found:
+        raise UserError(
+            f"method.path: {path} has no numbered folders with a {_FULL} or an {_ADAPTER}.\n"
+            + ("It is one model: name the folder above it." if _holds_a_model(root) else "Name the trainer's output.")
+        )
+    found.sort(key=lambda checkpoint: checkpoint.step)
+    for first, second in pairwise(found):
+        if first.step == second.step:
+            raise UserError(f"method.path: {first.source.path} and {second.source.path} are one step. Rename one.")
+    _check_start(found[0], initial)
+    note(f"{len(found)} checkpoints, steps {found[0].step:,} to {found[-1].step:,}. Step 0 is {initial.model.path}")
+    return tuple(found)
+
+
+def _holds_a_model(folder: Path) -> bool:
+    return (folder / _FULL).is_file() or (folder / _ADAPTER).is_file()
+
+
+def _checkpoint(step: int, folder: Path, initial: Role) -> Checkpoint:
+    is_adapter, trust = (folder / _ADAPTER).is_file(), initial.model
+    if not trust.allow_pickle and not any(folder.glob("*.safetensors")):
+        raise UserError(
+            f"method.path: {folder} has no safetensors weights.\n"
+            "If it has only pickled (.bin) weights that you trust, set model.allow_pickle=true."
+        )
+    settings = ModelSettings(
+        path=str(folder), revision=None, trust_remote_code=trust.trust_remote_code, allow_pickle=trust.allow_pickle
+    )
+    source = locate(settings, "method.path", marker=_ADAPTER if is_adapter else _FULL)
+    if is_adapter and source.config.get("peft_type") != "LORA":
+        raise UserError(f"method.path: {folder} is no LoRA adapter. Merge it into its model, and save that.")
+    for key in () if is_adapter else _SHAPE:
+        if (own := source.config.get(key)) != (wanted := initial.config.get(key)):
+            raise UserError(
+                f"method.path: {folder} has {key} {own}, and {initial.model.path} has {wanted}.\n{_NAME_THE_START}"
+            )
+    return Checkpoint(step, source, is_adapter)
+
+
+def _check_start(first: Checkpoint, initial: Role) -> None:
+    """A wrong reference gives a plausible, wrong KL, so whatever a checkpoint says of its origin is compared."""
+    base = first.source.config.get("base_model_name_or_path")
+    if base and Path(base).name != Path(initial.model.path).name:
+        note(f"warning: the adapters were trained on {base}, not on {initial.model.path}. {_NAME_THE_START}")
+    if first.source.optional_file("tokenizer.json"):
+        from transformers import AutoTokenizer
+
+        tokenizer = first.source.load(AutoTokenizer)
+        differing = tokenizer.get_vocab().items() ^ initial.encoder.vocabulary.tokenizer.get_vocab().items()
+        if tokens := sorted({token for token, _ in differing} - {tokenizer.pad_token}):
+            raise UserError(
+                f"method.path: the tokenizer of {first.source.path} differs from the policy's, as in {tokens[0]!r}.\n"
+                f"{_NAME_THE_START}, and its tokenizer with tokenizer.path=…"
+            )

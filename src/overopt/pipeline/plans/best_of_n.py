@@ -1,0 +1,61 @@
+"""Best-of-n: a pool of answers, scored once by each member and by gold."""
+
+from overopt.analysis.best_of_n import values_of_n
+from overopt.analysis.settings import Rule
+from overopt.config import part
+from overopt.console import note
+from overopt.data.conversions import given_scores
+from overopt.errors import UserError
+from overopt.files import Row
+from overopt.methods.settings import BestOfN
+from overopt.pipeline.measured import Measured
+from overopt.pipeline.plans.parts import Parts, numbered, scored
+from overopt.pipeline.plans.proxies import plan_members
+from overopt.pipeline.pools import Group, Scores
+from overopt.pipeline.stage import Stage
+from overopt.pipeline.stages.best_of_n import best_of_n
+
+
+def plan_best_of_n(parts: Parts, method: BestOfN) -> Stage:
+    config, candidates = parts.config, parts.candidates
+    groups: Stage | list[Group]
+    if candidates:
+        fewest = min(candidates, key=lambda record: len(record.answers))
+        if max(method.n or [2]) > len(fewest.answers):
+            raise UserError(
+                f"{fewest.origin}: n={max(method.n or [2])} is greater than this prompt's pool of "
+                f"{len(fewest.answers)}. Lower method.n, or bring more answers."
+            )
+        ns, unit_answers = values_of_n(method.n, len(fewest.answers)), None
+        groups = [Group(record.prompt, record.answers) for record in candidates]
+    else:
+        ns, unit_answers = values_of_n(method.n, method.pool), config.eval.samples
+        groups = parts.sampled("pool", parts.inputs.held_out, [method.pool] * len(parts.inputs.held_out), "eval")
+    gold: Scores | Stage | None = given_scores(candidates, "gold_scores")
+    members = _member_scores(parts, groups, is_gold_given=gold is not None)
+    if gold is None and config.gold.when != "later":
+        gold = scored("pool_gold", groups, parts.gold)
+    inputs: Row = {"members": members, "gold": gold, "groups": groups, "rule": part(config.proxy, Rule)}
+    inputs |= {"ns": ns, "unit_answers": unit_answers}
+    return Stage("optimize", 1, best_of_n, inputs, Measured.in_folder, needs_models=False)
+
+
+def _member_scores(parts: Parts, groups: Stage | list[Group], is_gold_given: bool) -> tuple[Scores | Stage, ...]:
+    config = parts.config
+    if parts.candidates and config.proxy.length_penalty:
+        note("proxy.length_penalty is per word here: the file doesn't say how many tokens its answers had.")
+    if given := given_scores(parts.candidates, "proxy_scores"):
+        if config.proxy.size > 1:
+            raise UserError(
+                "proxy.members: the file's proxy_scores are those of one proxy. To score its answers with an "
+                "ensemble instead, ignore them with data.columns.proxy_scores="
+            )
+        return (given,)
+    members = plan_members(parts)
+    if is_gold_given and isinstance(members[0], Stage) and config.labels.source == "gold":
+        note(
+            f"warning: the proxy will learn from {config.gold.title}, and be judged by the file's gold_scores. If "
+            "those come from another model, name it with gold.model.path, or bring its preferences with "
+            "data.path=FILE labels.source=given."
+        )
+    return tuple(scored(numbered("pool_proxy", number), groups, member) for number, member in enumerate(members))

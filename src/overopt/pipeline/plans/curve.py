@@ -1,0 +1,66 @@
+"""The stages of a curve, for each kind of method."""
+
+from typing import Any
+
+from overopt.analysis.settings import Rule
+from overopt.config import part
+from overopt.console import note
+from overopt.errors import UserError
+from overopt.functions import Function
+from overopt.methods.settings import BestOfN, Checkpoints, Direct, Online
+from overopt.models.checkpoints import find_checkpoints
+from overopt.pipeline.measured import Measured
+from overopt.pipeline.plans.best_of_n import plan_best_of_n
+from overopt.pipeline.plans.labels import plan_labels
+from overopt.pipeline.plans.parts import Parts
+from overopt.pipeline.plans.proxies import needs_training, plan_members
+from overopt.pipeline.protocol import Protocol
+from overopt.pipeline.stage import Stage
+
+
+def plan_curve(parts: Parts) -> Stage:
+    config, method = parts.config, parts.config.method
+    if isinstance(method, BestOfN):
+        return plan_best_of_n(parts, method)
+    protocol = Protocol(answers_each=config.eval.samples, sampling=config.sampling, seed=config.seed)
+    inputs: dict[str, Any] = {"held_out": parts.inputs.held_out, "protocol": protocol, "policy": parts.policy}
+    inputs["gold"] = parts.gold if config.gold.when == "during" else None
+    if isinstance(method, Checkpoints):
+        inputs |= _checkpoints(parts, method)
+    else:
+        keep = config.gold.when != "during" if config.eval.keep_policies is None else config.eval.keep_policies
+        inputs |= {"method": method, "every": config.eval.every, "keep": keep}
+        inputs |= _direct(parts, method) if isinstance(method, Direct) else _proxy(parts)
+    from overopt.pipeline.stages import optimize
+
+    training = optimize.reinforce if isinstance(method, Online) else optimize.align
+    make = optimize.replay if isinstance(method, Checkpoints) else training
+    measured = Stage("optimize", 1, make, inputs, Measured.in_folder)
+    return plan_gold(parts, measured) if config.gold.when == "after" else measured
+
+
+def plan_gold(parts: Parts, measured: Stage | Measured) -> Stage:
+    inputs = {"measured": measured, "gold": parts.gold}
+    from overopt.pipeline.stages.late_gold import add_gold
+
+    return Stage("gold", 1, add_gold, inputs, Measured.in_folder)
+
+
+def _proxy(parts: Parts) -> dict[str, Any]:
+    return {"queries": parts.training_queries, "members": plan_members(parts), "rule": part(parts.config.proxy, Rule)}
+
+
+def _direct(parts: Parts, method: Direct) -> dict[str, Any]:
+    loss = Function("method.loss", method.loss)
+    loss.check_call("(chosen, rejected, beta)", None, None, method.beta)
+    return {"labels": plan_labels(parts), "limits": parts.inputs.limits, "loss": loss}
+
+
+def _checkpoints(parts: Parts, method: Checkpoints) -> dict[str, Any]:
+    if method.path is None:
+        raise UserError("method.path is not set. Name the folder that holds the checkpoints: method.path=DIR")
+    inputs = {"checkpoints": find_checkpoints(method.path, parts.inputs.policy)}
+    if not parts.config.proxy.is_asked_for and needs_training(parts, parts.inputs.proxies[0]):
+        note(f"proxy: the implicit reward, with β = {method.beta}. For a reward model, set proxy.model.path.")
+        return inputs | {"beta": method.beta}
+    return inputs | _proxy(parts)

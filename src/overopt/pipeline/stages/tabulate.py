@@ -1,0 +1,54 @@
+"""The scores of answers that were made elsewhere, side by side, and their curve where they make one."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+
+import numpy as np
+
+from overopt.analysis.blend import Blend
+from overopt.analysis.curve import Curve
+from overopt.analysis.settings import Rule
+from overopt.data.splits import prompt_key
+from overopt.files import Row, write_jsonl
+from overopt.pipeline.measured import log_points, write_measured
+from overopt.pipeline.pools import Group, Scores, pool_samples
+from overopt.pipeline.stage import Job
+from overopt.pipeline.stages.best_of_n import best_of_n
+
+TABLE_FILE = "table.jsonl"
+
+
+def tabulate(
+    job: Job,
+    groups: list[Group],
+    members: Sequence[Scores],
+    gold: Scores,
+    rule: Rule,
+    steps: list[int],
+    ns: tuple[int, ...],
+) -> Row:
+    """`steps` has one entry per group if they are evaluations of a training run, and is empty for a pool."""
+    table: list[Row] = [{"gold_scores": scores} for scores in gold]
+    if members:
+        initial = steps.count(steps[0]) if steps else len(groups)
+        blend = Blend.calibrated(rule, np.array([np.concatenate(member[:initial]) for member in members]))
+        for index, samples in groupby(pool_samples(groups, members, gold, blend), itemgetter("prompt_index")):
+            table[index]["proxy_scores"] = [sample["proxy_raw"] for sample in samples]
+        if steps:
+            evaluations = list(_by_step(pool_samples(groups, members, gold, blend), groups, steps))
+            curve = write_measured(job.folder, Curve.of_samples(evaluations), evaluations).curve
+            log_points(job.log, curve.rows())
+        elif len(ns) > 1:
+            best_of_n(job, groups, members, gold, rule, ns, None)
+    write_jsonl(job.folder / TABLE_FILE, table)
+    return {"answers": sum(map(len, gold))}
+
+
+def _by_step(samples: Iterator[Row], groups: list[Group], steps: list[int]) -> Iterator[Row]:
+    """A prompt keeps its number from step to step, in whatever order the files list it."""
+    numbers: dict[bytes, int] = {}
+    for sample in samples:
+        index = sample["prompt_index"]
+        number = numbers.setdefault(prompt_key(groups[index].prompt), len(numbers))
+        yield {"method": "evaluations", "step": steps[index]} | sample | {"prompt_index": number}

@@ -1,0 +1,18 @@
+"""task=score: gold scores for answers that exist already."""
+
+from pathlib import Path
+
+from overopt.config import Config
+from overopt.pipeline.execute import carry_out
+from overopt.pipeline.inputs import Inputs
+from overopt.pipeline.plans.parts import Parts
+from overopt.pipeline.run import Run
+from overopt.tasks.score.answer_files import AnswerFiles
+from overopt.tasks.score.runs import EarlierRun, is_from_a_run
+
+
+def run(config: Config, run: Run) -> None:
+    parts = Parts(Inputs(config, run))
+    path = Path(parts.inputs.answers_source[0]).expanduser()
+    work = EarlierRun(path, parts, run) if is_from_a_run(path) else AnswerFiles(path, parts, run)
+    carry_out(work.plan, work.conclude, config, run)

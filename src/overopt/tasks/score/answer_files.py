@@ -1,0 +1,129 @@
+"""Scoring answers from other tools: a file of them, or llm_optimization's folder of evaluations."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from overopt.analysis.best_of_n import values_of_n
+from overopt.analysis.settings import Rule
+from overopt.config import part
+from overopt.console import note
+from overopt.data.conversions import given_scores
+from overopt.data.readers import read_rows
+from overopt.data.records import Record
+from overopt.data.settings import ReadSettings
+from overopt.data.splits import prompt_key
+from overopt.errors import UserError
+from overopt.files import Row, read_jsonl
+from overopt.methods.settings import BestOfN
+from overopt.pipeline.execute import write_summary
+from overopt.pipeline.measured import POINTS_FILE, Measured
+from overopt.pipeline.plans.parts import Parts, numbered, scored
+from overopt.pipeline.plans.proxies import needs_training, plan_members
+from overopt.pipeline.pools import Group, Scores, prompt_fields
+from overopt.pipeline.publish import CURVE_FILES, publish_curve
+from overopt.pipeline.run import Run
+from overopt.pipeline.stage import Stage
+from overopt.pipeline.stages.tabulate import TABLE_FILE, tabulate
+from overopt.pipeline.store import Builds
+from overopt.reporting.terminal import print_files
+from overopt.reporting.tracking import Tracker
+
+_EVALUATION = re.compile(r"eval-(\d+)\.json")
+
+
+@dataclass
+class AnswerFiles:
+    path: Path
+    parts: Parts
+    run: Run
+
+    def plan(self) -> Stage:
+        config, records = self.parts.config, [record for _, record, _ in self._items]
+        assert isinstance(config.method, BestOfN)
+        groups = [Group(record.prompt, record.answers) for record in records]
+        pool = min(len(record.answers) for record in records)
+        if max(config.method.n or [1]) > pool:
+            raise UserError(f"method.n={max(config.method.n or [1])}, but a prompt has only {pool} answers. Lower it.")
+        if any(record.gold_scores for record in records):
+            note("The gold scores that the input has are replaced in the output.")
+        inputs = {
+            "groups": groups,
+            "members": self._members(records, groups),
+            "gold": scored("gold", groups, self.parts.gold),
+            "rule": part(config.proxy, Rule),
+            "steps": [step for step, _, _ in self._items if step is not None],
+            "ns": values_of_n(config.method.n, pool),
+        }
+        return Stage("scores", 1, tabulate, inputs, needs_models=False)
+
+    def conclude(self, builds: Builds, tracker: Tracker) -> None:
+        *_, final = builds.values()
+        with (self.run.folder / "scores.jsonl").open("w", encoding="utf-8") as file:
+            for (step, record, row), scores in zip(self._items, read_jsonl(final.folder / TABLE_FILE), strict=True):
+                whole = ({} if step is None else {"step": step}) | _with_scores(record, row, scores)
+                file.write(json.dumps(whole, default=str) + "\n")  # a table's other columns may hold dates
+        findings, files = {"answers": final.facts["answers"]}, ["scores.jsonl"]
+        if (final.folder / POINTS_FILE).exists():
+            findings |= publish_curve(Measured.in_folder(final.folder), {}, self.run.folder, tracker)
+            findings, files = findings | {"length_unit": "words"}, [*files, *CURVE_FILES]
+        else:
+            note("No curve: that takes several answers to each prompt, with proxy_scores or score.proxy=true.")
+        write_summary(findings | {"counts": self.parts.inputs.counts}, builds, self.parts.config, self.run)
+        print_files(self.run.folder, [*files, "summary.json"])
+
+    def _members(self, records: list[Record], groups: list[Group]) -> tuple[Scores | Stage, ...]:
+        parts = self.parts
+        if not parts.config.score.proxy:
+            given = given_scores(records, "proxy_scores")
+            return (given,) if given else ()
+        if parts.inputs.answers_source[1] == "data.path" and needs_training(parts, parts.inputs.proxies[0]):
+            raise UserError(
+                "score.proxy: name a reward model with proxy.model.path=…\n"
+                "To train one on the prompts in data.path, name the answers with method.samples=FILE."
+            )
+        return tuple(scored(numbered("pool_proxy", i), groups, member) for i, member in enumerate(plan_members(parts)))
+
+    @cached_property
+    def _items(self) -> list[tuple[int | None, Record, Row | None]]:
+        """Each record with its step, and the row that it came from."""
+        if not (files := _evaluation_files(self.path)):
+            return [(None, *item) for item in self._read(self.parts.inputs.answers_source[0])]
+        by_step = {step: list(self._read(str(file))) for step, file in files.items()}
+        first = next(iter(files))
+        prompts = {step: {prompt_key(record.prompt) for record, _ in items} for step, items in by_step.items()}
+        if other := next((step for step in files if prompts[step] != prompts[first]), None):
+            raise UserError(f"{files[other]} has other prompts than {files[first]}, so they can't share a curve.")
+        note(f"{files[first].name} is taken as the initial policy. The curve has no KL: kl_list holds something else.")
+        return [(step, *item) for step, items in by_step.items() for item in items]
+
+    def _read(self, source: str) -> Iterator[tuple[Record, Row | None]]:
+        inputs, setting = self.parts.inputs, self.parts.inputs.answers_source[1]
+        records = list(inputs.read(source, setting))
+        rows = read_rows(source, part(inputs.config.data, ReadSettings), setting)
+        for record in records:
+            if not record.prompt or not record.answers:
+                raise UserError(
+                    f"{record.origin}: scoring needs a prompt and its answers. Name their fields with "
+                    "data.columns.prompt and data.columns.answers or data.columns.response."
+                )
+            yield record, rows.get(record.origin)
+
+
+def _evaluation_files(path: Path) -> dict[int, Path]:
+    found = [*path.glob("eval-*.json"), *path.glob("eval/eval-*.json")] if path.is_dir() else []
+    return dict(sorted((int(number[1]), file) for file in found if (number := _EVALUATION.fullmatch(file.name))))
+
+
+def _with_scores(record: Record, row: Row | None, scores: Row) -> Row:
+    """Scores stand in the order of `answers`. A pair's are put back in the order that its row has them in."""
+    row, order = row or prompt_fields(record.prompt) | {"answers": record.answers}, range(len(record.answers))
+    if record.kind == "pair":
+        cells = [cell for value in row.values() for cell in (value if isinstance(value, list) else [value])]
+        if all(answer in cells for answer in record.answers):
+            order = sorted(order, key=lambda place: cells.index(record.answers[place]))  # type: ignore[assignment]
+        row = row | {"answers": [record.answers[place] for place in order]}
+    return row | {name: [values[place] for place in order] for name, values in scores.items()}

@@ -1,0 +1,109 @@
+"""Scoring what overopt wrote itself: a run folder, or its samples.jsonl alone."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from overopt.analysis.curve import Curve
+from overopt.console import note
+from overopt.errors import UserError
+from overopt.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.pipeline.execute import write_summary
+from overopt.pipeline.export import POLICIES, export_best
+from overopt.pipeline.measured import POINTS_FILE, SAMPLES_FILE, Measured
+from overopt.pipeline.plans.curve import plan_gold
+from overopt.pipeline.plans.parts import Parts
+from overopt.pipeline.publish import CURVE_FILES, publish_curve
+from overopt.pipeline.run import Run
+from overopt.pipeline.stage import Stage
+from overopt.pipeline.store import Builds
+from overopt.reporting.terminal import print_files
+from overopt.reporting.tracking import Tracker
+
+_SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
+
+
+def is_from_a_run(path: Path) -> bool:
+    if path.is_dir():
+        return (path / POINTS_FILE).is_file()
+    with suppress(OSError, ValueError, StopIteration, TypeError):
+        return path.suffix == ".jsonl" and set(next(read_jsonl(path))) >= _SAMPLE_FIELDS
+    return False
+
+
+@dataclass
+class EarlierRun:
+    path: Path
+    parts: Parts
+    run: Run
+
+    def plan(self) -> Stage:
+        config = self.parts.config
+        if config.score.proxy:
+            raise UserError("score.proxy: a run's answers keep the scores of the proxy they were optimized for.")
+        if self._folder and self._folder.resolve() == self.run.folder.resolve():
+            raise UserError("hydra.run.dir is the folder to be scored. Name another, or leave it out.")
+        is_typed = any(override.lstrip("+").startswith(("gold", "experiment")) for override in self.run.overrides)
+        own, earlier = config.gold.model_dump(mode="json"), self._summary.get("settings", {}).get("gold")
+        if earlier and not is_typed and earlier | {"when": None} != own | {"when": None}:
+            title = earlier.get("_target_") or earlier["model"]["path"]
+            raise UserError(
+                f"gold: the run had other gold settings ({title}) than the defaults.\n"
+                "Repeat them here, or choose another gold with gold=… or gold.model.path=…"
+            )
+        return plan_gold(self.parts, self._measured)
+
+    def conclude(self, builds: Builds, tracker: Tracker) -> None:
+        *_, final = builds.values()
+        measured, earlier = Measured.in_folder(final.folder), self._summary
+        accuracy = {key: earlier.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se")}
+        findings = publish_curve(measured, accuracy, self.run.folder, tracker)
+        scores = (sample | {"gold_scores": [sample["gold_raw"]]} for sample in measured.samples())
+        write_jsonl(self.run.folder / "scores.jsonl", scores)
+        write_summary(findings | {"length_unit": earlier.get("length_unit")}, builds, self.parts.config, self.run)
+        print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
+        if self._folder and "gold" not in self._measured.curve.units:
+            self._complete(self._folder, findings)
+        elif self._folder:
+            note(f"{self._folder} has gold scores of its own, and stays as it is.")
+
+    def _complete(self, folder: Path, findings: Row) -> None:
+        """Each file is replaced in one move, and the points last: until then, the run counts as waiting for gold."""
+        own, summary = read_json(self.run.folder / "summary.json"), self._summary | findings
+        summary["stages"] = [stage for stage in summary["stages"] if stage["name"] != "gold"] + own["stages"]
+        summary["settings"]["gold"] = own["settings"]["gold"]
+        export_best(folder / POLICIES, folder, findings["peak"].get("step"))
+        draft = folder / ".draft"
+        write_json(draft, summary)
+        draft.replace(folder / "summary.json")
+        for name in sorted(CURVE_FILES, key=lambda name: name == POINTS_FILE):
+            shutil.copyfile(self.run.folder / name, draft)
+            draft.replace(folder / name)
+        print_files(folder, ["the completed curve"])
+
+    @cached_property
+    def _folder(self) -> Path | None:
+        folder = self.path.parent if self.path.name == SAMPLES_FILE else self.path
+        return folder if (folder / POINTS_FILE).is_file() else None
+
+    @cached_property
+    def _summary(self) -> Row:
+        try:
+            return read_json(self._folder / "summary.json") if self._folder else {}
+        except ValueError as error:
+            raise UserError(f"{self._folder}/summary.json is damaged. Copy the run folder again.") from error
+
+    @cached_property
+    def _measured(self) -> Measured:
+        """It goes through the answers once, so that a file that was cut short fails before gold is loaded."""
+        try:
+            if self._folder is None:
+                return Measured(Curve.of_samples(read_jsonl(self.path)), self.path)
+            measured = Measured.in_folder(self._folder)
+            if measured.curve.remeasured(measured.samples()).rows() != measured.curve.rows():
+                raise ValueError("the answers don't give the stored curve")
+            return measured
+        except (ValueError, LookupError, TypeError, StopIteration) as error:
+            raise UserError(f"{self.path}: its samples are incomplete or were edited. Copy them again.") from error
