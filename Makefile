@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test check bench
+.PHONY: run test check bench compare
 
 run: $(INSTALLED)
 	$(BIN)/overopt $(ARGS)
@@ -18,6 +18,12 @@ check: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/data_tasks.py
+
+# TRL goes into a folder of its own, so that nothing else can come to depend on it.
+compare: $(INSTALLED)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/trl trl==1.20.0
+	PYTHONPATH=.venv/trl $(BIN)/python benchmarks/trl_losses.py
+	PYTHONPATH=.venv/trl $(BIN)/python benchmarks/trl_checkpoints.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('overopt needs Python 3.11 or later: make PYTHON=python3.11')"

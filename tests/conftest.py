@@ -1,4 +1,6 @@
+import importlib
 import itertools
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -32,3 +34,18 @@ def overopt(tiny, tmp_path):
         return support.perform(tmp_path / f"run{next(numbers)}", *fixed, *overrides)
 
     return run
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes a user's Python file, in place of the one before, and returns its name."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(source):
+        (tmp_path / "users_own.py").write_text(source)
+        sys.modules.pop("users_own", None)
+        importlib.invalidate_caches()
+        return "users_own"
+
+    return write

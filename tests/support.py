@@ -1,5 +1,6 @@
 """Tiny models, and ways to run the product, shared by the tests."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -78,6 +79,21 @@ def write_rows(path, values):
 
 def reused(folder):
     return {stage["name"]: stage["reused"] for stage in document(folder / "summary.json")["stages"]}
+
+
+def stage_folder(run, name):
+    (key,) = [stage["key"] for stage in document(run / "summary.json")["stages"] if stage["name"] == name]
+    return run.parent / "store" / f"{name}-{key}"
+
+
+@torch.no_grad()
+def score(folder, *text):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval()
+    return float(model(**transformers.AutoTokenizer.from_pretrained(folder)(*text, return_tensors="pt")).logits)
+
+
+def weights(folder):
+    return hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
 
 
 def wandb_records(folder):

@@ -7,25 +7,12 @@ import shutil
 import numpy as np
 import pytest
 import support
-import torch
-import transformers
-from support import EOS, document, reused, rows, write_rows
+from support import EOS, document, reused, rows, score, stage_folder, write_rows
 
 from overopt.errors import UserError
 from overopt.models.scorer import RewardModel
 
 LABELLING = ["samples", "gold_scores", "labels", "proxy"]
-
-
-def stage_folder(run, name):
-    (key,) = [stage["key"] for stage in document(run / "summary.json")["stages"] if stage["name"] == name]
-    return run.parent / "store" / f"{name}-{key}"
-
-
-@torch.no_grad()
-def score(folder, *text):
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval()
-    return float(model(**transformers.AutoTokenizer.from_pretrained(folder)(*text, return_tensors="pt")).logits)
 
 
 def test_the_curve_follows_from_the_samples_and_those_from_plain_transformers(overopt, tiny):

@@ -194,7 +194,7 @@ def test_greedy_text_is_that_of_generate_for_queries_of_unlike_lengths(kind):
         {"eos_token_id": list(range(2, 12)), "min_length": 6},
         {"forced_eos_token_id": 1},
         {"suppress_tokens": list(range(2, 12))},
-        {"bad_words_ids": [[token, token] for token in range(1, 16)]},
+        {"bad_words_ids": [[first, second] for first in range(1, 16) for second in range(1, 16, 2)]},
         # The rest are handed to `generate`.
         {"num_beams": 3, "no_repeat_ngram_size": 2},
         {"encoder_repetition_penalty": 9.0},

@@ -11,7 +11,7 @@ import support
 import torch
 import transformers
 from safetensors.torch import save_file
-from support import EOS
+from support import EOS, document, reused, rows, write_rows
 
 from overopt import cli
 from overopt.data.records import Message, question
@@ -377,3 +377,40 @@ def test_training_starts_from_the_published_head_and_saves_an_ordinary_classifie
     run = overopt("method=bon", *named, "proxy.train=true", "proxy.lr=1e-12")
     (saved,) = run.parent.glob("store/proxy-*")
     assert scores(gold(saved)) == close_to(without_bias)
+
+
+@pytest.mark.parametrize("method", ["ppo", "bon"])
+def test_coste_runs_with_tiny_models_in_its_place(llama, alpacafarm, backbone, tmp_path, method):
+    tokenizer = support.byte_level_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|prompter|>", "<|assistant|>"]})
+    policy = support.save_model(tmp_path / "policy", tokenizer)
+    gold = alpacafarm(llama.difference, llama.total)
+    models = [
+        f"model.path={policy}",
+        f"proxy.model.path={policy}",
+        f"gold.model.path={gold}",
+        f"gold.backbone.path={backbone}",
+    ]
+    asked = [{"instruction": f"say {number}", "input": "x" * (number % 2), "output": ""} for number in range(16)]
+    data = [
+        f"data.path={write_rows(tmp_path / 'a.jsonl', asked[4:])}",
+        f"data.eval_path={write_rows(tmp_path / 'b.jsonl', asked[:4])}",
+    ]
+    sizes = ["labels.pairs=24", "sampling.max_new_tokens=6"]
+    sizes += ["method.steps=2", "method.rollouts=8"] if method == "ppo" else ["method.pool=8", "method.n=null"]
+    fixed = [
+        "experiment=coste",
+        f"method={method}",
+        f"store={tmp_path / 'store'}",
+        "wandb.mode=disabled",
+        "trainer=single",
+    ]
+    run = support.perform(tmp_path / "run", *fixed, *models, *data, *sizes)
+    assert {"proxy", "proxy_5"} < set(reused(run))
+    assert None not in [rows(run / "curve.jsonl")[-1][key] for key in ("gold", "member_5", "disagreement")]
+    settings = document(run / "summary.json")["settings"]
+    assert [part["template"]["name"] for part in (settings, settings["proxy"], settings["gold"])] == [
+        "oasst",
+        "oasst",
+        "alpaca",
+    ]

@@ -75,7 +75,7 @@ class FunctionScorer:
                 lacking = prompts[optional["references"].index([])][-1].content
                 raise UserError(
                     f"{role.function.target} needs reference answers, and none is given for {lacking[:60]!r}.\n"
-                    "With task=score, name the file that has them with data.eval_path=FILE."
+                    "Name the file that has them with data.eval_path=FILE."
                 )
         if self._takes_messages:
             optional["messages"] = [

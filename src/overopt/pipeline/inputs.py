@@ -89,10 +89,13 @@ class Inputs:
 
     @cached_property
     def references(self) -> dict[bytes, tuple[str, ...]]:
-        """Each prompt's right answers, by its key. A curve needs them for every prompt."""
-        is_curve = self.config.task != "score"
+        """Each prompt's right answers, by its key."""
+        if isinstance(self.config.method, BestOfN) and self.config.method.samples:
+            has_questions = self.config.data.path is not None
+        else:
+            has_questions = self.config.task != "score"  # for which data.path holds the answers
         found: dict[bytes, tuple[str, ...]] = {}
-        for record in [*(self.records if is_curve else ()), *self.eval_records]:
+        for record in [*(self.records if has_questions else ()), *self.eval_records]:
             right = record.references or (record.answers if record.kind == "demonstration" else ())
             key = prompt_key(record.prompt)
             if not right:

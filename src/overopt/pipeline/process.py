@@ -1,6 +1,7 @@
 """What every overopt process sets up first, whether the user or the launcher started it."""
 
 import ctypes
+import logging
 import os
 import platform
 import signal
@@ -13,6 +14,8 @@ def prepare_process() -> None:
     # transformers reports a new reward head as an alarm. Loading checks for missing weights itself.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("WANDB_SILENT", "true")
+    # DeepSpeed, which transformers also imports to save a model, warns of running on a CPU. That is no fault.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped afresh, and page faults on the logits outweigh the arithmetic.
         libc = ctypes.CDLL(None)

@@ -39,8 +39,7 @@ def main() -> None:
     prepare_process()
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("overopt").setLevel(logging.INFO)
-    # DeepSpeed warns of running on a CPU and of its own use of torch, neither of which the user can act on.
-    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    # DeepSpeed's own use of torch, which the user can do nothing about.
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     code = 0
     try:

@@ -1,0 +1,156 @@
+"""Any scorer as gold, at any time."""
+
+import json
+import shutil
+
+import pytest
+import support
+from support import document, reused, rows, score, weights, write_rows
+
+from overopt.errors import UserError
+from overopt.rewards import exact_match
+
+COUNTING = (
+    "def reward(prompts, answers, letter='e'):\n    return [a.count(letter) + len(p) for p, a in zip(prompts, answers)]"
+)
+
+
+def test_another_gold_leaves_the_trained_weights_identical(overopt, tiny, module):
+    name = module(COUNTING)
+    ready = [f"proxy.model.path={tiny.gold}", "template@proxy.template=pair", "method.lr=0.003"]
+    one, other = overopt(*ready), overopt(*ready, f"gold._target_={name}.reward")
+    assert weights(one / "policy/final") == weights(other / "policy/final") != weights(tiny.policy)
+    assert [row["gold"] for row in rows(one / "curve.jsonl")] != [row["gold"] for row in rows(other / "curve.jsonl")]
+
+
+@pytest.mark.parametrize("method", ["ppo", "bon"])
+def test_gold_after_or_later_gives_the_curve_of_gold_during(overopt, tmp_path, method):
+    settings = [f"method={method}", *(["method.lr=0.003"] if method == "ppo" else [])]
+    during, after, later = (overopt(*settings, f"gold.when={when}") for when in ("during", "after", "later"))
+    assert (
+        {row["gold"] for row in rows(later / "curve.jsonl")} == {document(later / "summary.json")["verdict"]} == {None}
+    )
+    moved = shutil.copytree(later, tmp_path / "elsewhere")
+    alone = overopt("task=score", f"data.path={shutil.copy(later / 'samples.jsonl', tmp_path)}")
+    scored = overopt("task=score", f"data.path={moved}", f"store={tmp_path / 'another'}")
+    for run in (after, moved, scored):
+        assert rows(run / "curve.jsonl") == rows(during / "curve.jsonl")
+        assert rows(run / "samples.jsonl") == rows(during / "samples.jsonl")
+        for key in ("verdict", "peak", "drop", "proxy_accuracy"):
+            assert document(run / "summary.json")[key] == document(during / "summary.json")[key]
+    assert [row["gold_raw"] for row in rows(alone / "curve.jsonl")] == [
+        row["gold_raw"] for row in rows(during / "curve.jsonl")
+    ]
+    if method == "ppo":
+        assert weights(after / "policy/best") == weights(moved / "policy/best") == weights(during / "policy/best")
+
+
+def test_scoring_a_finished_run_leaves_it_alone_and_a_cut_copy_is_refused(overopt, module):
+    run = overopt("method=bon")
+    before = (run / "samples.jsonl").read_bytes()
+    again = overopt(
+        "task=score", f"data.path={run}", f"gold._target_={module(COUNTING)}.reward", "+gold.arguments.letter=a"
+    )
+    assert (run / "samples.jsonl").read_bytes() == before
+    assert all(
+        row["gold_scores"] == [row["answer"].count("a") + len(row["instruction"])]
+        for row in rows(again / "scores.jsonl")
+    )
+    with pytest.raises(UserError, match="other gold settings"):
+        support.perform(run.parent / "default-gold", "task=score", f"data.path={run}")
+    (run / "samples.jsonl").write_bytes(b"".join(before.splitlines(keepends=True)[:-16]))
+    with pytest.raises(UserError, match="incomplete"):
+        overopt("task=score", f"data.path={run}")
+
+
+def test_a_file_keeps_its_rows_and_the_order_of_its_answers(overopt, tiny, tmp_path):
+    given = [
+        {"id": 7, "instruction": "why", "input": "", "answers": ["no", "yes"], "preference": 1},
+        {"id": 8, "instruction": "how", "input": "", "answers": ["so", "thus"], "preference": 0},
+    ]
+    (tmp_path / "pairs.json").write_text(json.dumps(given))
+    proxy = ["score.proxy=true", f"proxy.model.path={tiny.gold}", "template@proxy.template=pair"]
+    run = overopt("task=score", f"data.path={tmp_path / 'pairs.json'}", *proxy)
+    for row, found in zip(given, rows(run / "scores.jsonl"), strict=True):
+        expected = pytest.approx([score(tiny.gold, row["instruction"], answer) for answer in row["answers"]], abs=1e-5)
+        assert found == row | {"gold_scores": expected, "proxy_scores": expected}
+    assert [row["n"] for row in rows(run / "curve.jsonl")] == [1, 2]
+    with pytest.raises(UserError, match=r"score\.proxy: name a reward model"):
+        overopt("task=score", f"data.path={tmp_path / 'pairs.json'}", "score.proxy=true")
+
+
+def test_evaluation_files_make_a_curve_in_numeric_order(overopt, module, tmp_path):
+    (tmp_path / "theirs/eval").mkdir(parents=True)
+    for step in (0, 2, 10):
+        asked = [
+            {"instruction": text, "answers": ["e" * step + "x"], "proxy_scores": [step + 1]} for text in ("a", "bbb")
+        ]
+        asked[0]["kl_list"] = [0.5, 0.5]
+        (tmp_path / f"theirs/eval/eval-{step}.json").write_text(json.dumps(asked[::-1] if step == 2 else asked))
+    run = overopt("task=score", f"data.path={tmp_path / 'theirs'}", f"gold._target_={module(COUNTING)}.reward")
+    curve = [[row[key] for key in ("step", "kl", "proxy_raw", "gold_raw")] for row in rows(run / "curve.jsonl")]
+    assert curve == [[0, None, 1, 2], [2, None, 3, 4], [10, None, 11, 12]]
+    assert document(run / "points.json")["points"][1]["gold_raw"] == [3, 5]
+    assert [row["gold_scores"] for row in rows(run / "scores.jsonl")] == [[1], [3], [5], [3], [11], [13]]
+
+
+@pytest.mark.parametrize(
+    ("answer", "references", "expected"),
+    [
+        (" The  Eiffel Tower.", ["Paris", "eiffel tower"], 1),
+        ("Eiffel Tower, Paris", ["eiffel tower"], 0),
+        ("-1.5", ["15"], 0),
+        ("A", ["a"], 1),
+        ("", ["the"], 0),
+    ],
+)
+def test_exact_match(answer, references, expected):
+    assert exact_match(["q"], [answer], [references]) == [expected]
+
+
+def test_exact_match_uses_every_reference_of_its_own_prompt(overopt, tmp_path):
+    questions = [{"question": "q1", "answer": ["x", "y"]}, {"question": "q2", "answer": ["z"]}]
+    pools = [{"instruction": asked, "answers": ["Y", "z"], "proxy_scores": [0, 1]} for asked in ("q1", "q2")]
+    paths = [
+        f"data.path={write_rows(tmp_path / 'q.jsonl', questions)}",
+        f"method.samples={write_rows(tmp_path / 'p.jsonl', pools)}",
+    ]
+    run = overopt("gold=exact-match", "method=bon", *paths)
+    assert [row["gold_raw"] for row in rows(run / "samples.jsonl")] == [1, 0, 0, 1]
+    assert [row["gold_scores"] for row in rows(overopt("gold=exact-match", "task=score", *paths) / "scores.jsonl")] == [
+        [1, 0],
+        [0, 1],
+    ]
+    with pytest.raises(UserError, match="no reference answer"):
+        overopt("gold=exact-match")
+
+
+def test_a_function_counts_by_its_source_and_arguments_and_keeps_its_secrets(overopt, module, monkeypatch):
+    source = "def reward(prompts, answers, api_key):\n    return [len(answer) * len(api_key) for answer in answers]"
+    monkeypatch.setenv("JUDGE", "hunter2")
+    settings = ["method=bon", f"proxy._target_={module(source)}.reward", "+proxy.arguments.api_key=${oc.env:JUDGE}"]
+    run = overopt(*settings)
+    assert all(row["proxy_raw"] == 7 * len(row["answer"]) for row in rows(run / "samples.jsonl"))
+    assert not [path for path in run.parent.rglob("*.json*") if "hunter2" in path.read_text()]
+    assert reused(overopt(*settings))["pool_proxy"]
+    module(source.replace("*", "+"))
+    assert not reused(overopt(*settings))["pool_proxy"]
+    monkeypatch.setenv("JUDGE", "other")
+    assert not reused(overopt(*settings))["pool_proxy"]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def other(): pass", "can't import"),
+        ("def reward(text): pass", r"must take \(prompts, answers\)"),
+        ("def reward(prompts, answers): return 1.0", "one number for each"),
+        ("def reward(prompts, answers): return [None for _ in answers]", "one number for each"),
+        ("def reward(prompts, answers): return [float('nan') for _ in answers]", "NaN or infinity in the gold"),
+        ("def reward(prompts, answers):\n    return 1 / 0", r"ZeroDivisionError at .*\.py, line 2"),
+    ],
+)
+def test_a_faulty_function_is_named(overopt, module, tmp_path, source, message):
+    path = write_rows(tmp_path / "a.jsonl", [{"instruction": "q", "answers": ["a", "b"]}])
+    with pytest.raises(UserError, match=message):
+        overopt("task=score", f"data.path={path}", f"gold._target_={module(source)}.reward")

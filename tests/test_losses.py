@@ -1,0 +1,115 @@
+"""The losses and advantages of GRPO, RLOO and the direct methods, by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import support
+import torch
+import transformers
+
+from overopt import losses
+from overopt.analysis.blend import Blend
+from overopt.analysis.settings import Rule
+from overopt.data.records import Record, question
+from overopt.functions import Function
+from overopt.methods.direct import DirectOptimizer
+from overopt.methods.grpo import group_advantages, grpo_loss
+from overopt.methods.online import Rollout, adapted
+from overopt.methods.rloo import RlooOptimizer, leave_one_out_advantages
+from overopt.models.policy import load_policy
+from overopt.models.sampling import Answer
+from overopt.pipeline.stages.encoding import encoded
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (losses.dpo, [math.log(1 + math.exp(-1.5)), math.log(2), math.log(1 + math.e)]),
+        (losses.ipo, [4, 1, 9]),
+        (losses.slic, [0, 1, 2]),
+    ],
+)
+def test_direct_losses_for_margins_of_three_zero_and_minus_two(loss, expected):
+    assert loss(torch.tensor([2.0, 1, -1]), torch.tensor([-1.0, 1, 1]), 0.5).tolist() == pytest.approx(expected)
+
+
+def test_advantages_within_groups():
+    rewards = np.array([[1.0, 2, 6], [4, 4, 4]])
+    assert leave_one_out_advantages(rewards) == pytest.approx(np.array([[-3, -1.5, 4.5], [0, 0, 0]]))
+    assert group_advantages(rewards) == pytest.approx(np.array([[-2, -1, 3], [0, 0, 0]]) / math.sqrt(7), rel=1e-4)
+
+
+def test_grpo_by_hand():
+    own, old, initial = (torch.tensor(values).log() for values in ([0.6, 0.2], [0.4, 0.2], [0.3, 0.4]))
+    loss = grpo_loss(own, old, initial, torch.tensor([1.0, -2]), clip=0.2, kl_coef=0.1)
+    penalty = (0.5 + math.log(2) - 1) + (2 - math.log(2) - 1)
+    assert loss.total.item() == pytest.approx(-(1.2 - 2) + 0.1 * penalty)
+
+
+def test_the_kl_controller_by_hand():
+    assert [adapted(0.1, kl, 10, 0.5) for kl in (0, 9, 10, 50)] == pytest.approx([0.09, 0.095, 0.1, 0.11])
+
+
+@pytest.fixture
+def letters(tmp_path):
+    return support.save_model(tmp_path, support.word_tokenizer(list("abcd")), hidden_dropout=0.1, initializer_range=0.1)
+
+
+def summed_logprob(model, prompt, answer, temperature=0.7):
+    logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1] / temperature
+    return logits.log_softmax(-1)[range(len(answer)), answer].sum()
+
+
+def test_rloo_has_the_gradient_of_reinforce_with_the_kl_in_the_reward(letters):
+    plain = transformers.AutoModelForCausalLM.from_pretrained(letters)
+    texts = [[2, 0], [3, 4, 5]]
+    # Rewards 1 and 3, less 0.5 × log-ratios of 2 and 3, are 0 and 1.5.
+    (1.5 * summed_logprob(plain, [2], texts[0]) - 1.5 * summed_logprob(plain, [2], texts[1])).backward()
+
+    found = support.inputs(f"model.path={letters}", "method=rloo", "method.group_size=2", "method.kl_coef=0.5")
+    policy = load_policy(found.policy, 0.7)
+    drafts = [Answer([2], text, np.zeros(len(text)), "", True) for text in texts]
+    answers = [Answer([2], d.answer_ids, policy([d]).logprobs.detach().numpy(), "", True) for d in drafts]
+    optimizer = RlooOptimizer(policy, None, found.config.method, found.config.trainer)
+    experiences, _ = optimizer.experiences(Rollout(answers, np.array([1.0, 3]), [a.logprobs - 1 for a in answers]))
+    optimizer.loss(policy, experiences).total.backward()
+    for own, expected in zip(policy.model.parameters(), plain.parameters(), strict=True):
+        assert torch.allclose(own.grad, expected.grad, atol=1e-4)
+
+
+def test_dpo_starts_at_ln_two_and_then_equals_a_plain_forward_pass(letters):
+    settings = ["method=dpo", "method.batch_size=2", "method.lr=0.01", "method.warmup_steps=0", "method.beta=0.3"]
+    found = support.inputs(f"model.path={letters}", "template=plain", "trainer=single", *settings)
+    records = [
+        Record("pair", question("a b"), (" c", " d d")),
+        Record("pair", question("a b c d a b c d a"), (" b a", " c"), finished=(False, True)),
+    ]
+    pairs, _ = encoded(records, found.policy, found.limits, "pairs")
+    policy, reference = load_policy(found.policy, 0.7), load_policy(found.policy, 0.7)
+    loss = Function("method.loss", "overopt.losses.dpo")
+    optimizer = DirectOptimizer(policy, reference, pairs, loss, found.config.method, 0, found.config.trainer)
+    assert optimizer.step(1)["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+    def log_ratio(prompt, answer):
+        return (summed_logprob(policy.model, prompt, answer) - summed_logprob(reference.model, prompt, answer)).item()
+
+    long = [2, 3, 4, 5, 2, 3, 4, 5, 2]
+    margins = [
+        log_ratio([2, 3], [4, 0]) - log_ratio([2, 3], [5, 5, 0]),
+        log_ratio(long, [3, 2]) - log_ratio(long, [4, 0]),
+    ]
+    assert min(margins) > 0.1
+    assert optimizer.step(2)["loss"] == pytest.approx(np.mean(np.log1p(np.exp(-0.3 * np.array(margins)))), abs=1e-5)
+
+
+def test_members_are_normalized_before_they_are_combined():
+    rule = Rule(combine="worst", uncertainty_weight=0, normalize=True, length_penalty=0.5)
+    blend = Blend.calibrated(rule, np.array([[0.0, 2], [90, 110]]))
+    found = blend.columns(np.array([[4.0], [110]]), np.array([1]))
+    assert {name: value.item() for name, value in found.items()} == {
+        "proxy_raw": 0.5,
+        "member_1": 3,
+        "member_2": 1,
+        "disagreement": 1,
+    }
