@@ -196,7 +196,7 @@ def test_greedy_text_is_that_of_generate_for_queries_of_unlike_lengths(kind):
         {"suppress_tokens": list(range(2, 12))},
         {"bad_words_ids": [[first, second] for first in range(1, 16) for second in range(1, 16, 2)]},
         # The rest are handed to `generate`.
-        {"num_beams": 3, "no_repeat_ngram_size": 2},
+        {"num_beams": 3, "no_repeat_ngram_size": 1},
         {"encoder_repetition_penalty": 9.0},
         {"prefix_allowed_tokens_fn": lambda _, ids: [2 + len(ids) % 3]},
         {"logits_processor": [transformers.SuppressTokensLogitsProcessor(list(range(12)))]},
