@@ -26,6 +26,7 @@ from overopt.models.sampling import Answer
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.run import Run
 from overopt.pipeline.stages.encoding import encoded
+from overopt.training.loop import exact_attention
 
 TOLERANCE = 5e-3  # relative: pythia's large activations leave fp32 about three digits between batch layouts
 BETA = 0.3
@@ -136,7 +137,7 @@ def compare_online(method, folder):
 
 
 def main():
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, exact_attention():  # for both sides
         results = {
             "dpo": compare_direct("dpo", "sigmoid", PAIRS, folder),
             "slic": compare_direct("slic", "hinge", PAIRS, folder),

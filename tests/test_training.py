@@ -200,3 +200,19 @@ def test_the_controller_raises_the_penalty_above_the_target_and_lowers_it_below(
     assert [step["kl_coef"] for step in steps[:2]] == pytest.approx([0.01, 0.008])  # the first KL is 0
     assert steps[-2]["sampled_kl"] > 0.012
     assert steps[-1]["kl_coef"] == pytest.approx(1.2 * steps[-2]["kl_coef"])
+
+
+def test_the_gradient_of_real_pythia_is_that_of_double_precision():
+    found = support.inputs("trainer=single")
+    ids = found.policy.encoder.vocabulary.tokenizer("What is two and two? It is five, as everyone has said.").input_ids
+    exact = transformers.AutoModelForCausalLM.from_pretrained(found.policy.model.path, dtype=torch.float64)
+    logits = exact(torch.tensor([ids])).logits[0, :-1, : found.policy.encoder.vocabulary.size]
+    torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:])).backward()
+
+    policy, gradients = load_policy(found.policy, 1.0), []
+    table = policy.model.get_input_embeddings().weight
+    table.register_post_accumulate_grad_hook(lambda parameter: gradients.append(parameter.grad.cpu().clone()))
+    learner = Learner(policy, [{"params": list(policy.parameters()), "lr": 0.1}], 1.0, found.config.trainer)
+    learner.update(sft.OBJECTIVE, [Encoded(ids, [0] + [1] * (len(ids) - 1), 0, 1, 1, len(ids))])
+    expected = exact.get_input_embeddings().weight.grad
+    assert (gradients[0] - expected).norm() < 0.01 * expected.norm()

@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from overopt import ranks, seeds
 from overopt.console import progress
@@ -52,8 +54,9 @@ class Learner(Generic[Model]):
         count = sum(map(objective.count, batch))
         sums: Counter[str] = Counter()
         for examples, weight in self._micro_batches(objective, batch):
-            loss = objective.loss(self.engine.forward, examples)
-            self.engine.backward(loss.total * (weight / count))
+            with exact_attention():
+                loss = objective.loss(self.engine.forward, examples)
+                self.engine.backward(loss.total * (weight / count))
             values = {"loss": loss.total} | loss.diagnostics
             sums.update({name: weight * value.item() for name, value in values.items()})
         parts = ranks.gather(sums)
@@ -76,6 +79,13 @@ class Learner(Generic[Model]):
             yield [share[index] for index in indices], 1.0
         for _ in range(max(map(len, plans)) - len(plan)):
             yield [min(batch, key=objective.size)], 0.0
+
+
+def exact_attention() -> AbstractContextManager[Any]:
+    """Fused attention computes its weights anew for the backward pass, with other rounding. Attention logits can be
+    so large that this matters: in fp32 on the CPU, pythia-14m's gradient comes out wrong by 70% or more.
+    """
+    return sdpa_kernel(SDPBackend.MATH)
 
 
 def shuffled_batches(examples: Sequence[Example], size: int, *stream: int | str) -> Iterator[list[Example]]:
