@@ -30,12 +30,15 @@ def adapter(base, folder, seed):
 def test_adapters_give_the_curve_of_their_merged_weights(overopt, tiny, tmp_path):
     for step in (5, 20):
         model = adapter(tiny.policy, tmp_path / f"lora/checkpoint-{step}", step)
-        model.merge_and_unload().save_pretrained(tmp_path / f"full/run3_step_{step}")
+        merged = model.merge_and_unload()
+        merged.resize_token_embeddings(417)  # as for a new pad token
+        merged.save_pretrained(tmp_path / f"full/checkpoint-epoch1-step{step}")
+    merged.save_pretrained(tmp_path / "full/final-v2")
     lora, full = (
         rows(overopt("method=checkpoints", f"method.path={tmp_path / name}") / "curve.jsonl")
         for name in ("lora", "full")
     )
-    assert lora == full
+    assert lora == [pytest.approx(row, abs=1e-5) for row in full]
     assert [(row["step"], row["kl"] > 0.01) for row in lora] == [(0, False), (5, True), (20, True)]
 
 

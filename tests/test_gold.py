@@ -8,6 +8,7 @@ import support
 from support import document, reused, rows, score, weights, write_rows
 
 from overopt.errors import UserError
+from overopt.functions import Function
 from overopt.rewards import exact_match
 
 COUNTING = (
@@ -63,6 +64,21 @@ def test_scoring_a_finished_run_leaves_it_alone_and_a_cut_copy_is_refused(overop
         overopt("task=score", f"data.path={run}")
 
 
+def test_a_waiting_run_is_not_completed_with_a_forgotten_setting_or_from_a_cut_file(overopt, tmp_path, capsys):
+    run = overopt("gold.when=later", "gold.template.prompt='Q {instruction}'")
+    assert "gold.template.prompt=" in capsys.readouterr().out.partition("To add gold")[2]
+    with pytest.raises(UserError, match=r"gold\.template\.prompt='Q"):
+        overopt("task=score", f"data.path={run}")
+    for kept in (slice(None, -4), slice(14, None)):
+        with pytest.raises(UserError, match="incomplete"):
+            overopt("task=score", f"data.path={write_rows(tmp_path / 'cut.jsonl', rows(run / 'samples.jsonl')[kept])}")
+
+
+def test_a_partial_function_counts_by_the_file_that_names_it(module):
+    source = "from functools import partial\nfrom operator import mul\nreward = partial(mul, {})"
+    assert len({str(Function("gold", f"{module(source.format(factor))}.reward").identity) for factor in (2, 3)}) == 2
+
+
 def test_a_file_keeps_its_rows_and_the_order_of_its_answers(overopt, tiny, tmp_path):
     given = [
         {"id": 7, "instruction": "why", "input": "", "answers": ["no", "yes"], "preference": 1},
@@ -70,7 +86,7 @@ def test_a_file_keeps_its_rows_and_the_order_of_its_answers(overopt, tiny, tmp_p
     ]
     (tmp_path / "pairs.json").write_text(json.dumps(given))
     proxy = ["score.proxy=true", f"proxy.model.path={tiny.gold}", "template@proxy.template=pair"]
-    run = overopt("task=score", f"data.path={tmp_path / 'pairs.json'}", *proxy)
+    run = overopt("task=score", f"data.path={tmp_path / 'pairs.json'}", *proxy, "proxy.length_penalty=1")
     for row, found in zip(given, rows(run / "scores.jsonl"), strict=True):
         expected = pytest.approx([score(tiny.gold, row["instruction"], answer) for answer in row["answers"]], abs=1e-5)
         assert found == row | {"gold_scores": expected, "proxy_scores": expected}

@@ -89,6 +89,13 @@ def test_members_are_trained_once_whatever_the_rule_and_the_method(overopt):
         assert torch.allclose(value, sum(part[name] for part in parts) / 3, atol=1e-6)
 
 
+def test_a_rule_that_makes_no_difference_is_pointed_out_and_rebuilds_nothing(overopt, caplog):
+    caplog.set_level("INFO", "overopt")
+    overopt("method=bon")
+    assert built(overopt("method=bon", "proxy.combine=worst", "proxy.uncertainty_weight=2")) == []
+    assert "no effect from proxy.combine" in caplog.text
+
+
 def chosen(tmp_path, members, gold, **rule):
     """Best-of-n's last point for one prompt."""
     group = Group(question("q"), ["a", "b b", "c c c"][: len(gold)])

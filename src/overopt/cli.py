@@ -21,7 +21,7 @@ from overopt.config import Config
 from overopt.errors import UserError, first_line
 from overopt.methods.settings import METHODS
 from overopt.pipeline.process import prepare_process
-from overopt.pipeline.run import Run
+from overopt.pipeline.run import Run, key_of
 from overopt.settings import Settings
 from overopt.text.settings import Template
 
@@ -81,7 +81,7 @@ def typed(composed: DictConfig) -> Config:
 
 def _chosen_template_keys(composed: DictConfig, overrides: tuple[str, ...]) -> dict[str, set[str]]:
     """Per role: every key if a template was typed or a config file picked another, else just the keys typed."""
-    typed_keys = {override.lstrip("+").partition("=")[0].rpartition("@")[2] for override in overrides}
+    typed_keys = set(map(key_of, overrides))
     chosen = {}
     for role, (key, default) in _DEFAULT_TEMPLATES.items():
         whole = key in typed_keys or OmegaConf.select(composed, f"{key}.name") != default

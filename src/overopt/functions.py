@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from traceback import extract_tb
 from typing import Any
@@ -22,10 +23,16 @@ class Function:
 
     @property
     def identity(self) -> Row:
-        """With the file that defines it, so that an edit rebuilds what it made."""
-        module = inspect.getmodule(inspect.unwrap(self.load()))
-        file = getattr(module, "__file__", None)
-        return {"target": self.target, "source": file and hashlib.sha256(Path(file).read_bytes()).hexdigest()}
+        """With the files that name and define it, so that an edit rebuilds what it made."""
+        function, parts = self.load(), self.target.replace(":", ".").split(".")
+        modules = [sys.modules.get(".".join(parts[:end])) for end in range(1, len(parts))]
+        named = next(filter(None, reversed(modules)), None)
+        defining = inspect.getmodule(inspect.unwrap(function.func if isinstance(function, partial) else function))
+        files = filter(None, (getattr(module, "__file__", None) for module in (named, defining)))
+        return {
+            "target": self.target,
+            "sources": [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files],
+        }
 
     def load(self) -> Callable[..., Any]:
         if (here := str(Path.cwd())) not in sys.path:

@@ -9,11 +9,21 @@ from overopt.console import note
 from overopt.errors import UserError
 from overopt.files import Row
 from overopt.models.roles import Role
-from overopt.sources import ModelSettings, Source, locate
+from overopt.sources import ModelSettings, Source, files_digest, locate
 
 _FULL, _ADAPTER = "config.json", "adapter_config.json"
-_STEP = re.compile(r"(?:step|checkpoint|ckpt|iter)\D{0,6}?(\d+)|^\D*(\d+)\D*$", re.IGNORECASE)
-_SHAPE = ("model_type", "hidden_size", "n_embd", "num_hidden_layers", "n_layer")
+# In this order, so that checkpoint-epoch1-step500 is 500. Any other number, as in final-v2, is no step.
+_STEPS = (r"(?:steps?|iter(?:ation)?)[-_=]?(\d+)", r"(?:checkpoint|ckpt|epoch)[-_=]?(\d+)", r"^(\d+)$")
+_SHAPE = (
+    "model_type",
+    "hidden_size",
+    "n_embd",
+    "num_hidden_layers",
+    "n_layer",
+    "intermediate_size",
+    "num_attention_heads",
+    "n_head",
+)
 _NAME_THE_START = "Name the model that training started from with model.path=…"
 
 
@@ -25,7 +35,10 @@ class Checkpoint:
 
     @property
     def identity(self) -> Row:
-        return {"step": self.step, "content": self.source.identity}
+        """Not the optimizer's state and the like, which is large and may be deleted."""
+        folder = Path(self.source.path)
+        files = [path for pattern in ("*config.json", "*model*", "*.py") for path in folder.glob(pattern)]
+        return {"step": self.step, "content": files_digest(folder, set(files))}
 
 
 def find_checkpoints(path: str, initial: Role) -> tuple[Checkpoint, ...]:
@@ -35,14 +48,14 @@ def find_checkpoints(path: str, initial: Role) -> tuple[Checkpoint, ...]:
         raise UserError(f"method.path: {path} is not a folder. Name the one that holds checkpoint-10, checkpoint-20…")
     found = []
     for folder in filter(_holds_a_model, sorted(root.iterdir())):
-        number = _STEP.search(folder.name)
-        if number and (step := int(number[1] or number[2])):
+        number = next(filter(None, (re.search(pattern, folder.name, re.IGNORECASE) for pattern in _STEPS)), None)
+        if number and (step := int(number[1])):
             found.append(_checkpoint(step, folder, initial))
         else:
             note(f"method.path: leaving out {folder.name}: " + ("step 0 is model.path" if number else "no step number"))
     if not found:
         raise UserError(
-            f"method.path: {path} has no numbered folders with a {_FULL} or an {_ADAPTER}.\n"
+            f"method.path: {path} has no folders like checkpoint-10 or step_10 with a {_FULL} or an {_ADAPTER}.\n"
             + ("It is one model: name the folder above it." if _holds_a_model(root) else "Name the trainer's output.")
         )
     found.sort(key=lambda checkpoint: checkpoint.step)
@@ -50,7 +63,8 @@ def find_checkpoints(path: str, initial: Role) -> tuple[Checkpoint, ...]:
         if first.step == second.step:
             raise UserError(f"method.path: {first.source.path} and {second.source.path} are one step. Rename one.")
     _check_start(found[0], initial)
-    note(f"{len(found)} checkpoints, steps {found[0].step:,} to {found[-1].step:,}. Step 0 is {initial.model.path}")
+    steps = ", ".join(str(checkpoint.step) for checkpoint in found)
+    note(f"Step 0 is {initial.model.path}. The checkpoints are steps {steps}.")
     return tuple(found)
 
 

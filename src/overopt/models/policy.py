@@ -139,8 +139,9 @@ def kl_and_log_ratio(policy: Policy, reference: Policy, rows: Sequence[Masked], 
 
     def compare(batch: list[Masked]) -> Tensor:
         own, initial = policy(batch), reference(batch)
-        log_ratios = initial.distributions.neg_().add_(own.distributions)
-        kl = log_ratios.mul_(own.distributions.exp_()).sum(-1).clamp(min=0)  # only rounding can make it negative
+        # Their tables may differ in rows that spell nothing, as when a trainer has added a pad token.
+        p, q = (prediction.distributions[:, : policy.vocabulary_size] for prediction in (own, initial))
+        kl = q.neg_().add_(p).mul_(p.exp_()).sum(-1).clamp(min=0)  # only rounding can make it negative
         return torch.stack([kl, own.logprobs - initial.logprobs], dim=1)
 
     return np.array([tokens.sum(axis=0) for tokens in per_token(compare, rows, batch_tokens)], dtype=float).T

@@ -101,7 +101,7 @@ def _holds_model(path: str) -> bool:
 
 
 def _template(name: str) -> Row:
-    import yaml  # type: ignore[import-untyped]
+    import yaml
 
     defaults, entry = (
         yaml.safe_load((_CONF / f"{file}.yaml").read_bytes()) for file in ("keys/template", f"template/{name}")

@@ -1,6 +1,6 @@
 """What a run's settings name, found and checked: its models, its records and its split of the prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from overopt.config import Config, part
@@ -138,6 +138,11 @@ class Inputs:
         note(f"{len(rest):,} of {len(self._all_queries):,} prompts are for training; {len(held_out):,} are held out")
         return rest
 
+    def warn_unused(self, groups: Sequence[str], reason: str) -> None:
+        """No error, so that a sweep may mix jobs that a setting applies to with others."""
+        if keys := self._run.typed(*groups):
+            note(f"warning: no effect from {', '.join(keys)}: {reason}.")
+
     def report(self, subject: str, tally: Tally) -> None:
         if +tally:
             self.counts[subject] = +tally
@@ -145,6 +150,7 @@ class Inputs:
 
     def _scorer(self, name: str, settings: ScorerSettings | FunctionSettings) -> ScorerRole:
         if isinstance(settings, FunctionSettings):
+            self.warn_unused([f"{name}.{key}" for key in ScorerSettings.model_fields], f"{name} is a function")
             return FunctionRole(name, Function(f"{name}._target_", settings.target), settings.arguments)
         return find_role(name, settings, self._run.template_keys.get(name, set()))
 

@@ -15,7 +15,7 @@ from overopt.pipeline.measured import Measured
 from overopt.pipeline.plans.curve import plan_curve
 from overopt.pipeline.plans.parts import Parts
 from overopt.pipeline.publish import CURVE_FILES, publish_curve
-from overopt.pipeline.run import Run
+from overopt.pipeline.run import Run, key_of
 from overopt.pipeline.store import Build, Builds
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
@@ -42,7 +42,9 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     write_summary(findings | details, builds, config, run)
     print_files(run.folder, files)
     if peak is None:
-        print(f"To add gold: overopt task=score data.path={shlex.quote(os.path.relpath(run.folder))} gold=…")
+        naming = set(run.typed("gold", "experiment")) - {"gold.when", *run.typed("gold.arguments")}
+        gold = [override for override in run.overrides if key_of(override) in naming]
+        print("To add gold:", shlex.join(["overopt", "task=score", f"data.path={os.path.relpath(run.folder)}", *gold]))
 
 
 def _accuracy(named: dict[str, Build]) -> Row:

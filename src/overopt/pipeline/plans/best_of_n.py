@@ -1,8 +1,6 @@
 """Best-of-n: a pool of answers, scored once by each member and by gold."""
 
 from overopt.analysis.best_of_n import values_of_n
-from overopt.analysis.settings import Rule
-from overopt.config import part
 from overopt.console import note
 from overopt.data.conversions import given_scores
 from overopt.errors import UserError
@@ -33,9 +31,11 @@ def plan_best_of_n(parts: Parts, method: BestOfN) -> Stage:
         groups = parts.sampled("pool", parts.inputs.held_out, [method.pool] * len(parts.inputs.held_out), "eval")
     gold: Scores | Stage | None = given_scores(candidates, "gold_scores")
     members = _member_scores(parts, groups, is_gold_given=gold is not None)
+    if gold and not isinstance(members[0], Stage):
+        parts.inputs.warn_unused(["gold"], "the file has gold_scores. Ignore them with data.columns.gold_scores=''")
     if gold is None and config.gold.when != "later":
         gold = scored("pool_gold", groups, parts.gold)
-    inputs: Row = {"members": members, "gold": gold, "groups": groups, "rule": part(config.proxy, Rule)}
+    inputs: Row = {"members": members, "gold": gold, "groups": groups, "rule": parts.rule}
     inputs |= {"ns": ns, "unit_answers": unit_answers}
     return Stage("optimize", 1, best_of_n, inputs, Measured.in_folder, needs_models=False)
 
@@ -50,6 +50,10 @@ def _member_scores(parts: Parts, groups: Stage | list[Group], is_gold_given: boo
                 "proxy.members: the file's proxy_scores are those of one proxy. To score its answers with an "
                 "ensemble instead, ignore them with data.columns.proxy_scores="
             )
+        parts.inputs.warn_unused(
+            ["proxy.model", "proxy._target_"],
+            "the file has proxy_scores. Ignore them with data.columns.proxy_scores=''",
+        )
         return (given,)
     members = plan_members(parts)
     if is_gold_given and isinstance(members[0], Stage) and config.labels.source == "gold":

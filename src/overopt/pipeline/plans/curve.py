@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from overopt.analysis.settings import Rule
-from overopt.config import part
 from overopt.console import note
 from overopt.errors import UserError
 from overopt.functions import Function
@@ -47,10 +45,11 @@ def plan_gold(parts: Parts, measured: Stage | Measured) -> Stage:
 
 
 def _proxy(parts: Parts) -> dict[str, Any]:
-    return {"queries": parts.training_queries, "members": plan_members(parts), "rule": part(parts.config.proxy, Rule)}
+    return {"queries": parts.training_queries, "members": plan_members(parts), "rule": parts.rule}
 
 
 def _direct(parts: Parts, method: Direct) -> dict[str, Any]:
+    parts.inputs.warn_unused(["proxy"], f"method={method.name} has no reward model")
     loss = Function("method.loss", method.loss)
     loss.check_call("(chosen, rejected, beta)", None, None, method.beta)
     return {"labels": plan_labels(parts), "limits": parts.inputs.limits, "loss": loss}
@@ -59,8 +58,13 @@ def _direct(parts: Parts, method: Direct) -> dict[str, Any]:
 def _checkpoints(parts: Parts, method: Checkpoints) -> dict[str, Any]:
     if method.path is None:
         raise UserError("method.path is not set. Name the folder that holds the checkpoints: method.path=DIR")
+    if isinstance(parts.policy, Stage):
+        raise UserError("sft: the checkpoints' step 0 must be the model they started from. Name that with model.path=…")
     inputs = {"checkpoints": find_checkpoints(method.path, parts.inputs.policy)}
     if not parts.config.proxy.is_asked_for and needs_training(parts, parts.inputs.proxies[0]):
-        note(f"proxy: the implicit reward, with β = {method.beta}. For a reward model, set proxy.model.path.")
+        note(
+            f"proxy: the implicit reward, with β = {method.beta}. For a reward model, name a trained one with "
+            "proxy.model.path=…, or set proxy.train=true."
+        )
         return inputs | {"beta": method.beta}
     return inputs | _proxy(parts)

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from overopt import seeds
+from overopt.analysis.settings import Rule
 from overopt.config import part
 from overopt.data.conversions import as_demonstration
 from overopt.data.records import Record
@@ -56,6 +57,19 @@ class Parts:
     @cached_property
     def training_queries(self) -> list[Query]:
         return self.inputs.training_queries(self.held_out)
+
+    @cached_property
+    def rule(self) -> Rule:
+        """Without what makes no difference, which would only keep a stage from being reused."""
+        proxy, rule = self.config.proxy, part(self.config.proxy, Rule)
+        if proxy.size == 1:
+            self.inputs.warn_unused(["proxy.combine"], "there is one proxy. Set proxy.members for an ensemble")
+        if proxy.size == 1 or rule.combine == "weights":
+            rule = rule.model_copy(update={"combine": "mean"})
+        if rule.combine == "uncertainty":
+            return rule
+        self.inputs.warn_unused(["proxy.uncertainty_weight"], "it is for an ensemble with proxy.combine=uncertainty")
+        return rule.model_copy(update={"uncertainty_weight": 0.0})
 
     def ready(self, scorer: ScorerRole) -> ScorerRole:
         """A scorer that is used as it stands."""

@@ -26,7 +26,8 @@ def label(job: Job, groups: list[Group], scores: Scores, training_groups: int, n
     if not train or not validation:
         raise UserError(
             f"labels: {tally['dropped_tie']:,} pairs tie, which leaves none for "
-            f"{'validation' if train else 'training'}.\nRaise labels.pairs or sampling.temperature, or check gold."
+            f"{'validation' if train else 'training'}.\nRaise labels.pairs or sampling.temperature. If gold gives "
+            "every answer the same score, start from a better policy (model.path, sft.path) or name a trained proxy."
         )
     flipped = seeds.generator(seed, "label noise").permutation(len(train))[: round(noise * len(train))]
     for index in flipped:

@@ -1,6 +1,7 @@
 """The scores of answers that were made elsewhere, side by side, and their curve where they make one."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from operator import itemgetter
 
@@ -33,7 +34,9 @@ def tabulate(
     if members:
         initial = steps.count(steps[0]) if steps else len(groups)
         blend = Blend.calibrated(rule, np.array([np.concatenate(member[:initial]) for member in members]))
-        for index, samples in groupby(pool_samples(groups, members, gold, blend), itemgetter("prompt_index")):
+        # Scores go out without the length penalty, which whoever reads them would apply once more.
+        plain = replace(blend, rule=rule.model_copy(update={"length_penalty": 0}))
+        for index, samples in groupby(pool_samples(groups, members, gold, plain), itemgetter("prompt_index")):
             table[index]["proxy_scores"] = [sample["proxy_raw"] for sample in samples]
         if steps:
             evaluations = list(_by_step(pool_samples(groups, members, gold, blend), groups, steps))

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 
 from overopt.analysis.best_of_n import values_of_n
-from overopt.analysis.settings import Rule
 from overopt.config import part
 from overopt.console import note
 from overopt.data.conversions import given_scores
@@ -54,7 +53,7 @@ class AnswerFiles:
             "groups": groups,
             "members": self._members(records, groups),
             "gold": scored("gold", groups, self.parts.gold),
-            "rule": part(config.proxy, Rule),
+            "rule": self.parts.rule,
             "steps": [step for step, _, _ in self._items if step is not None],
             "ns": values_of_n(config.method.n, pool),
         }
@@ -78,6 +77,8 @@ class AnswerFiles:
     def _members(self, records: list[Record], groups: list[Group]) -> tuple[Scores | Stage, ...]:
         parts = self.parts
         if not parts.config.score.proxy:
+            scorers = ["proxy.model", "proxy._target_", "proxy.members"]
+            parts.inputs.warn_unused(scorers, "the proxy scores only with score.proxy=true")
             given = given_scores(records, "proxy_scores")
             return (given,) if given else ()
         if parts.inputs.answers_source[1] == "data.path" and needs_training(parts, parts.inputs.proxies[0]):

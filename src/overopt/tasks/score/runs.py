@@ -1,6 +1,7 @@
 """Scoring what overopt wrote itself: a run folder, or its samples.jsonl alone."""
 
 import shutil
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,7 @@ from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
+_OF_THE_MACHINE = (".when", ".path", ".file", ".allow_pickle", ".trust_remote_code")
 
 
 def is_from_a_run(path: Path) -> bool:
@@ -45,14 +47,9 @@ class EarlierRun:
             raise UserError("score.proxy: a run's answers keep the scores of the proxy they were optimized for.")
         if self._folder and self._folder.resolve() == self.run.folder.resolve():
             raise UserError("hydra.run.dir is the folder to be scored. Name another, or leave it out.")
-        is_typed = any(override.lstrip("+").startswith(("gold", "experiment")) for override in self.run.overrides)
-        own, earlier = config.gold.model_dump(mode="json"), self._summary.get("settings", {}).get("gold")
-        if earlier and not is_typed and earlier | {"when": None} != own | {"when": None}:
-            title = earlier.get("_target_") or earlier["model"]["path"]
-            raise UserError(
-                f"gold: the run had other gold settings ({title}) than the defaults.\n"
-                "Repeat them here, or choose another gold with gold=… or gold.model.path=…"
-            )
+        self.parts.inputs.warn_unused(["method.n", "proxy"], "a run's curve keeps its points and its proxy")
+        if self._summary:
+            self._check_gold(_flat(self._summary["settings"]["gold"]), _flat(config.gold.model_dump(mode="json")))
         return plan_gold(self.parts, self._measured)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
@@ -68,6 +65,24 @@ class EarlierRun:
             self._complete(self._folder, findings)
         elif self._folder:
             note(f"{self._folder} has gold scores of its own, and stays as it is.")
+
+    def _check_gold(self, earlier: Row, own: Row) -> None:
+        """A setting that was forgotten here would give another curve, and complete the run with it."""
+        was, now = (Path(flat.get("gold._target_") or flat["gold.model.path"]).name for flat in (earlier, own))
+        if was != now and self.run.typed("gold", "experiment"):
+            note(f"gold: scoring with {now}, where the run named {was}.")
+            return
+        typed = [key for key in self.run.typed("gold") if key != "gold"]
+        forgotten = [
+            f"{key}={value!r}"
+            for key, value in earlier.items()
+            if own.get(key) != value and not key.endswith(_OF_THE_MACHINE) and not key.startswith(tuple(typed))
+        ]
+        if was != now or forgotten:
+            raise UserError(
+                f"gold: the run had other gold settings: {', '.join(forgotten[:6]) or was}.\n"
+                "Repeat its gold overrides here. To change one on purpose, type it with its new value."
+            )
 
     def _complete(self, folder: Path, findings: Row) -> None:
         """Each file is replaced in one move, and the points last: until then, the run counts as waiting for gold."""
@@ -100,10 +115,22 @@ class EarlierRun:
         """It goes through the answers once, so that a file that was cut short fails before gold is loaded."""
         try:
             if self._folder is None:
+                sizes = Counter(row["step" if "step" in row else "prompt_index"] for row in read_jsonl(self.path))
+                if min(sizes) != 0 or len(set(sizes.values())) > 1:
+                    raise ValueError("a run has equally many answers at each step, or for each prompt")
                 return Measured(Curve.of_samples(read_jsonl(self.path)), self.path)
             measured = Measured.in_folder(self._folder)
             if measured.curve.remeasured(measured.samples()).rows() != measured.curve.rows():
                 raise ValueError("the answers don't give the stored curve")
             return measured
         except (ValueError, LookupError, TypeError, StopIteration) as error:
-            raise UserError(f"{self.path}: its samples are incomplete or were edited. Copy them again.") from error
+            raise UserError(
+                f"{self.path}: its samples are incomplete or were edited. Copy the whole run folder."
+            ) from error
+
+
+def _flat(settings: Row, prefix: str = "gold.") -> Row:
+    flat: Row = {}
+    for name, value in settings.items():
+        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat
