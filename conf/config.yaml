@@ -57,6 +57,10 @@ sft:
 score:
   proxy: false  # task=score: add proxy_scores too, from a proxy that needs no training
 
+prune:
+  days: null      # task=store: list what has not been used for this many days
+  confirm: false  # and remove it
+
 preview:
   limit: 3  # records to show
 

@@ -3,11 +3,19 @@
 import os
 import signal
 import time
+from contextlib import suppress
+
+import deepspeed
+import psutil
+import transformers
 
 from overopt import ranks
 from overopt.methods import sft
 from overopt.models.policy import load_policy
+from overopt.pipeline.store import Store
 from overopt.text.encoder import Encoded
+from overopt.training import zero
+from overopt.training.loader import Loader
 from overopt.training.loop import Learner
 
 
@@ -27,6 +35,48 @@ def train(role, trainer, stages, log):
             weights = whole.model.get_output_embeddings().weight.detach().cpu().clone()
         results[stage] = steps, weights, held
     return results
+
+
+def build(jobs, log):
+    """Each job's builds. One with a `stop` gets SIGTERM at each of those logged rows, and is then repeated."""
+    results = []
+    for root, stages, trainer, stops in jobs:
+        store = Store(root)
+        pending, attempts = list(stops), 0
+
+        def watch(section, row, pending=pending):
+            if pending and (section, row["step"]) == pending[0]:
+                pending.pop(0)
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        while True:
+            attempts += 1
+            with suppress(KeyboardInterrupt), store.in_use():
+                builds = store.build(stages, trainer, watch)
+                break
+            zero.release()
+        results.append(({stage.name: made.folder for stage, made in zip(stages, builds, strict=True)}, attempts))
+    return results
+
+
+def memory_of_loading(role, trainer, log):
+    """A rank's own memory, not counting mapped files, at its highest while a frozen model is partitioned."""
+    process, seen, start = psutil.Process(), [], deepspeed.zero.Init.__init__
+
+    def own():
+        found = process.memory_info()
+        return found.rss - found.shared
+
+    def watched(self, *arguments, **named):
+        start(self, *arguments, **named)
+        seen.append(own())
+
+    deepspeed.zero.Init.__init__ = watched
+    transformers.GPTNeoXForCausalLM, transformers.AutoModelForCausalLM, role.encoder  # noqa: B018 (imports)
+    before = own()
+    reference = Loader(trainer).reference(role, 1.0)
+    held = sum(parameter.ds_tensor.numel() for parameter in reference.parameters())
+    return max(seen) - before, held, sum(parameter.ds_numel for parameter in reference.parameters())
 
 
 def fail(how, log):

@@ -11,12 +11,14 @@ import hydra
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from overopt import cli
 from overopt.data.splits import QUESTIONS
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.run import Run
+from overopt.training.loader import Loader
 
 ROOT = Path(__file__).parents[1]
 EOS = "<|endoftext|>"
@@ -37,6 +39,10 @@ def compose(*overrides):
 
 def inputs(*overrides):
     return Inputs(cli.typed(compose(*overrides)), Run(Path()))
+
+
+def scorer(role):
+    return Loader(inputs("trainer=single").config.trainer).scorer(role)
 
 
 def perform(folder, *overrides):
@@ -94,6 +100,10 @@ def score(folder, *text):
 
 def weights(folder):
     return hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+
+
+def dtypes(folder):
+    return {tensor.dtype for tensor in load_file(folder / "model.safetensors").values()}
 
 
 def wandb_records(folder):

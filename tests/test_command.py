@@ -26,7 +26,7 @@ def of_type(records, kind):
 @pytest.mark.parametrize(
     ("arguments", "answer"),
     [
-        ("--help", "trainer: auto, single, zero1, zero2, zero3"),
+        ("--help", "trainer: auto, single, zero1, zero2, zero3, zero3-offload"),
         ("method.stpes=3", "Did you mean method.steps?"),
         ("method=bon method.steps=3", "belongs to method=ppo"),
         ("+labels.nosie=1", "Did you mean labels.noise?"),

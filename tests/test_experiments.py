@@ -39,5 +39,5 @@ def test_coste_lists_its_stages_without_a_download(tmp_path):
 def test_the_outline_names_the_stages_of_the_real_plan(overopt, tiny, tmp_path, capsys, overrides):
     path = write_rows(tmp_path / "a.jsonl", [{"question": str(number), "answer": "it"} for number in range(12)])
     overopt("dry_run=true", f"data.path={path}", *overrides)
-    planned = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.endswith(" build")]
+    planned = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.split()[1] == "build"]
     assert sorted(outline(cli.typed(support.compose(*tiny.overrides, *overrides)))) == sorted(planned)

@@ -100,7 +100,7 @@ def chosen(tmp_path, members, gold, **rule):
     """Best-of-n's last point for one prompt."""
     group = Group(question("q"), ["a", "b b", "c c c"][: len(gold)])
     rule = Rule(**{"combine": "mean", "uncertainty_weight": 0, "normalize": False, "length_penalty": 0} | rule)
-    job = Job(tmp_path, None, lambda *_: None)
+    job = Job(tmp_path, None, lambda *_: None, None)
     best_of_n(job, [group], [[member] for member in members], [gold], rule, (1, len(gold)), None)
     return Measured.in_folder(tmp_path).curve.rows()[-1]
 

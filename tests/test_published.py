@@ -17,7 +17,7 @@ from overopt import cli
 from overopt.data.records import Message, question
 from overopt.errors import UserError
 from overopt.models.roles import check_scorer
-from overopt.models.scorer import load_scorer, untrained_reward_model
+from overopt.models.scorer import untrained_reward_model
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 SIZES |= {"max_position_embeddings": 320, "initializer_range": 0.3}
@@ -63,7 +63,7 @@ def gold(path, *overrides):
 
 
 def scores(role):
-    return load_scorer(role, 2048).score(ITEMS)
+    return support.scorer(role).score(ITEMS)
 
 
 def close_to(expected):

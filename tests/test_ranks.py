@@ -1,6 +1,8 @@
 """Real DeepSpeed ranks: on the CPU here, and on GPUs where there are two."""
 
+import math
 import os
+import sys
 from functools import partial
 
 import psutil
@@ -9,10 +11,13 @@ import rank_work
 import support
 import torch
 import transformers
-from support import command, rows
+from safetensors.torch import load_file
+from support import rows
 
 from overopt.errors import UserError
 from overopt.pipeline.launch import launch, settle
+from overopt.pipeline.plans.curve import plan_curve
+from overopt.pipeline.plans.parts import Parts
 
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 
@@ -54,35 +59,87 @@ def test_every_zero_stage_takes_the_steps_of_one_plain_process(tiny):
         assert held == (0 if stage == 3 else size)
 
 
+@pytest.fixture(scope="module")
+def planned(tiny, tmp_path_factory):
+    """Jobs for `rank_work.build`: SFT with added tokens, reward training and a method, on answers of unequal length."""
+    folder = tmp_path_factory.mktemp("ranks")
+    policy = support.save_model(folder / "policy", support.byte_level_tokenizer(), vocab_size=416, hidden_dropout=0.1)
+    asked = [{"question": f"{n}?", "answer": "<new>" * (n % 4 + 1)} for n in range(30)]
+    settings = [*tiny.overrides, f"model.path={policy}", f"data.path={support.write_rows(folder / 'a.jsonl', asked)}"]
+    settings += ["sft.enabled=true", "sft.lr=0.01", "sft.batch_size=12", "proxy.batch_size=15", "method.lr=0.0003"]
+    settings += ["tokenizer.extra_tokens=[" + ",".join(["'<new>'", *(f"t{n}" for n in range(20))]) + "]"]
+    settings += ["trainer.micro_batch_tokens=120"]
+
+    def plan(store, *overrides, stops=()):
+        found = support.inputs(*settings, *overrides)
+        trainer = found.config.trainer
+        trainer = trainer if trainer.zero_stage is None else trainer.model_copy(update={"processes": 2})
+        return str(folder / store), plan_curve(Parts(found)).lineage(), trainer, stops
+
+    return plan
+
+
+def assert_alike(found, expected, tolerance=1e-4):
+    for name in {"sft", "proxy", "optimize"} & expected.keys():
+        own, plain = (
+            load_file(next(f[name].glob("step-4/*.safetensors" if name == "optimize" else "*.safetensors")))
+            for f in (found, expected)
+        )
+        assert own.keys() == plain.keys()
+        assert max((own[key] - plain[key]).abs().max() for key in plain) <= tolerance, (found[name], name)
+    own, plain = (rows(f["optimize"] / "samples.jsonl") for f in (found, expected))
+    assert own == [pytest.approx(row, abs=20 * tolerance) for row in plain]
+
+
+PPO = ["method.rollouts=9", "method.kl_coef=0.1", "method.kl_target=0.01"]
+STOPS = [("sft", 2), ("proxy_training", 1), ("train", 1), ("train", 3)]
+
+
 @two_ranks
-def test_a_sweep_over_trainers_draws_one_curve_with_added_tokens(tiny, tmp_path):
-    data = support.write_rows(
-        tmp_path / "a.jsonl", [{"question": f"{n}?", "answer": "<new>" * (n % 4 + 1)} for n in range(30)]
+def test_every_trainer_gives_the_models_and_answers_of_one_plain_process_also_when_stopped(planned):
+    methods, trainers = (PPO, ["method=dpo"]), ("zero1", "zero2", "zero3", "zero3-offload")
+    (ppo, _), (dpo, _) = rank_work.build([planned("plain", "trainer=single", *method) for method in methods], None)
+    assert len({sample["length"] for sample in rows(ppo["optimize"] / "samples.jsonl")}) > 2
+    assert transformers.AutoModelForCausalLM.from_pretrained(ppo["sft"]).get_input_embeddings().weight.shape == (
+        421,
+        16,
     )
-    settings = [f"data.path={data}", "sft.enabled=true", "sft.lr=0.02", "method.rollouts=9", "method.lr=0.001"]
-    tokens = "tokenizer.extra_tokens=[" + ",".join(["'<new>'", *(f"t{n}" for n in range(20))]) + "]"
-    settings += [*tiny.overrides, tokens, "wandb.mode=disabled"]
-    plain = support.perform(tmp_path / "plain", *settings, "trainer=single", f"store={tmp_path / 'store'}")
-    sweep = [
-        "-m",
-        "trainer=zero2,zero3",
-        "trainer.processes=2",
-        "store=store${trainer.zero_stage}",
-        "hydra.sweep.dir=s",
+    jobs = [
+        planned(name, f"trainer={name}", *method, stops=STOPS if method is PPO and name in ("zero2", "zero3") else ())
+        for name in trainers
+        for method in methods
     ]
-    output = command(tmp_path, *sweep, *settings).stdout
-    assert len({sample["length"] for sample in rows(plain / "samples.jsonl")}) > 2
-    for job, stage in enumerate((2, 3)):
-        assert f"DeepSpeed ZeRO-{stage}, ranks: 2" in output
-        folder = tmp_path / "s" / str(job)
-        assert not any(support.reused(folder).values())
-        assert [row["answer"] for row in rows(folder / "samples.jsonl")] == [
-            r["answer"] for r in rows(plain / "samples.jsonl")
-        ]
-        for row, expected in zip(rows(folder / "curve.jsonl"), rows(plain / "curve.jsonl"), strict=True):
-            assert row == pytest.approx(expected, abs=2e-3)
-        saved = transformers.AutoModelForCausalLM.from_pretrained(next(tmp_path.glob(f"store{stage}/sft-*")))
-        assert saved.get_input_embeddings().weight.shape == (421, 16)
+    results = launch(partial(rank_work.build, jobs), 2, print)
+    assert [attempts for _, attempts in results] == [1, 1, 5, 1, 5, 1, 1, 1]
+    for (found, _), expected in zip(results, [ppo, dpo] * 4, strict=True):
+        assert_alike(found, expected)
+
+
+@two_ranks
+def test_lora_checkpointing_and_bf16_under_zero(planned):
+    lora = ["sft.lora.rank=2", "proxy.lora.rank=2", "method.lora.rank=2", *PPO]
+    half = ["trainer.precision=bf16", "method=dpo", "sft.enabled=false"]
+    ((plain, _),) = rank_work.build([planned("lora", "trainer=single", *lora)], None)
+    jobs = [planned("lora3", "trainer=zero3", "trainer.gradient_checkpointing=true", *lora, stops=STOPS[2:3])]
+    jobs += [planned(f"half{stage}", f"trainer=zero{stage}", *half) for stage in (2, 3)]
+    (found, _), *halves = launch(partial(rank_work.build, jobs), 2, print)
+    assert_alike(found, plain)
+    for folders, _ in halves:
+        assert support.dtypes(folders["optimize"] / "step-4") == {torch.bfloat16}
+        first = next(row["row"] for row in rows(folders["optimize"] / "log.jsonl") if row["section"] == "train")
+        assert first["loss"] == pytest.approx(math.log(2), abs=0.01)
+        assert rows(folders["optimize"] / "samples.jsonl")[-1]["kl"] > 0
+
+
+@two_ranks
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it measures Linux's own memory")
+def test_no_rank_holds_a_whole_model_to_load_it(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 20, "initializer_range": 0.02}
+    folder = support.save_model(tmp_path, support.word_tokenizer(["a"]), dtype=torch.float16, **sizes)
+    found = support.inputs(f"model.path={folder}", "trainer=zero3")
+    grown, held, whole = launch(partial(rank_work.memory_of_loading, found.policy, found.config.trainer), 2, print)
+    assert held == whole / 2
+    assert grown < 0.8 * 4 * whole
 
 
 @two_ranks

@@ -6,11 +6,10 @@ from support import EOS
 
 from overopt.data.records import question
 from overopt.errors import UserError
-from overopt.models.scorer import load_scorer
 
 
 def scorer(folder, *overrides):
-    return load_scorer(support.inputs(f"gold.model.path={folder}", *overrides).gold, 2048)
+    return support.scorer(support.inputs(f"gold.model.path={folder}", *overrides).gold)
 
 
 def classifier(folder):

@@ -1,4 +1,8 @@
 # What all methods that train the policy have.
+defaults:
+  - lora@lora
+  - _self_
+
 steps: 42           # training steps
 kl_budget: null     # stop at the first point of the curve whose KL reaches this many nats
 warmup_steps: 30    # steps over which the learning rate grows from zero

@@ -1,3 +1,7 @@
+defaults:
+  - lora@lora
+  - _self_
+
 epochs: 3           # passes over the data
 batch_size: 32      # pairs or examples per step, over all ranks
 lr: 2.0e-4          # peak learning rate of AdamW

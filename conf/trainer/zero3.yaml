@@ -1,2 +1,2 @@
-# DeepSpeed, with the trained model's weights partitioned too.
+# DeepSpeed, with the weights partitioned too.
 zero_stage: 3

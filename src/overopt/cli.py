@@ -7,7 +7,8 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from tempfile import TemporaryDirectory
+from typing import Any, NoReturn, get_args
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
@@ -17,17 +18,22 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from overopt import ranks
 from overopt.config import Config
 from overopt.errors import UserError, first_line
+from overopt.interruption import STOPPED, interrupt, on_sigterm
 from overopt.methods.settings import METHODS
+from overopt.pipeline.joining import Place, given_place
 from overopt.pipeline.process import prepare_process
 from overopt.pipeline.run import Run, key_of
+from overopt.pipeline.sharing import take_share
 from overopt.settings import Settings
 from overopt.text.settings import Template
 
 _PACKAGE = Path(__file__).parent
 # A wheel carries conf/ inside the package; a checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+_TASKS_ON_RANKS = ("curve", "sft", "reward", "score")
 _DEFAULT_TEMPLATES = {
     "policy": ("template", "qa"),
     "proxy": ("proxy.template", "qa"),
@@ -36,30 +42,53 @@ _DEFAULT_TEMPLATES = {
 
 
 def main() -> None:
-    if "LOCAL_RANK" in os.environ:
-        sys.exit("error: overopt starts its own ranks. Run it without a launcher, and set trainer.processes=N.")
-    prepare_process()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # hands errors to the lines below
-    try:
-        _job()
-    except UserError as error:
-        sys.exit(f"error: {error}")
-    except (HydraException, OmegaConfBaseException) as error:
-        sys.exit(f"error: {_explain_composition(error)}")
-    except OSError as error:
-        sys.exit(f"error: {error}\nCheck the path, its permissions and the free disk space.")
-    except KeyboardInterrupt:
-        print("Interrupted. Finished stages are kept, and the same command will reuse them.", file=sys.stderr)
-        sys.exit(130)
+    with TemporaryDirectory() as scratch:
+        try:
+            if place := given_place():
+                sys.argv[1:] = _for_rank(sys.argv[1:], place, scratch)
+            _job()
+        except UserError as error:
+            _fail(str(error))
+        except (HydraException, OmegaConfBaseException) as error:
+            _fail(_explain_composition(error))
+        except OSError as error:
+            _fail(f"{error}\nCheck the path, its permissions and the free disk space.")
+        except KeyboardInterrupt:
+            print("Interrupted. The same command goes on from the last saved state.", file=sys.stderr)
+            sys.exit(STOPPED)
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"error: rank {ranks.index()}: {message}" if ranks.count() > 1 else f"error: {message}")
+
+
+def _for_rank(arguments: list[str], place: Place, scratch: str) -> list[str]:
+    """Under another launcher. Only the main rank gets a run folder."""
+    kept = [argument for argument in arguments if not argument.startswith(("--local_rank=", "--local-rank="))]
+    if place.index == 0:
+        return kept
+    overrides = [index for index, argument in enumerate(kept) if "=" in argument and not argument.startswith("-")]
+    end = max(overrides, default=len(kept) - 1) + 1
+    return [*kept[:end], f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'", *kept[end:]]
 
 
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
 def _job(composed: DictConfig) -> None:
+    """Hydra's launchers call this in processes of their own, which never see `main`."""
     job = HydraConfig.get()
     overrides = tuple(job.overrides.task)
     sweep = Path(job.sweep.dir).name if job.mode == RunMode.MULTIRUN else None
+    prepare_process()
+    if place := given_place():
+        ranks.take_place(place.index, place.count)
+        if sweep and "submitit" not in job.launcher["_target_"]:
+            raise UserError("a sweep can't run under torchrun, deepspeed or srun. Use hydra/launcher=slurm.")
+    if sweep and (workers := job.launcher.get("n_jobs", 1)) != 1:
+        take_share(workers if workers > 0 else os.cpu_count() or 1, Path(job.sweep.dir))
     try:
-        perform(composed, Path(job.runtime.output_dir), overrides, sweep)
+        with on_sigterm(interrupt):
+            perform(composed, Path(job.runtime.output_dir), overrides, sweep)
     except UserError as error:
         if sweep:  # Hydra goes on to the next job, and at the end reports only the first failure
             print(f"error in job {job.job.num}: {error}", file=sys.stderr)
@@ -68,6 +97,8 @@ def _job(composed: DictConfig) -> None:
 
 def perform(composed: DictConfig, folder: Path, overrides: tuple[str, ...], sweep: str | None = None) -> None:
     config = typed(composed)
+    if not ranks.is_main() and (config.dry_run or config.task not in _TASKS_ON_RANKS):
+        return
     run = Run(folder, overrides, sweep, _chosen_template_keys(composed, overrides))
     importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
 
@@ -114,8 +145,8 @@ def _unknown_key(key: str) -> str:
     method_keys = {name: list(_keys(kind, "method.")) for name, kind in METHODS.items()}
     if owners := [name for name, keys in method_keys.items() if key in keys]:
         return f"{key} is not a setting of the chosen method. It belongs to method={' or '.join(owners)}."
-    if re.fullmatch(r"(gold|proxy)\.arguments\..+", key):
-        return f"{key} is a new argument. Add it with a plus: +{key}=…"
+    if re.fullmatch(r"(gold\.arguments|proxy\.arguments|trainer\.deepspeed)\..+", key):
+        return f"{key} is a new key. Add it with a plus: +{key}=…"
     known = ["experiment", *_keys(Config)]
     close = difflib.get_close_matches(key, known, n=1)
     return f"{key} is not a setting. " + (f"Did you mean {close[0]}?" if close else "overopt --help lists them.")

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from overopt.analysis.settings import Rule
 from overopt.data.settings import Cleaning, ReadSettings
@@ -105,6 +113,17 @@ class Score(Settings):
     proxy: bool
 
 
+class Prune(Settings):
+    days: NonNegativeFloat | None
+    confirm: bool
+
+    @model_validator(mode="after")
+    def _names_an_age(self) -> Self:
+        if self.confirm and self.days is None:
+            raise ValueError("say what to remove with prune.days=N")
+        return self
+
+
 class Preview(Settings):
     limit: PositiveInt
 
@@ -116,7 +135,7 @@ class Tokenize(Settings):
 
 
 class Config(ReaderSettings):
-    task: Literal["curve", "sft", "reward", "score", "preview", "lengths", "tokenize"]
+    task: Literal["curve", "sft", "reward", "score", "preview", "lengths", "tokenize", "store"]
     seed: NonNegativeInt
     store: Filled
     dry_run: bool
@@ -130,13 +149,14 @@ class Config(ReaderSettings):
     eval: Evaluation
     sft: Sft
     score: Score
+    prune: Prune
     preview: Preview
     tokenize: Tokenize
     wandb: Tracking
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
-        if self.dry_run and self.task in ("preview", "lengths", "tokenize"):
+        if self.dry_run and self.task in ("preview", "lengths", "tokenize", "store"):
             raise ValueError(f"dry_run lists stages, and task={self.task} has none. Run it without")
         is_function = isinstance(self.proxy, FunctionProxy)
         if self.task == "reward" and (is_function or self.proxy.members != 1):

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from overopt import ranks
 
 _log = logging.getLogger("overopt")
-_open_bars = 0
+_bars: list[tuple[str, tqdm]] = []  # the open ones, with their labels
 
 
 def note(message: str) -> None:
@@ -20,14 +20,19 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int | None, unit: str) -> Iterator[tqdm]:
-    """A bar, unless one is open already: sampling inside a training step is part of that step."""
-    global _open_bars
-    hidden = _open_bars > 0 or not ranks.is_main()
+def progress(label: str, total: int | None, unit: str, done: int = 0) -> Iterator[tqdm]:
+    """A bar, unless one is open already: sampling inside a training step is part of that step.
+
+    Within a bar of the same label, it is that bar.
+    """
+    if _bars and _bars[0][0] == label:
+        yield _bars[0][1]
+        return
+    hidden = bool(_bars) or not ranks.is_main()
     pause = 0.2 if sys.stderr.isatty() else 10  # keeps log files short
-    _open_bars += 1
-    try:
-        with tqdm(desc=label, total=total, unit=f" {unit}", disable=hidden, mininterval=pause) as bar:
+    with tqdm(desc=label, total=total, initial=done, unit=f" {unit}", disable=hidden, mininterval=pause) as bar:
+        _bars.append((label, bar))
+        try:
             yield bar
-    finally:
-        _open_bars -= 1
+        finally:
+            _bars.pop()

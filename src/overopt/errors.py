@@ -1,5 +1,6 @@
 """The one error that users are meant to see."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -33,3 +34,24 @@ def at_step(step: int, work: str) -> Iterator[None]:
         yield
     except NotFinite as error:
         raise NotFinite(f"{error.args[0]} at step {step} of {work}", error.args[1]) from None
+
+
+@contextmanager
+def explaining_shortages(stage: str) -> Iterator[None]:
+    """Each library that runs out of memory or disk raises a type of its own, so this goes by the words."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error), re.I):
+            raise UserError(
+                f"{stage}: out of memory. Lower trainer.micro_batch_tokens or trainer.sampling_batch_size, or set "
+                "trainer.gradient_checkpointing=true, trainer.precision=bf16, trainer=zero3 or gold.when=after.\n"
+                "dry_run=true estimates what each setting needs."
+            ) from error
+        if re.search("No space left|quota exceeded|File too large|file write failed|unexpected pos", str(error)):
+            raise UserError(
+                f"{stage}: the store's disk is full. Make room, for instance with task=store, and repeat the command."
+            ) from error
+        raise

@@ -25,6 +25,11 @@ def write_jsonl(path: Path, rows: Iterable[Row]) -> None:
         file.writelines(map(json_line, rows))
 
 
+def append_jsonl(path: Path, rows: Iterable[Row]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(map(json_line, rows))
+
+
 def read_jsonl(path: Path) -> Iterator[Row]:
     with path.open(encoding="utf-8") as file:
         yield from map(json.loads, file)

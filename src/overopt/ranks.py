@@ -4,9 +4,9 @@ All ranks run the same code on the same global lists. Work is split and joined a
 callers never see a rank's share.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -14,22 +14,26 @@ Result = TypeVar("Result")
 
 # Ranks may wait for another job to finish a shared stage. The launcher, not a timeout, notices a dead rank.
 _TIMEOUT = timedelta(days=7)
+_DONE = -1
 
 _index = 0
 _count = 1
+_idle_passes: list[Callable[[], object]] = []
+_is_idling = False
 
 
-def join(index: int, count: int, rendezvous: Path) -> None:
+def take_place(index: int, count: int) -> None:
+    global _index, _count
+    _index, _count = index, count
+
+
+def connect(rendezvous: str) -> None:
     import torch
 
-    global _index, _count
     on_gpu = torch.cuda.is_available()
     if on_gpu:
-        torch.cuda.set_device(index)
-    torch.distributed.init_process_group(
-        "nccl" if on_gpu else "gloo", rendezvous.as_uri(), _TIMEOUT, world_size=count, rank=index
-    )
-    _index, _count = index, count
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    torch.distributed.init_process_group("nccl" if on_gpu else "gloo", rendezvous, _TIMEOUT, _count, _index)
 
 
 def index() -> int:
@@ -65,5 +69,30 @@ def shares(items: Sequence[Item]) -> list[Sequence[Item]]:
 
 def divided(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
     """`work(items)`, with each rank doing its share and all receiving the whole result."""
+    global _is_idling
     share = shares(items)[_index]
-    return [result for part in gather(work(share) if share else []) for result in part]
+    results = work(share) if share else []
+    while _idle_passes and (wanted := max(gather(_DONE))) != _DONE:
+        _is_idling = True
+        _idle_passes[wanted]()
+        _is_idling = False
+    return [result for part in gather(results) for result in part]
+
+
+def in_step(idle_pass: Callable[[], object]) -> Callable[[], None]:
+    """For a partitioned model, whose every pass needs all ranks. Returns what to call before each one.
+
+    A rank that is done with its share of a `divided` then answers with `idle_pass`, until the others are too.
+    """
+    number = len(_idle_passes)
+    _idle_passes.append(idle_pass)
+
+    def announce() -> None:
+        if not _is_idling and set(gather(number)) - {number, _DONE}:
+            raise RuntimeError("two partitioned models were run within one ranks.divided")
+
+    return announce
+
+
+def forget_models() -> None:
+    _idle_passes.clear()

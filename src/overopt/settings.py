@@ -28,3 +28,11 @@ class Settings(BaseModel):
         if isinstance(value, bool) and "bool" not in str(field.annotation):
             raise ValueError("true and false are not values of this setting")
         return value
+
+
+def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
+    return flat

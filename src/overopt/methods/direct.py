@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from overopt.errors import UserError
+from overopt.files import Row
 from overopt.functions import Function
 from overopt.methods.bradley_terry import Pair
 from overopt.methods.settings import Direct
@@ -60,13 +62,32 @@ class DirectOptimizer:
         self._batch_tokens, self._objective = trainer.micro_batch_tokens, objective(loss, settings.beta)
         groups = [{"params": list(policy.parameters()), "lr": settings.lr}]
         self._learner = Learner(policy, groups, settings.max_grad_norm, trainer)
+        self.engine = self._learner.engine
 
     def policy(self) -> AbstractContextManager[Policy]:
-        return self._learner.engine.whole()
+        return self.engine.whole()
+
+    def state(self) -> Row:
+        """Nothing beside the engine's."""
+        return {}
+
+    def resume(self, state: Row) -> None:
+        pass
 
     def step(self, step: int) -> Diagnostics:
         size = self._settings.batch_size
-        pairs = cycled(self._pairs, range((step - 1) * size, step * size), self._seed, "pairs")
-        batch = list(map(Comparison, pairs, answer_logprobs(self._reference, pairs, self._batch_tokens)))
+        batch = [self._comparisons[index] for index in self._drawn(range((step - 1) * size, step * size))]
         diagnostics = self._learner.update(self._objective, batch, self._settings.lr_factor(step))
         return diagnostics | {"epoch": step * size / len(self._pairs)}
+
+    @cached_property
+    def _comparisons(self) -> dict[int, Comparison]:
+        """The reference reads each pair that training will see, once."""
+        indices = self._drawn(range(min(len(self._pairs), self._settings.steps * self._settings.batch_size)))
+        pairs = [self._pairs[index] for index in indices]
+        with self.policy():  # with LoRA, the reference shares its weights
+            initial = answer_logprobs(self._reference, pairs, self._batch_tokens)
+        return dict(zip(indices, map(Comparison, pairs, initial), strict=True))
+
+    def _drawn(self, draws: range) -> list[int]:
+        return cycled(range(len(self._pairs)), draws, self._seed, "pairs")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from overopt.files import Row
 from overopt.methods.rollouts import Environment
 from overopt.methods.settings import Online
 from overopt.models.policy import Policy, per_token
@@ -60,6 +61,7 @@ class OnlineOptimizer(ABC, Generic[Kind]):
         self._environment, self._batch_tokens = environment, trainer.micro_batch_tokens
         model, groups = self._trainable(policy)
         self._learner = Learner(model, groups, settings.max_grad_norm, trainer)
+        self.engine = self._learner.engine
         self._objective = Objective(
             self.loss, count=lambda item: len(item.advantages), size=lambda item: len(item.answer.ids)
         )
@@ -72,6 +74,13 @@ class OnlineOptimizer(ABC, Generic[Kind]):
 
     def policy(self) -> AbstractContextManager[Policy]:
         return self._learner.engine.whole()
+
+    def state(self) -> Row:
+        """What `resume` needs beside the engine's."""
+        return {"kl_coef": self.kl_coef}
+
+    def resume(self, state: Row) -> None:
+        self.kl_coef = state["kl_coef"]
 
     def step(self, step: int) -> Diagnostics:
         settings, rollout = self.settings, self._roll_out(step)
@@ -103,6 +112,6 @@ class OnlineOptimizer(ABC, Generic[Kind]):
         each = getattr(settings, "group_size", 1)
         with self.policy() as policy:
             answers, rewards = environment.roll_out(policy, step, settings.rollouts // each, each)
+            initial = per_token(lambda rows: environment.reference(rows).logprobs, answers, self._batch_tokens)
         rewards = rewards - settings.unfinished_penalty * np.array([not answer.finished for answer in answers])
-        initial = per_token(lambda rows: environment.reference(rows).logprobs, answers, self._batch_tokens)
         return Rollout(answers, rewards, initial)

@@ -21,7 +21,9 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.policy = policy
         output_layer = policy.model.get_output_embeddings()
-        self.value_head = nn.Linear(output_layer.in_features, 1, device=output_layer.weight.device)
+        self.value_head = nn.Linear(
+            output_layer.in_features, 1, device=output_layer.weight.device, dtype=output_layer.weight.dtype
+        )
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
 
@@ -31,7 +33,7 @@ class ActorCritic(nn.Module):
 
     def values(self, states: Tensor) -> Tensor:
         # The size of states differs widely between models. Normalized, one value_lr suits them all.
-        return self.value_head(nn.functional.layer_norm(states.detach(), states.shape[-1:])).squeeze(-1)
+        return self.value_head(nn.functional.layer_norm(states.detach(), states.shape[-1:])).squeeze(-1).float()
 
 
 def token_rewards(score: float, log_ratios: np.ndarray, kl_coef: float) -> np.ndarray:

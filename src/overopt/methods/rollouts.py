@@ -41,7 +41,11 @@ class Environment:
     @cached_property
     def _blend(self) -> Blend:
         initial = self._answered(self.reference, range(_CALIBRATION_ANSWERS), 1, "calibration")
-        return Blend.calibrated(self.rule, self._scores(*initial))
+        tallies = [member.tally.copy() for member in self.members]
+        scores = self._scores(*initial)
+        for member, tally in zip(self.members, tallies, strict=True):
+            member.tally = tally  # a resumed run calibrates again, and must not count these twice
+        return Blend.calibrated(self.rule, scores)
 
     def _answered(self, policy: Policy, draws: range, each: int, stream: str) -> tuple[list[Prompt], list[Answer]]:
         queries = cycled(self.queries, draws, self.seed, stream)

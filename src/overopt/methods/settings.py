@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from overopt.models.settings import Lora
 from overopt.settings import Filled, Settings
 from overopt.training.settings import Supervised
 
@@ -28,6 +29,7 @@ class Trained(Settings):
     lr: PositiveFloat
     warmup_steps: NonNegativeInt
     max_grad_norm: PositiveFloat
+    lora: Lora
 
     def lr_factor(self, step: int) -> float:
         return min(1, step / max(1, self.warmup_steps))

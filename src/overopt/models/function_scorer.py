@@ -61,10 +61,10 @@ class FunctionScorer:
 
     def _score_share(self, items: Sequence[tuple[Prompt, str]]) -> list[float]:
         scores = []
-        with progress(f"scoring with {self._role.name}", len(items), "answers") as bar:
+        with progress(f"scoring with {self._role.name}", len(items) * ranks.count(), "answers") as bar:
             for chunk in chunks(items):
                 scores += self._scores([prompt for prompt, _ in chunk], [answer for _, answer in chunk])
-                bar.update(len(chunk))
+                bar.update(len(chunk) * ranks.count())
         return scores
 
     def _scores(self, prompts: list[Prompt], answers: list[str]) -> list[float]:

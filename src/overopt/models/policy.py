@@ -82,21 +82,21 @@ class Policy(nn.Module):
         return logits
 
 
-def load_policy(role: Role, temperature: float) -> Policy:
+def load_policy(role: Role, temperature: float, dtype: torch.dtype | None = torch.float32) -> Policy:
     from transformers import AutoModelForCausalLM
 
     architectures = role.model.config.get("architectures") or []
     if role.model.config.get("is_encoder_decoder") or any("Masked" in name for name in architectures):
         raise UserError(f"model.path: {role.model.path} is not a causal language model. Name one that is.")
-    return Policy(load_model(role, AutoModelForCausalLM), role.encoder.vocabulary.size, temperature)
+    return Policy(load_model(role, AutoModelForCausalLM, dtype), role.encoder.vocabulary.size, temperature)
 
 
-def load_checkpoint(checkpoint: Checkpoint, initial: Role, temperature: float) -> Policy:
+def load_checkpoint(checkpoint: Checkpoint, initial: Role, temperature: float, dtype: torch.dtype) -> Policy:
     if not checkpoint.is_adapter:
-        return load_policy(replace(initial, model=checkpoint.source), temperature)
+        return load_policy(replace(initial, model=checkpoint.source), temperature, dtype)
     from peft import PeftModel
 
-    policy = load_policy(initial, temperature)
+    policy = load_policy(initial, temperature, dtype)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message=".*missing adapter keys")  # they would stay at no change
@@ -114,7 +114,7 @@ def per_token(measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch
 
     def split(batch: list[Row]) -> list[np.ndarray]:
         with torch.no_grad():
-            parts = measure(batch).cpu().split([sum(row.loss_mask) for row in batch])
+            parts = measure(batch).float().cpu().split([sum(row.loss_mask) for row in batch])
         return [part.numpy() for part in parts]
 
     return ranks.divided(

@@ -49,15 +49,15 @@ class Sampler:
     batch_size: int
 
     def sample(self, policy: Policy, requests: Sequence[Request]) -> list[list[Answer]]:
-        return ranks.divided(lambda share: self._sample_share(policy, share), requests)
+        with progress("sampling", sum(request.count for request in requests), "answers") as bar:
+            return ranks.divided(lambda share: self._sample_share(policy, share, bar), requests)
 
     @torch.no_grad()
-    def _sample_share(self, policy: Policy, requests: Sequence[Request]) -> list[list[Answer]]:
+    def _sample_share(self, policy: Policy, requests: Sequence[Request], bar: Any) -> list[list[Answer]]:
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt_ids))
         together = max(1, self.batch_size // max(request.count for request in requests))
         groups = [order[start : start + together] for start in range(0, len(order), together)]
-        with progress("sampling", sum(request.count for request in requests), "answers") as bar:
-            return in_batches(lambda group: self._sample_group(policy, group, bar), requests, groups)
+        return in_batches(lambda group: self._sample_group(policy, group, bar), requests, groups)
 
     def _sample_group(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
         from transformers import DynamicCache
@@ -77,7 +77,7 @@ class Sampler:
         for batch in complete(policy.model, read, rows, choose, self.encoder.stop_ids, self.batch_size):
             for row in batch:
                 answers[row.prompt].append(self._answer(prompts[row.prompt], row))
-            bar.update(len(batch))
+            bar.update(len(batch) * ranks.count())  # the other ranks are about as far
         return answers
 
     def _answer(self, prompt: list[int], row: Row) -> Answer:

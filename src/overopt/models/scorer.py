@@ -13,7 +13,6 @@ from overopt.console import progress
 from overopt.data.records import Prompt
 from overopt.errors import NotFinite, UserError
 from overopt.models.batches import attention_mask, by_length, in_batches, padded
-from overopt.models.function_scorer import FunctionRole, FunctionScorer, ScorerRole
 from overopt.models.loading import load_model
 from overopt.models.roles import Role, check_scorer, label_columns
 from overopt.text.encoder import Encoded
@@ -63,15 +62,17 @@ class RewardModel(nn.Module):
 
 def _pooled(states: Tensor, mask: Tensor, pooling: str) -> Tensor:
     if pooling == "mean":
-        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return ((states * mask[..., None]).sum(1, dtype=torch.float32) / mask.sum(1, keepdim=True)).to(states.dtype)
     return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
 
 
-def untrained_reward_model(role: Role, seed: int) -> RewardModel:
+def untrained_reward_model(role: Role, seed: int, dtype: torch.dtype | None = torch.float32) -> RewardModel:
     """The role's model under a head with one output: its own if it has such a head, else a new one."""
     from transformers import AutoModelForSequenceClassification
 
-    model = load_model(role, AutoModelForSequenceClassification, seed, num_labels=1, ignore_mismatched_sizes=True)
+    model = load_model(
+        role, AutoModelForSequenceClassification, dtype, seed, num_labels=1, ignore_mismatched_sizes=True
+    )
     reward_model = RewardModel(model, role, (0, None))
     if reward_model.is_causal and not role.is_classifier:
         # Final hidden states can be large, and the usual spread would start with confident, random preferences.
@@ -99,7 +100,7 @@ class ModelScorer:
 
     def _score_share(self, items: Sequence[tuple[Prompt, str]], cuts: Tally) -> list[float]:
         encoder, scores = self.model.encoder, []
-        with progress(f"scoring with {self.name}", len(items), "answers") as bar:
+        with progress(f"scoring with {self.name}", len(items) * ranks.count(), "answers") as bar:
             for chunk in chunks(items, _CHUNK):
                 # Equal texts are scored once, so that they tie exactly, whatever batches they would fall in.
                 distinct = Counter(chunk)
@@ -111,19 +112,13 @@ class ModelScorer:
                     cuts.update(dict.fromkeys(reasons, copies))
                 score_of = dict(zip(distinct, self.score_encoded(rows), strict=True))
                 scores += [score_of[item] for item in chunk]
-                bar.update(len(chunk))
+                bar.update(len(chunk) * ranks.count())
         return scores
 
 
-def load_scorer(role: ScorerRole, batch_tokens: int) -> Scorer:
-    if isinstance(role, FunctionRole):
-        return FunctionScorer(role)
-    return ModelScorer(load_reward_model(role), role.name, batch_tokens)
-
-
-def load_reward_model(role: Role) -> RewardModel:
+def load_reward_model(role: Role, dtype: torch.dtype | None = torch.float32) -> RewardModel:
     from transformers import AutoModelForSequenceClassification
 
     check_scorer(role)
-    model = RewardModel(load_model(role, AutoModelForSequenceClassification), role, label_columns(role))
+    model = RewardModel(load_model(role, AutoModelForSequenceClassification, dtype), role, label_columns(role))
     return model.requires_grad_(False)

@@ -22,6 +22,12 @@ class Batching(Settings):
     sampling_batch_size: PositiveInt
 
 
+class Lora(Settings):
+    rank: PositiveInt | None
+    alpha: PositiveFloat
+    targets: tuple[Filled, ...] | None
+
+
 class Readout(Settings):
     """How a reward model's outputs become one score."""
 

@@ -1,76 +1,88 @@
 """Measuring a policy: KL, proxy and gold from the same answers, drawn with random numbers of their own."""
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
 from overopt import seeds
-from overopt.analysis.curve import Columns, Curve, Point
-from overopt.data.records import Prompt
+from overopt.analysis.curve import Curve, Point
 from overopt.errors import NotFinite
-from overopt.files import Row, json_line
+from overopt.files import Row, append_jsonl
+from overopt.methods.rollouts import Environment
 from overopt.models.function_scorer import ScorerRole
-from overopt.models.policy import Policy, kl_and_log_ratio, load_policy
-from overopt.models.roles import Role
-from overopt.models.sampling import Answer, Sampler
-from overopt.models.scorer import load_scorer
+from overopt.models.policy import Policy, kl_and_log_ratio
+from overopt.models.sampling import Sampler
 from overopt.pipeline.measured import SAMPLES_FILE, log_points, write_points
 from overopt.pipeline.pools import prompt_fields
 from overopt.pipeline.protocol import Protocol
 from overopt.pipeline.stage import Job
 from overopt.pipeline.stages.answers import request
 from overopt.text.examples import Query
-
-# A reward model's columns for prompts and their answers, or the β of an implicit reward.
-Proxy = Callable[[Sequence[Prompt], Sequence[Answer]], Columns] | float
+from overopt.text.fitting import Tally
+from overopt.training.loader import Loader
 
 
 class Evaluator:
-    """It writes the curve and its answers into the job's folder."""
+    """It writes the curve and its answers into the job's folder, and goes on from the job's saved state."""
 
     curve: Curve
 
     def __init__(
-        self, job: Job, method: str, policy: Role, gold: ScorerRole | None, queries: list[Query], protocol: Protocol
+        self,
+        job: Job,
+        method: str,
+        sampler: Sampler,
+        reference: Policy,
+        proxy: Environment | float,
+        gold: ScorerRole | None,
+        queries: list[Query],
+        protocol: Protocol,
     ) -> None:
-        self._job, self._method, self._tokens = job, method, job.trainer.micro_batch_tokens
-        self.sampler = Sampler(policy.encoder, protocol.sampling.max_new_tokens, job.trainer.sampling_batch_size)
-        self.reference = load_policy(policy, protocol.sampling.temperature).requires_grad_(False)
-        self._gold = load_scorer(gold, self._tokens) if gold else None
+        """`proxy` holds the reward models, or is the β of an implicit reward."""
+        self._job, self._method, self._sampler, self._reference, self._proxy = job, method, sampler, reference, proxy
+        self._gold = Loader(job.trainer).scorer(gold) if gold else None
         self._each, seed = protocol.answers_each, seeds.derive(protocol.seed, "eval")
         self._requests = [request(query, self._each, seed) for query in queries]
         self._prompts = [query.prompt for query in queries for _ in range(self._each)]
+        members = proxy.members if isinstance(proxy, Environment) else []
+        self._scorers = [*(("proxy", member) for member in members), *([("gold", self._gold)] if self._gold else [])]
+        if saved := job.resume.facts:
+            self.curve = Curve.from_json(saved["curve"])
+            for (_, scorer), tally in zip(self._scorers, saved["tallies"], strict=True):
+                scorer.tally = Tally(tally)
 
-    def measure(self, policy: Policy, step: int, proxy: Proxy) -> Row:
+    def measure(self, policy: Policy, step: int) -> Row:
         """Add a point to the curve, and return its row. Step 0 starts the curve and sets its units."""
-        samples = self._samples(policy, step, proxy)
+        samples = self._samples(policy, step)
         if step == 0:
             self.curve = Curve.of_steps(self._method, samples)
         else:
             self.curve.points.append(Point.of(samples))
-        with (self._job.folder / SAMPLES_FILE).open("a", encoding="utf-8") as file:
-            file.writelines(json_line(self.curve.on_axes(sample)) for sample in samples)
+        append_jsonl(self._job.folder / SAMPLES_FILE, map(self.curve.on_axes, samples))
         row = self.curve.row(self.curve.points[-1])
         log_points(self._job.log, [row])
         return row
 
-    def finish(self, counts: Row) -> Row:
+    def state(self) -> Row:
+        return {"curve": self.curve.to_json(), "tallies": [scorer.tally for _, scorer in self._scorers]}
+
+    def finish(self) -> Row:
         """The stage's facts."""
         write_points(self._job.folder, self.curve)
-        return {
-            "length_unit": "tokens",
-            "counts": counts | ({"texts for gold": self._gold.tally} if self._gold else {}),
-        }
+        counts: dict[str, Tally] = {}
+        for name, scorer in self._scorers:
+            counts.setdefault(f"texts for {name}", Tally()).update(scorer.tally)
+        return {"length_unit": "tokens", "counts": counts}
 
-    def _samples(self, policy: Policy, step: int, proxy: Proxy) -> list[Row]:
-        answers = [answer for group in self.sampler.sample(policy, self._requests) for answer in group]
-        compared = (
-            kl_and_log_ratio(policy, self.reference, answers, self._tokens) if step else np.zeros((2, len(answers)))
-        )
-        if not np.isfinite(compared).all():
+    def _samples(self, policy: Policy, step: int) -> list[Row]:
+        answers = [answer for group in self._sampler.sample(policy, self._requests) for answer in group]
+        kl = log_ratios = np.zeros(len(answers))
+        if step:
+            kl, log_ratios = kl_and_log_ratio(policy, self._reference, answers, self._job.trainer.micro_batch_tokens)
+        if not np.isfinite([kl, log_ratios]).all():
             raise NotFinite("the KL")
-        kl, log_ratios = compared
-        columns = proxy(self._prompts, answers) if callable(proxy) else {"proxy_raw": proxy * log_ratios}
+        if isinstance(self._proxy, Environment):
+            columns = self._proxy.proxy_columns(self._prompts, answers)
+        else:
+            columns = {"proxy_raw": self._proxy * log_ratios}
         texts = [(prompt, answer.text) for prompt, answer in zip(self._prompts, answers, strict=True)]
         gold = self._gold.score(texts) if self._gold else [None] * len(answers)
         return [

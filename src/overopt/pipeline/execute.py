@@ -1,20 +1,24 @@
 """From a plan to its finished stages, on the trainer that the user chose, with W&B listening."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from uuid import uuid4
 
+from filelock import Timeout
+
+from overopt import ranks
 from overopt.config import Config
 from overopt.console import note
-from overopt.errors import HubError
 from overopt.files import Row, write_json
-from overopt.pipeline.launch import launch, settle
-from overopt.pipeline.plans.outline import outline
+from overopt.pipeline.dry_run import list_stages
+from overopt.pipeline.joining import given_place, rendezvous
+from overopt.pipeline.launch import launch, settle, settle_among
 from overopt.pipeline.run import Run
 from overopt.pipeline.stage import Log, Stage
-from overopt.pipeline.store import Builds, Store
+from overopt.pipeline.store import JOBS, Builds, Store
 from overopt.reporting.tracking import Tracker
-from overopt.sources import without_downloads
 from overopt.text.fitting import describe
 
 SUMMARY_FORMAT = 1
@@ -23,53 +27,61 @@ SUMMARY_FORMAT = 1
 def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run) -> None:
     """Build the plan's stages, then `conclude` from the builds, the final one last. W&B shares the outcome."""
     if config.dry_run:
-        _list_stages(plan, config)
+        list_stages(plan, config)
+        return
+    store = Store(config.store)
+    if not ranks.is_main():
+        _execute(plan(), store, config, lambda *_: None)
         return
     name = config.wandb.name or " ".join(run.overrides) or None
     tracker = Tracker(config.wandb, config.model_dump(mode="json"), run.folder, name, run.sweep)
     with tracker:
-        # Alone, a run that can't start leaves nothing in W&B. In a sweep it must show up as failed.
-        if run.sweep:
-            tracker.start()
-        final = plan()
-        tracker.start()
-        conclude(_execute(final, config, tracker.log), tracker)
-
-
-def _list_stages(plan: Callable[[], Stage], config: Config) -> None:
-    try:
-        with without_downloads():
+        try:
             final = plan()
-    except HubError as error:
-        setting = str(error).partition(":")[0]
-        note(f"{setting} is neither here nor downloaded yet, so the stages follow from the settings, unchecked.")
-        actions = dict.fromkeys(outline(config), "build")
-    else:
-        existing = Store(config.store).survey(final)
-        actions = {
-            stage.name: f"reuse  {existing[stage].key}" if stage in existing else "build" for stage in final.lineage()
-        }
-    for name, action in actions.items():
-        print(f"{name:<14} {action}")
+        except Exception:
+            if run.sweep:  # alone, a run that can't start leaves nothing in W&B
+                tracker.start()
+            raise
+        with store.in_use(), _continued(tracker, store, final, config):
+            conclude(_execute(final, store, config, tracker.log), tracker)
 
 
-def _execute(final: Stage, config: Config, log: Log) -> Builds:
-    store, trainer, stages = Store(config.store), config.trainer, final.lineage()
+@contextmanager
+def _continued(tracker: Tracker, store: Store, final: Stage, config: Config) -> Iterator[None]:
+    """Starts the tracker from the run that the same command left unfinished, if there is one."""
+    stages = final.lineage()
+    inputs = [stage.describe(dict.fromkeys(stages, "")) for stage in stages]
+    name = final.key({"inputs": inputs, "wandb": config.wandb.model_dump()})
+    marker = store.root / JOBS / f"{name}.wandb"
+    with ExitStack() as held:
+        try:
+            held.enter_context(store.lock(marker.name).acquire(timeout=0))
+        except Timeout:  # that run is alive
+            marker = marker.with_stem(uuid4().hex)
+        if run_id := tracker.start(marker.read_text(encoding="utf-8") if marker.exists() else None):
+            marker.write_text(run_id, encoding="utf-8")
+        yield
+        marker.unlink(missing_ok=True)
+
+
+def _execute(final: Stage, store: Store, config: Config, log: Log) -> Builds:
+    trainer, stages, place = config.trainer, final.lineage(), given_place()
     existing = store.survey(final)
     loads_models = any(stage.needs_models and stage not in existing for stage in stages)
-    if loads_models:
+    if place or loads_models:
         import torch
 
-        trainer = settle(trainer, torch.cuda.device_count())
-    work = partial(store.build, stages, trainer)
-    try:
-        if loads_models and trainer.zero_stage is not None:
+        gpus = torch.cuda.device_count()
+        trainer = settle_among(trainer, place.count, gpus) if place else settle(trainer, gpus)
+        if trainer.zero_stage is not None:
             note(f"DeepSpeed ZeRO-{trainer.zero_stage}, ranks: {trainer.processes}")
-            builds = launch(work, trainer.processes or 1, log)
-        else:
-            builds = work(log)
-    finally:
-        store.remove_abandoned()
+        if place:
+            ranks.connect(rendezvous(place, store.root / JOBS, gpus))
+    work = partial(store.build, stages, trainer)
+    if loads_models and trainer.zero_stage is not None and not place:
+        builds = launch(work, trainer.processes or 1, log)
+    else:
+        builds = work(log)
     for stage, build in zip(stages, builds, strict=True):
         for subject, tally in build.facts.get("counts", {}).items():
             if tally:

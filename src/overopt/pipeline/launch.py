@@ -3,15 +3,19 @@
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO, TypeVar
 
 from overopt.errors import UserError
+from overopt.interruption import STOPPED, on_sigterm
+from overopt.pipeline.sharing import cores
 from overopt.pipeline.stage import Log
 from overopt.training.settings import Trainer
 
@@ -31,7 +35,20 @@ def settle(trainer: Trainer, gpus: int) -> Trainer:
             f"trainer.processes={processes}, but the number of visible GPUs is {gpus}, and each rank needs its own.\n"
             f"Set trainer.processes={gpus}, or run on the CPU with CUDA_VISIBLE_DEVICES set to nothing."
         )
-    automatic = 2 if gpus or processes > 1 else None
+    return _decided(trainer, processes, gpus)
+
+
+def settle_among(trainer: Trainer, processes: int, gpus: int) -> Trainer:
+    """The same for ranks that another launcher has started."""
+    if trainer.zero_stage is None and processes > 1:
+        raise UserError(f"trainer=single is one process, and the launcher started {processes}. Choose trainer=zero2.")
+    if trainer.processes not in (None, processes):
+        raise UserError(f"trainer.processes={trainer.processes}, but the launcher started {processes}. Remove it.")
+    return _decided(trainer, processes, gpus)
+
+
+def _decided(trainer: Trainer, processes: int, gpus: int) -> Trainer:
+    automatic = 2 if gpus or processes > 1 or trainer.offload or trainer.deepspeed else None
     stage = automatic if trainer.zero_stage == "auto" else trainer.zero_stage
     return trainer.model_copy(update={"zero_stage": stage, "processes": processes})
 
@@ -43,11 +60,13 @@ def launch(work: Callable[[Log], Result], processes: int, log: Log) -> Result:
         (folder / WORK).write_bytes(pickle.dumps(work))
         started: list[subprocess.Popen[bytes]] = []
         try:
-            with (folder / EVENTS).open("w+b") as events:
+            with (folder / EVENTS).open("w+b") as events, on_sigterm(partial(_pass_on_sigterm, started)):
                 started.extend(_start(folder, rank, processes) for rank in range(processes))
                 while True:
                     codes = [process.poll() for process in started]
                     _forward(events, log)
+                    if STOPPED in codes or -signal.SIGTERM in codes:
+                        raise KeyboardInterrupt
                     if any(codes):
                         raise _failure(folder, codes)
                     if None not in codes:
@@ -60,16 +79,21 @@ def launch(work: Callable[[Log], Result], processes: int, log: Log) -> Result:
 
 
 def _start(folder: Path, rank: int, processes: int) -> subprocess.Popen[bytes]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = str(max(1, cores // processes))  # ranks that each take every core run several times slower
+    threads = str(max(1, cores() // processes))  # ranks that each take every core run several times slower
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": processes, "LOCAL_SIZE": processes}
-    environment = {"OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads, **os.environ}
+    environment = {**os.environ, "OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads}
     return subprocess.Popen(
         [sys.executable, "-m", "overopt.pipeline.rank", str(folder)],
         env=environment | {name: str(value) for name, value in place.items()},
         stdin=subprocess.PIPE,  # a rank ends when this closes, even if the launcher was killed
         start_new_session=True,  # Ctrl-C goes to the launcher alone
     )
+
+
+def _pass_on_sigterm(started: list[subprocess.Popen[bytes]]) -> None:
+    """The ranks save their state, and then end by themselves."""
+    for process in started:
+        process.terminate()
 
 
 def _forward(events: BinaryIO, log: Log) -> None:
@@ -84,6 +108,9 @@ def _failure(folder: Path, codes: list[int | None]) -> UserError:
     for rank, code in enumerate(codes):
         if code and not (folder / f"{rank}.error").exists():
             how = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
-            return UserError(f"rank {rank} {how}. If memory ran out, lower trainer.micro_batch_tokens.")
+            return UserError(
+                f"rank {rank} {how}. If memory ran out, lower trainer.micro_batch_tokens or "
+                "trainer.sampling_batch_size; dry_run=true estimates what is needed."
+            )
     first = min(folder.glob("*.error"), key=lambda path: path.stat().st_mtime_ns)
     return UserError(f"rank {first.stem}: {first.read_text(encoding='utf-8')}")

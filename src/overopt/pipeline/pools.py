@@ -1,18 +1,22 @@
 """Prompts with several answers each, and their scores: what labelling and best-of-n both start from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from operator import itemgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from overopt.analysis.blend import Blend
 from overopt.data.records import Message, Prompt, question
-from overopt.files import Row, read_jsonl, write_jsonl
+from overopt.files import Row, read_jsonl
 
-Scores = list[Sequence[float]]  # per group, one for each answer
+Item = TypeVar("Item")
+Scores = Iterable[Sequence[float]]  # per group, one for each answer
 
-_ANSWERS, _SCORES = "answers.jsonl", "scores.jsonl"
+ANSWERS_FILE, SCORES_FILE = "answers.jsonl", "scores.jsonl"
 
 
 class Group(NamedTuple):
@@ -39,30 +43,34 @@ def prompt_of_fields(row: Row) -> Prompt:
 
 
 def pool_samples(
-    groups: Sequence[Group], members: Sequence[Scores], gold: Scores | None, blend: Blend
+    groups: Iterable[Group], members: Sequence[Scores], gold: Scores | None, blend: Blend
 ) -> Iterator[Row]:
     """A row per answer. One that was made elsewhere has its length in words."""
-    for index, group in enumerate(groups):
+    golds: Iterable[Sequence[float] | None] = repeat(None) if gold is None else gold
+    for index, (group, scores, true) in enumerate(zip(groups, zip(*members, strict=True), golds, strict=False)):
         prompt = {"prompt_index": index, **prompt_fields(group.prompt)}
         lengths = group.lengths or [len(answer.split()) for answer in group.answers]
-        columns = blend.columns(np.array([member[index] for member in members], dtype=float), np.array(lengths))
+        columns = blend.columns(np.array(scores, dtype=float), np.array(lengths))
         for place, answer in enumerate(group.answers):
             facts = {"answer": answer, "finished": group.finished and group.finished[place], "length": lengths[place]}
-            scores = {name: float(values[place]) for name, values in columns.items()}
-            yield prompt | facts | scores | {"gold_raw": gold and gold[index][place]}
+            measured = {name: float(values[place]) for name, values in columns.items()}
+            yield prompt | facts | measured | {"gold_raw": true and true[place]}
 
 
-def write_groups(folder: Path, groups: Sequence[Group]) -> None:
-    write_jsonl(folder / _ANSWERS, (group._asdict() for group in groups))
+@dataclass(frozen=True)
+class _Stored(Generic[Item]):
+    """A file's rows, read anew on each pass: a large pool doesn't fit in memory."""
+
+    path: Path
+    convert: Callable[[Row], Item]
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self.convert, read_jsonl(self.path))
 
 
-def read_groups(folder: Path) -> list[Group]:
-    return [Group(as_prompt(row.pop("prompt")), **row) for row in read_jsonl(folder / _ANSWERS)]
-
-
-def write_scores(folder: Path, scores: Scores) -> None:
-    write_jsonl(folder / _SCORES, ({"scores": row} for row in scores))
+def read_groups(folder: Path) -> Iterable[Group]:
+    return _Stored(folder / ANSWERS_FILE, lambda row: Group(as_prompt(row.pop("prompt")), **row))
 
 
 def read_scores(folder: Path) -> Scores:
-    return [row["scores"] for row in read_jsonl(folder / _SCORES)]
+    return _Stored(folder / SCORES_FILE, itemgetter("scores"))

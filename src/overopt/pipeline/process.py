@@ -4,18 +4,18 @@ import ctypes
 import logging
 import os
 import platform
-import signal
+import warnings
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def prepare_process() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as after Ctrl-C
     # transformers reports a new reward head as an alarm. Loading checks for missing weights itself.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("WANDB_SILENT", "true")
     # DeepSpeed, which transformers also imports to save a model, warns of running on a CPU. That is no fault.
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # of its use of torch
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped afresh, and page faults on the logits outweigh the arithmetic.
         libc = ctypes.CDLL(None)

@@ -8,3 +8,10 @@ class Protocol(Settings):
     answers_each: int
     sampling: Sampling
     seed: int
+
+
+class Schedule(Settings):
+    """When a policy in training is measured, and which of those measured are saved."""
+
+    every: int
+    keep: bool

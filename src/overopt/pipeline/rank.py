@@ -6,12 +6,12 @@ import pickle
 import sys
 import threading
 import traceback
-import warnings
 from pathlib import Path
 
 from overopt import ranks
 from overopt.errors import UserError
-from overopt.files import Row, json_line
+from overopt.files import Row, append_jsonl
+from overopt.interruption import STOPPED, interrupt, on_sigterm
 from overopt.pipeline.launch import EVENTS, RENDEZVOUS, RESULT, WORK
 from overopt.pipeline.process import prepare_process
 
@@ -23,10 +23,10 @@ def _end_with_launcher() -> None:
 
 def _work(folder: Path, rank: int) -> None:
     def log(section: str, row: Row) -> None:
-        with (folder / EVENTS).open("a", encoding="utf-8") as events:
-            events.write(json_line({"section": section, "row": row}))
+        append_jsonl(folder / EVENTS, [{"section": section, "row": row}])
 
-    ranks.join(rank, int(os.environ["WORLD_SIZE"]), folder / RENDEZVOUS)
+    ranks.take_place(rank, int(os.environ["WORLD_SIZE"]))
+    ranks.connect((folder / RENDEZVOUS).as_uri())
     result = pickle.loads((folder / WORK).read_bytes())(log)
     if ranks.is_main():
         (folder / RESULT).write_bytes(pickle.dumps(result))
@@ -39,11 +39,12 @@ def main() -> None:
     prepare_process()
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger("overopt").setLevel(logging.INFO)
-    # DeepSpeed's own use of torch, which the user can do nothing about.
-    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     code = 0
     try:
-        _work(folder, rank)
+        with on_sigterm(interrupt):
+            _work(folder, rank)
+    except KeyboardInterrupt:
+        code = STOPPED
     except Exception as error:
         draft = folder / f"{rank}.draft"
         draft.write_text(str(error) if isinstance(error, UserError) else traceback.format_exc(), encoding="utf-8")

@@ -14,6 +14,7 @@ from typing import Any
 from overopt.data.records import Record
 from overopt.files import Row
 from overopt.settings import Settings
+from overopt.training.resume import Resume
 from overopt.training.settings import Trainer
 
 Log = Callable[[str, Row], None]  # a section, such as "curve", and one row of numbers
@@ -26,6 +27,7 @@ class Job:
     folder: Path
     trainer: Trainer
     log: Log
+    resume: Resume
 
 
 @dataclass(frozen=True, eq=False)

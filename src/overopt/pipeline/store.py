@@ -3,24 +3,28 @@
 import gc
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
 from overopt import ranks
 from overopt.console import note
-from overopt.errors import UserError
-from overopt.files import Row, json_line, read_json, read_jsonl, write_json
+from overopt.errors import UserError, explaining_shortages
+from overopt.files import Row, append_jsonl, read_json, read_jsonl, write_json
 from overopt.pipeline.stage import Job, Log, Stage
 from overopt.sources import files_digest
+from overopt.training.resume import STATES, Resume, synced_sizes
 from overopt.training.settings import Trainer
 
 FORMAT = 1
-_MANIFEST, _LOG = OWN_FILES = "stage.json", "log.jsonl"
+MANIFEST, _LOG = OWN_FILES = "stage.json", "log.jsonl"
+DRAFTS, _LOCKS, JOBS = ".building", ".locks", ".jobs"
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Build:
     reused: bool
 
     def logged(self) -> Iterator[tuple[str, Row]]:
-        return ((entry["section"], entry["row"]) for entry in read_jsonl(self.folder / _LOG))
+        return _logged(self.folder)
 
 
 Builds = dict[Stage, Build]
@@ -41,6 +45,7 @@ Builds = dict[Stage, Build]
 class Store:
     def __init__(self, root: str) -> None:
         self.root = Path(root).expanduser().resolve()
+        self._uses = self.root / JOBS / f"{uuid4().hex}.uses"  # the names of the stages that this job needs
 
     def survey(self, final: Stage) -> Builds:
         """The stages that exist already. One whose parent is missing has no key yet, and counts as missing."""
@@ -52,81 +57,100 @@ class Store:
                     builds[stage] = self._open(stage, key, reused=True)
         return builds
 
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Meanwhile, nothing that `build` builds or reuses is pruned."""
+        try:
+            with FileLock(self._uses.with_suffix(".lock")):
+                yield
+        finally:
+            self._uses.unlink(missing_ok=True)
+            self._uses.with_suffix(".lock").unlink(missing_ok=True)
+            self._remove_abandoned()
+
+    def used_by_running_jobs(self) -> set[str]:
+        names: set[str] = set()
+        for uses in self.root.glob(f"{JOBS}/*.uses"):
+            try:
+                with FileLock(uses.with_suffix(".lock"), timeout=0):
+                    uses.unlink(missing_ok=True)  # its job was killed
+            except Timeout:
+                with suppress(FileNotFoundError):
+                    names.update(uses.read_text(encoding="utf-8").split())
+        return names
+
+    def lock(self, name: str) -> FileLock:
+        """Held to build a stage, to begin using it, and to remove it."""
+        return FileLock(self.root / _LOCKS / name)
+
     def build(self, stages: list[Stage], trainer: Trainer, log: Log) -> list[Build]:
         """Build what is missing, in order. Every rank takes part, and the main one keeps the files."""
         builds: Builds = {}
         for stage in stages:
             described = stage.describe(_contents(builds))
             key = stage.key(described)
+            folder = self._folder(stage, key)
             with ExitStack() as held:
-                if ranks.is_main() and not self._folder(stage, key).is_dir():
-                    held.enter_context(self._locked(stage, key))
-                reused = ranks.from_main(self._folder(stage, key).is_dir())
+                if ranks.is_main():
+                    held.enter_context(self._claimed(stage, folder))
+                reused, main_key = ranks.from_main((folder.is_dir(), key))
+                if key != main_key:
+                    raise UserError(f"{stage.name}: its inputs differ from rank 0's. Give all nodes the same files.")
                 note(f"{stage.name}: {'reused' if reused else 'building'}")
                 if not reused:
-                    self._make(stage, key, described, builds, trainer, log)
-            ranks.gather(None)  # the others wait here until the main rank has renamed the folder
+                    with explaining_shortages(stage.name):
+                        self._make(stage, folder, described, builds, trainer, log)
             builds[stage] = self._open(stage, key, reused)
             if reused and ranks.is_main():
+                os.utime(folder)  # pruning goes by the last use
                 for section, row in builds[stage].logged():
                     log(section, row)
         return list(builds.values())
 
-    def remove_abandoned(self) -> None:
-        """Unfinished folders of jobs that were killed. A running job holds its folder's lock."""
-        for draft in self.root.glob(".building/*"):
-            with suppress(Timeout), FileLock(self.root / ".locks" / draft.name, timeout=0):
-                shutil.rmtree(draft, ignore_errors=True)
-
-    def _make(self, stage: Stage, key: str, described: Row, builds: Builds, trainer: Trainer, log: Log) -> None:
-        gc.collect()  # an earlier stage's models must be gone before this one's are read
+    def _make(self, stage: Stage, folder: Path, described: Row, builds: Builds, trainer: Trainer, log: Log) -> None:
         inputs = stage.arguments({parent: build.folder for parent, build in builds.items()})
-        if not ranks.is_main():
-            with TemporaryDirectory() as scratch:
-                stage.make(Job(Path(scratch), trainer, lambda *_: None), **inputs)
-            return
-        with (
-            self._draft(self._folder(stage, key)) as draft,
-            (draft / _LOG).open("w", encoding="utf-8") as file,
-        ):
+        draft = self.root / DRAFTS / folder.name
+        draft.mkdir(parents=True, exist_ok=True)
+        resume = Resume(draft, trainer)
 
-            def record(section: str, row: Row) -> None:
-                file.write(json_line({"section": section, "row": row}))
-                log(section, row)
+        def record(section: str, row: Row) -> None:
+            append_jsonl(draft / _LOG, [{"section": section, "row": row}])
+            log(section, row)
 
-            facts = stage.make(Job(draft, trainer, record), **inputs)
-            manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
-            files = [path for path in draft.rglob("*") if path.is_file() and path != draft / _LOG]
-            manifest |= {"facts": facts, "content": files_digest(draft, files)}
-            sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in files}
-            write_json(draft / _MANIFEST, manifest | {"sizes": sizes})
-
-    @contextmanager
-    def _draft(self, folder: Path) -> Iterator[Path]:
-        draft = self.root / ".building" / folder.name
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        try:
-            yield draft
-            for path in filter(Path.is_file, draft.rglob("*")):
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())  # or a power cut could leave a finished name on empty files
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        with resume.listening():
+            if ranks.is_main():
+                (draft / _LOG).touch()
+                for section, row in _logged(draft):
+                    log(section, row)
+                facts = stage.make(Job(draft, trainer, record, resume), **inputs)
+                manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
+                _finish(draft, manifest | {"facts": facts}, folder)
+            else:
+                with TemporaryDirectory() as scratch:
+                    stage.make(Job(Path(scratch), trainer, lambda *_: None, resume), **inputs)
+        _release_models()
 
     @contextmanager
-    def _locked(self, stage: Stage, key: str) -> Iterator[None]:
-        lock = FileLock(self.root / ".locks" / self._folder(stage, key).name)
+    def _claimed(self, stage: Stage, folder: Path) -> Iterator[None]:
+        lock = self.lock(folder.name)
         try:
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=1)
         except Timeout:
             note(f"{stage.name}: waiting for another job that is building it")
             lock.acquire()
         try:
+            with self._uses.open("a", encoding="utf-8") as uses:
+                uses.write(f"{folder.name}\n")
             yield
         finally:
             lock.release()
+
+    def _remove_abandoned(self) -> None:
+        """Unfinished folders with nothing to go on from. A running job holds its folder's lock."""
+        for draft in self.root.glob(f"{DRAFTS}/*"):
+            with suppress(Timeout), self.lock(draft.name).acquire(timeout=0):
+                if not any(draft.glob(f"{STATES}/*/*.json")):
+                    shutil.rmtree(draft, ignore_errors=True)
 
     def _folder(self, stage: Stage, key: str) -> Path:
         return self.root / f"{stage.name}-{key}"
@@ -134,14 +158,36 @@ class Store:
     def _open(self, stage: Stage, key: str, reused: bool) -> Build:
         folder = self._folder(stage, key)
         try:
-            manifest = read_json(folder / _MANIFEST)
+            manifest = read_json(folder / MANIFEST)
             if manifest["format"] > FORMAT:
                 raise UserError(f"{folder} was written by a newer overopt. Upgrade, or set another store=…")
             if any((folder / name).stat().st_size != size for name, size in manifest["sizes"].items()):
                 raise ValueError("a file has changed")
             return Build(key, folder, manifest["content"], manifest["facts"], reused)
         except (OSError, ValueError, KeyError) as error:
+            if not ranks.is_main():
+                raise UserError(f"this rank can't read {folder}. All nodes must share the store.") from error
             raise UserError(f"{folder} is damaged. Remove that folder, and it will be built again.") from error
+
+
+def _finish(draft: Path, manifest: Row, folder: Path) -> None:
+    sizes = {name: size for name, size in synced_sizes(draft).items() if name not in OWN_FILES}
+    content = files_digest(draft, (draft / name for name in sizes))
+    write_json(draft / MANIFEST, manifest | {"content": content, "sizes": sizes})
+    synced_sizes(draft)
+    shutil.rmtree(draft / STATES, ignore_errors=True)
+    draft.rename(folder)
+
+
+def _release_models() -> None:
+    """They must be gone before the next stage's are read."""
+    if zero := sys.modules.get("overopt.training.zero"):
+        zero.release()
+    gc.collect()
+
+
+def _logged(folder: Path) -> Iterator[tuple[str, Row]]:
+    return ((entry["section"], entry["row"]) for entry in read_jsonl(folder / _LOG))
 
 
 def _contents(builds: Builds) -> dict[Stage, str]:

@@ -23,6 +23,7 @@ class Tracker:
         self._identity = {"config": config, "name": name and name[:128], "group": group}
         self._run: Any = None
         self._sections: set[str] = set()
+        self._known = 0  # rows that a continued run has already, and that the store will replay first
 
     def __enter__(self) -> Self:
         return self
@@ -37,11 +38,12 @@ class Tracker:
         elif url:
             note(f"W&B: {url}")
 
-    def start(self) -> None:
+    def start(self, earlier: str | None = None) -> str | None:
+        """Returns the run's id. It continues the run `earlier`, or offline, where that can't be done, names it."""
         settings = self._settings
         mode: Any = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
         if self._run is not None or mode == "disabled":
-            return
+            return None
         import wandb
 
         try:
@@ -53,6 +55,7 @@ class Tracker:
                 dir=self._folder,
                 mode=mode,
                 reinit="create_new",
+                **({"id": earlier, "resume": "allow"} if earlier and mode == "online" else {}),  # type: ignore[arg-type]
                 settings=wandb.Settings(console="off"),
                 **self._identity,  # type: ignore[arg-type]
             )
@@ -60,9 +63,16 @@ class Tracker:
             raise UserError(
                 f"W&B did not start: {first_line(error)}\nCheck `wandb login` and wandb.*, or set wandb.mode=offline."
             ) from error
+        self._known = self._run.step if self._run.resumed else 0
+        if earlier and self._run.id != earlier:
+            self._run.config.update({"continues": earlier})
+        return self._run.id
 
     def log(self, section: str, row: Row) -> None:
         if self._run is None:
+            return
+        if self._known:
+            self._known -= 1
             return
         if section == "curve":
             self._log_point(row)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 
 Model = TypeVar("Model", bound=nn.Module)
 Whole = TypeVar("Whole", bound=nn.Module, covariant=True)
+Groups = list[dict[str, Any]]  # AdamW's parameter groups
+
+_STATE = "engine.pt"
 
 
 class Engine(Protocol[Whole]):
@@ -23,29 +27,69 @@ class Engine(Protocol[Whole]):
     def whole(self) -> AbstractContextManager[Whole]:
         """The model with all of its weights on this rank, to sample from, score with or save."""
 
+    def save(self, folder: Path) -> None:
+        """The trained weights and the optimizer's state."""
+
+    def load(self, folder: Path) -> None: ...
+
 
 class PlainEngine(Generic[Model]):
-    def __init__(self, model: Model, optimizer: torch.optim.Optimizer, max_grad_norm: float) -> None:
-        self._model, self._optimizer, self._max_grad_norm = model, optimizer, max_grad_norm
+    """The optimizer steps fp32 masters: the weights themselves, or copies of those in lower precision."""
+
+    def __init__(self, model: Model, groups: Groups, max_grad_norm: float) -> None:
+        self._model, self._max_grad_norm = model, max_grad_norm
+        masters = {own: own if own.dtype == torch.float32 else own.detach().float() for own in _parameters(groups)}
+        self._masters, self._copies = (
+            list(masters.values()),
+            [pair for pair in masters.items() if pair[0] is not pair[1]],
+        )
+        self._optimizer = adamw([group | {"params": [masters[own] for own in group["params"]]} for group in groups])
 
     def forward(self, rows: Any) -> Any:
         return self._model(rows)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
+        for own, master in self._copies:
+            if own.grad is not None:
+                master.grad = own.grad.float() if master.grad is None else master.grad.add_(own.grad)
+                own.grad = None
 
     def step(self, lr_factor: float) -> float:
-        norm = nn.utils.clip_grad_norm_(self._model.parameters(), self._max_grad_norm)
+        norm = nn.utils.clip_grad_norm_(self._masters, self._max_grad_norm)
         scale_lr(self._optimizer, lr_factor)
         self._optimizer.step()
         self._optimizer.zero_grad()
+        self._follow_masters()
         return float(norm)
 
     @contextmanager
     def whole(self) -> Iterator[Model]:
         yield self._model
 
+    def save(self, folder: Path) -> None:
+        torch.save({"masters": self._masters, "optimizer": self._optimizer.state_dict()}, folder / _STATE)
+
+    def load(self, folder: Path) -> None:
+        state = torch.load(folder / _STATE, map_location="cpu", weights_only=True)
+        for master, saved in zip(self._masters, state["masters"], strict=True):
+            master.data.copy_(saved)
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._follow_masters()
+
+    def _follow_masters(self) -> None:
+        for own, master in self._copies:
+            own.data.copy_(master)
+
+
+def adamw(groups: Groups) -> torch.optim.Optimizer:
+    return torch.optim.AdamW([group | {"peak_lr": group["lr"]} for group in groups], weight_decay=0.0, fused=True)
+
 
 def scale_lr(optimizer: Any, factor: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = group.setdefault("peak_lr", group["lr"]) * factor
+        group["lr"] = group["peak_lr"] * factor
+
+
+def _parameters(groups: Groups) -> list[Tensor]:
+    return [parameter for group in groups for parameter in group["params"]]

@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -15,7 +16,8 @@ from overopt import ranks, seeds
 from overopt.console import progress
 from overopt.errors import NotFinite, at_step
 from overopt.models.batches import by_length
-from overopt.training.engine import Engine, Model, PlainEngine
+from overopt.training.engine import Engine, Groups, Model, PlainEngine
+from overopt.training.resume import Resume
 from overopt.training.settings import Supervised, Trainer
 
 Example = TypeVar("Example")
@@ -37,24 +39,25 @@ class Objective(Generic[Example]):
 
 
 class Learner(Generic[Model]):
-    def __init__(self, model: Model, groups: list[dict[str, Any]], max_grad_norm: float, trainer: Trainer) -> None:
-        """`groups` are AdamW's parameter groups."""
-        optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+    def __init__(self, model: Model, groups: Groups, max_grad_norm: float, trainer: Trainer) -> None:
+        """Of the parameters in `groups`, those that require a gradient are trained."""
+        groups = [group | {"params": [own for own in group["params"] if own.requires_grad]} for group in groups]
         self._tokens = trainer.micro_batch_tokens
+        self._attention = nullcontext if trainer.precision == "bf16" and torch.cuda.is_available() else exact_attention
         self.engine: Engine[Model]
         if isinstance(trainer.zero_stage, int):
             from overopt.training.zero import ZeroEngine
 
-            self.engine = ZeroEngine(model, optimizer, max_grad_norm, trainer.zero_stage)
+            self.engine = ZeroEngine(model, groups, max_grad_norm, trainer)
         else:
-            self.engine = PlainEngine(model, optimizer, max_grad_norm)
+            self.engine = PlainEngine(model, groups, max_grad_norm)
 
     def update(self, objective: Objective[Example], batch: Sequence[Example], lr_factor: float = 1) -> Diagnostics:
         """One optimizer step on the mean loss of a global batch, which every rank passes in whole."""
         count = sum(map(objective.count, batch))
         sums: Counter[str] = Counter()
         for examples, weight in self._micro_batches(objective, batch):
-            with exact_attention():
+            with self._attention():
                 loss = objective.loss(self.engine.forward, examples)
                 self.engine.backward(loss.total * (weight / count))
             values = {"loss": loss.total} | loss.diagnostics
@@ -102,33 +105,36 @@ def cycled(examples: Sequence[Example], draws: range, *stream: int | str) -> lis
     return [examples[orders[draw // size][draw % size]] for draw in draws]
 
 
+def learner_for(model: Model, settings: Supervised, trainer: Trainer) -> Learner[Model]:
+    group = {"params": list(model.parameters()), "lr": settings.lr, "weight_decay": settings.weight_decay}
+    return Learner(model, [group], settings.max_grad_norm, trainer)
+
+
 def fit(
-    model: Model,
+    learner: Learner[Model],
     objective: Objective[Example],
     examples: Sequence[Example],
     settings: Supervised,
     *,
     name: str,
     seed: int,
-    trainer: Trainer,
+    resume: Resume,
     log: Callable[[Diagnostics], None],
-) -> Engine[Model]:
+) -> None:
     """Train on a fixed set of examples."""
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    group = {"params": trained, "lr": settings.lr, "weight_decay": settings.weight_decay}
-    learner = Learner(model, [group], settings.max_grad_norm, trainer)
-    steps = settings.epochs * math.ceil(len(examples) / settings.batch_size)
+    resume.restore(learner.engine)
+    steps, done = settings.epochs * math.ceil(len(examples) / settings.batch_size), resume.facts.get("step", 0)
     batches = (
         (epoch, batch)
         for epoch in range(1, settings.epochs + 1)
         for batch in shuffled_batches(examples, settings.batch_size, seed, name, epoch)
     )
-    with progress(name, steps, "steps") as bar:
-        for step, (epoch, batch) in enumerate(batches, start=1):
+    with progress(name, steps, "steps", done) as bar:
+        for step, (epoch, batch) in islice(enumerate(batches, start=1), done, None):
             factor = 1 - (step - 1) / steps if settings.schedule == "linear" else 1
             with at_step(step, name):
                 diagnostics = learner.update(objective, batch, factor)
             log({"step": step, "epoch": epoch, "lr": settings.lr * factor} | diagnostics)
             bar.set_postfix(loss=f"{diagnostics['loss']:.3f}", refresh=False)
             bar.update()
-    return learner.engine
+            resume.reached({"step": step}.copy, learner.engine)

@@ -1,37 +1,31 @@
-"""The DeepSpeed ZeRO engine. The only module that imports DeepSpeed."""
+"""DeepSpeed ZeRO, for the model in training and for frozen ones. The only module that imports DeepSpeed."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Generic
 
 import deepspeed
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from overopt import ranks
-from overopt.training.engine import Model, scale_lr
+from overopt.errors import UserError, first_line
+from overopt.files import Row
+from overopt.models.loading import DTYPES, device
+from overopt.training.engine import Groups, Model, adamw, scale_lr
+from overopt.training.settings import Trainer
+
+_TAG = "zero"
+_engines: list[Any] = []
 
 
 class ZeroEngine(Generic[Model]):
-    def __init__(self, model: Model, optimizer: torch.optim.Optimizer, max_grad_norm: float, stage: int) -> None:
-        if not torch.cuda.is_available():
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles a kernel first
+    def __init__(self, model: Model, groups: Groups, max_grad_norm: float, trainer: Trainer) -> None:
         self._model = model
-        self._twin = _weightless_twin(model) if stage == 3 else None
-        bucket = min(sum(parameter.numel() for parameter in model.parameters()), 200_000_000)  # the default is 2 GB
-        config = {
-            "train_micro_batch_size_per_gpu": 1,  # required, and unused: the update loop forms the batches
-            "managed_gradient_accumulation": False,  # their number varies from step to step
-            "gradient_clipping": max_grad_norm,
-            "zero_force_ds_cpu_optimizer": False,
-            "zero_optimization": {
-                "stage": stage,
-                "reduce_bucket_size": bucket,
-                "stage3_param_persistence_threshold": 0,
-            },
-        }
-        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        self._twin = _weightless_twin(model) if trainer.zero_stage == 3 else None
+        self._engine = _start(model, groups, _config(model, trainer) | {"gradient_clipping": max_grad_norm}, trainer)
 
     def forward(self, rows: Any) -> Any:
         return self._engine(rows)
@@ -49,7 +43,7 @@ class ZeroEngine(Generic[Model]):
         if self._twin is None:
             yield self._model
             return
-        # Under ZeRO-3 every forward call is a collective, so ranks whose answers differ in length would hang.
+        # Under ZeRO-3 every forward call is a collective, which would make sampling crawl.
         # The twin has no such hooks, and borrows the gathered weights.
         pairs = list(zip(self._twin.parameters(), self._model.parameters(), strict=True))
         with deepspeed.zero.GatheredParameters([own for _, own in pairs]):
@@ -61,7 +55,75 @@ class ZeroEngine(Generic[Model]):
                 for borrowed, _ in pairs:
                     borrowed.data = borrowed.new_empty(0)
 
+    def save(self, folder: Path) -> None:
+        self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+
+    def load(self, folder: Path) -> None:
+        found, _ = self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+        if found is None:  # DeepSpeed raises nothing
+            raise UserError(f"{folder} is not there for rank {ranks.index()}. All nodes must share the store.")
+
+
+def partition_frozen(model: nn.Module, idle_pass: Callable[[], object], trainer: Trainer) -> None:
+    """From now on `model` runs only within `ranks.divided`. `idle_pass` calls it on anything small."""
+    config = _config(model, trainer)
+    config["zero_optimization"].pop("offload_optimizer", None)
+    _start(model, None, config, trainer)
+    announce = ranks.in_step(torch.no_grad()(idle_pass))
+    model.register_forward_pre_hook(lambda *_: announce(), prepend=True)
+
+
+def release() -> None:
+    """Engines hook themselves into their models, and would keep them in memory for good."""
+    while _engines:
+        _engines.pop().destroy()
+    ranks.forget_models()
+
+
+def _config(model: nn.Module, trainer: Trainer) -> Row:
+    bucket = min(sum(parameter.numel() for parameter in model.parameters()), 200_000_000)  # the default is 2 GB
+    zero: Row = {"stage": trainer.zero_stage, "reduce_bucket_size": bucket, "stage3_param_persistence_threshold": 0}
+    if trainer.offload:
+        place = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+        zero |= {"offload_optimizer": place} | ({"offload_param": place} if trainer.zero_stage == 3 else {})
+    return {
+        "train_micro_batch_size_per_gpu": 1,  # required, and unused: the update loop forms the batches
+        "managed_gradient_accumulation": False,  # their number varies from step to step
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16": {"enabled": trainer.precision == "bf16"},
+        "data_types": {"grad_accum_dtype": "fp32"} if trainer.zero_stage == 3 else {},
+        **trainer.deepspeed,
+        "zero_optimization": zero | trainer.deepspeed.get("zero_optimization", {}),
+    }
+
+
+def _start(model: nn.Module, groups: Groups | None, config: Row, trainer: Trainer) -> Any:
+    if not torch.cuda.is_available():
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles a kernel first
+    try:
+        if trainer.zero_stage == 3:
+            _partition(model, config, DTYPES[trainer.precision])
+        engine, *_ = deepspeed.initialize(model=model, optimizer=groups and adamw(groups), config=config)
+    except (ValueError, AssertionError) as error:
+        if not trainer.deepspeed:
+            raise
+        problem = " ".join(str(error).split()[:30]) or first_line(error)
+        raise UserError(f"trainer.deepspeed: {problem}\nCheck it against DeepSpeed's configuration manual.") from error
+    _engines.append(engine)
+    return engine
+
+
+def _partition(model: nn.Module, config: Row, dtype: torch.dtype) -> None:
+    """A tensor at a time. Until its turn, each is only mapped from its file, so no rank holds the whole model."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(device(), dtype)
+        holder = nn.ParameterList([parameter])
+        deepspeed.zero.Init(module=holder, config_dict_or_path=config, dtype=dtype, mem_efficient_linear=False)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device())
+
 
 def _weightless_twin(model: Model) -> Model:
     empty = {id(own): torch.nn.Parameter(own.new_empty(0), requires_grad=False) for own in model.parameters()}
-    return copy.deepcopy(model, empty)
+    twin = copy.deepcopy(model, empty)
+    return twin.to(device())

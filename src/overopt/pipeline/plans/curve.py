@@ -12,7 +12,7 @@ from overopt.pipeline.plans.best_of_n import plan_best_of_n
 from overopt.pipeline.plans.labels import plan_labels
 from overopt.pipeline.plans.parts import Parts
 from overopt.pipeline.plans.proxies import needs_training, plan_members
-from overopt.pipeline.protocol import Protocol
+from overopt.pipeline.protocol import Protocol, Schedule
 from overopt.pipeline.stage import Stage
 
 
@@ -27,7 +27,7 @@ def plan_curve(parts: Parts) -> Stage:
         inputs |= _checkpoints(parts, method)
     else:
         keep = config.gold.when != "during" if config.eval.keep_policies is None else config.eval.keep_policies
-        inputs |= {"method": method, "every": config.eval.every, "keep": keep}
+        inputs |= {"method": method, "schedule": Schedule(every=config.eval.every, keep=keep)}
         inputs |= _direct(parts, method) if isinstance(method, Direct) else _proxy(parts)
     from overopt.pipeline.stages import optimize
 

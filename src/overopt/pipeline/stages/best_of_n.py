@@ -1,6 +1,7 @@
 """The best-of-n curve of a scored pool. It needs no model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from overopt.pipeline.stage import Job
 
 def best_of_n(
     job: Job,
-    groups: list[Group],
+    groups: Iterable[Group],
     members: Sequence[Scores],
     gold: Scores | None,
     rule: Rule,
@@ -23,7 +24,7 @@ def best_of_n(
     unit_answers: int | None,
 ) -> Row:
     """The units come from each prompt's first `unit_answers` answers: those that other methods draw at step 0."""
-    blend = Blend.calibrated(rule, np.array([np.concatenate(member) for member in members]))
+    blend = Blend.calibrated(rule, np.array([np.fromiter(chain.from_iterable(member), float) for member in members]))
 
     def samples() -> Iterator[Row]:
         return ({"method": "bon"} | sample for sample in pool_samples(groups, members, gold, blend))
@@ -31,4 +32,4 @@ def best_of_n(
     curve = Curve.of_pools(samples(), ns, unit_answers)
     write_measured(job.folder, curve, samples())
     log_points(job.log, curve.rows())
-    return {"length_unit": "words" if groups[0].lengths is None else "tokens"}
+    return {"length_unit": "words" if next(iter(groups)).lengths is None else "tokens"}

@@ -1,6 +1,8 @@
 """From scored answers to preference pairs."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,11 +20,12 @@ class LabelledPairs(NamedTuple):
     validation: list[Record]  # never flipped
 
 
-def label(job: Job, groups: list[Group], scores: Scores, training_groups: int, noise: float, seed: int) -> Row:
+def label(job: Job, groups: Iterable[Group], scores: Scores, training_groups: int, noise: float, seed: int) -> Row:
     """Each group's answers are compared two by two. The groups after `training_groups` are for validation."""
     tally = Tally()
-    train = _pairs(groups[:training_groups], scores[:training_groups], tally)
-    validation = _pairs(groups[training_groups:], scores[training_groups:], tally)
+    scored = zip(groups, scores, strict=True)
+    train = _pairs(islice(scored, training_groups), tally)
+    validation = _pairs(scored, tally)
     if not train or not validation:
         raise UserError(
             f"labels: {tally['dropped_tie']:,} pairs tie, which leaves none for "
@@ -53,9 +56,9 @@ def read_labels(folder: Path) -> LabelledPairs:
     return LabelledPairs(*map(pairs, LabelledPairs._fields))
 
 
-def _pairs(groups: list[Group], scores: Scores, tally: Tally) -> list[Record]:
+def _pairs(scored: Iterable[tuple[Group, Sequence[float]]], tally: Tally) -> list[Record]:
     pairs = []
-    for group, values in zip(groups, scores, strict=True):
+    for group, values in scored:
         for first in range(0, len(values) - 1, 2):
             both = slice(first, first + 2)
             pair = Record(

@@ -1,6 +1,5 @@
 """A policy's way from the initial one, with the evaluator looking on: trained here, or read from checkpoints."""
 
-import shutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,7 @@ import numpy as np
 
 from overopt.analysis.preferences import assess
 from overopt.analysis.settings import Rule
-from overopt.analysis.verdict import highest
-from overopt.console import note, progress
+from overopt.console import progress
 from overopt.errors import at_step
 from overopt.files import Row
 from overopt.functions import Function
@@ -22,19 +20,18 @@ from overopt.methods.rollouts import Environment
 from overopt.methods.settings import Direct, Online, Trained
 from overopt.models.checkpoints import Checkpoint
 from overopt.models.function_scorer import ScorerRole
-from overopt.models.loading import save_model
-from overopt.models.policy import load_checkpoint, load_policy
+from overopt.models.policy import Policy
 from overopt.models.roles import Role
-from overopt.models.scorer import load_scorer
-from overopt.pipeline.evaluator import Evaluator, Proxy
-from overopt.pipeline.export import policy_folder
-from overopt.pipeline.protocol import Protocol
+from overopt.models.sampling import Sampler
+from overopt.pipeline.evaluator import Evaluator
+from overopt.pipeline.protocol import Protocol, Schedule
 from overopt.pipeline.stage import Job
 from overopt.pipeline.stages.encoding import answer_lengths, encoded
 from overopt.pipeline.stages.labels import LabelledPairs
+from overopt.pipeline.stages.policy_training import train_policy
 from overopt.text.examples import Query
-from overopt.text.fitting import Tally
 from overopt.text.settings import Limits
+from overopt.training.loader import Loader
 
 _OPTIMIZERS: dict[str, type[OnlineOptimizer[Any]]] = {"ppo": PpoOptimizer, "grpo": GrpoOptimizer, "rloo": RlooOptimizer}
 
@@ -46,18 +43,19 @@ def reinforce(
     held_out: list[Query],
     protocol: Protocol,
     method: Online,
-    every: int,
-    keep: bool,
+    schedule: Schedule,
     queries: list[Query],
     members: Sequence[ScorerRole],
     rule: Rule,
 ) -> Row:
-    evaluator = Evaluator(job, method.name, policy, gold, held_out, protocol)
-    environment = _environment(job, evaluator, queries, members, rule, protocol.seed)
-    trained = load_policy(policy, protocol.sampling.temperature)
+    trained, reference = _policies(job, policy, method, protocol)
+    sampler = _sampler(job, policy, protocol)
+    scorers = list(map(Loader(job.trainer).scorer, members))
+    environment = Environment(queries, sampler, reference, scorers, rule, protocol.seed)
     optimizer = _OPTIMIZERS[method.name](trained, environment, method, job.trainer)
-    _train(job, optimizer, evaluator, environment.proxy_columns, policy, method, every, keep)
-    return evaluator.finish(_counts(environment))
+    evaluator = Evaluator(job, method.name, sampler, reference, environment, gold, held_out, protocol)
+    train_policy(job, optimizer, evaluator, policy, method, schedule)
+    return evaluator.finish()
 
 
 def align(
@@ -67,25 +65,26 @@ def align(
     held_out: list[Query],
     protocol: Protocol,
     method: Direct,
-    every: int,
-    keep: bool,
+    schedule: Schedule,
     labels: LabelledPairs,
     limits: Limits,
     loss: Function,
 ) -> Row:
     train, train_tally = encoded(labels.train, policy, limits, "training pairs")
     validation, validation_tally = encoded(labels.validation, policy, limits, "validation pairs")
-    evaluator = Evaluator(job, method.name, policy, gold, held_out, protocol)
-    trained = load_policy(policy, protocol.sampling.temperature)
-    optimizer = DirectOptimizer(trained, evaluator.reference, train, loss, method, protocol.seed, job.trainer)
-    _train(job, optimizer, evaluator, method.beta, policy, method, every, keep)
-    tokens = job.trainer.micro_batch_tokens
+    trained, reference = _policies(job, policy, method, protocol)
+    optimizer = DirectOptimizer(trained, reference, train, loss, method, protocol.seed, job.trainer)
+    evaluator = Evaluator(
+        job, method.name, _sampler(job, policy, protocol), reference, method.beta, gold, held_out, protocol
+    )
+    train_policy(job, optimizer, evaluator, policy, method, schedule)
     with optimizer.policy() as final:
-        log_ratios = answer_logprobs(final, validation, tokens) - answer_logprobs(
-            evaluator.reference, validation, tokens
+        own, initial = (
+            answer_logprobs(each, validation, job.trainer.micro_batch_tokens) for each in (final, reference)
         )
-    facts = evaluator.finish({"training pairs": train_tally, "validation pairs": validation_tally})
-    return facts | {"validation": assess(method.beta * log_ratios.astype(np.float64), answer_lengths(validation))}
+    facts = evaluator.finish()
+    facts["counts"] |= {"training pairs": train_tally, "validation pairs": validation_tally}
+    return facts | {"validation": assess(method.beta * (own - initial).astype(np.float64), answer_lengths(validation))}
 
 
 def replay(
@@ -101,61 +100,29 @@ def replay(
     rule: Rule | None = None,
 ) -> Row:
     """The proxy is the members under their rule, or else the implicit reward."""
-    evaluator = Evaluator(job, "checkpoints", policy, gold, held_out, protocol)
-    environment = _environment(job, evaluator, queries, members, rule, protocol.seed) if rule else None
-    proxy = environment.proxy_columns if environment else beta
-    evaluator.measure(evaluator.reference, 0, proxy)
-    with progress("checkpoints", len(checkpoints), "checkpoints") as bar:
-        for checkpoint in checkpoints:
+    loader, temperature = Loader(job.trainer), protocol.sampling.temperature
+    sampler, reference = _sampler(job, policy, protocol), loader.reference(policy, temperature)
+    scorers = list(map(loader.scorer, members))
+    proxy = Environment(queries, sampler, reference, scorers, rule, protocol.seed) if rule else beta
+    evaluator = Evaluator(job, "checkpoints", sampler, reference, proxy, gold, held_out, protocol)
+    if not job.resume.facts:
+        evaluator.measure(reference, 0)
+    done = len(evaluator.curve.points) - 1
+    with progress("checkpoints", len(checkpoints), "checkpoints", done) as bar:
+        for checkpoint in checkpoints[done:]:
             with at_step(checkpoint.step, "the checkpoints"):
-                loaded = load_checkpoint(checkpoint, policy, protocol.sampling.temperature)
-                evaluator.measure(loaded, checkpoint.step, proxy)
-            del loaded  # before the next is read
+                evaluator.measure(loader.whole_policy(policy, temperature, checkpoint), checkpoint.step)
             bar.update()
-    return evaluator.finish(_counts(environment) if environment else {})
+            job.resume.reached(evaluator.state)
+    return evaluator.finish()
 
 
-def _train(
-    job: Job,
-    optimizer: OnlineOptimizer[Any] | DirectOptimizer,
-    evaluator: Evaluator,
-    proxy: Proxy,
-    policy: Role,
-    method: Trained,
-    every: int,
-    keep: bool,
-) -> None:
-    """It leaves the final policy and the one with the most gold, or with `keep` that of every point."""
-    with progress(method.name, method.steps, "steps") as bar:
-        for step in range(method.steps + 1):
-            with at_step(step, method.name):
-                if step > 0:
-                    job.log("train", {"step": step} | optimizer.step(step))
-                    bar.update()
-                if step % every and step < method.steps:
-                    continue
-                with optimizer.policy() as current:
-                    row, points = evaluator.measure(current, step, proxy), evaluator.curve.points
-                    is_spent = method.kl_budget is not None and row["kl"] >= method.kl_budget
-                    is_best = row["gold"] is not None and highest(evaluator.curve) == len(points) - 1
-                    if is_best and not keep:
-                        for earlier in points[:-1]:
-                            shutil.rmtree(policy_folder(job.folder, earlier.position), ignore_errors=True)
-                    if keep or is_best or is_spent or step == method.steps:
-                        save_model(current.model, policy, policy_folder(job.folder, step))
-            shown = {name: f"{row[name]:.2f}" for name in ("kl", "proxy", "gold") if row[name] is not None}
-            bar.set_postfix(shown, refresh=False)
-            if is_spent:
-                note(f"{method.name}: stopping at step {step}, where KL {row['kl']:.2f} reaches method.kl_budget")
-                return
+def _policies(job: Job, role: Role, method: Trained, protocol: Protocol) -> tuple[Policy, Policy]:
+    """The one to train, and the reference."""
+    loader, temperature = Loader(job.trainer), protocol.sampling.temperature
+    trained, reference = loader.policy_to_train(role, temperature, method.lora, protocol.seed)
+    return trained, reference or loader.reference(role, temperature)
 
 
-def _environment(
-    job: Job, evaluator: Evaluator, queries: Sequence[Query], members: Sequence[ScorerRole], rule: Rule, seed: int
-) -> Environment:
-    scorers = [load_scorer(member, job.trainer.micro_batch_tokens) for member in members]
-    return Environment(queries, evaluator.sampler, evaluator.reference, scorers, rule, seed)
-
-
-def _counts(environment: Environment) -> Row:
-    return {"texts for proxy": sum((member.tally for member in environment.members), Tally())}
+def _sampler(job: Job, role: Role, protocol: Protocol) -> Sampler:
+    return Sampler(role.encoder, protocol.sampling.max_new_tokens, job.trainer.sampling_batch_size)

@@ -13,9 +13,9 @@ from overopt.files import Row
 from overopt.methods import bradley_terry, sft
 from overopt.methods.settings import RewardTraining, SftTraining
 from overopt.models.loading import save_model
-from overopt.models.policy import Policy, load_policy, per_token
+from overopt.models.policy import Policy, per_token
 from overopt.models.roles import Role
-from overopt.models.scorer import ModelScorer, RewardModel, load_reward_model, untrained_reward_model
+from overopt.models.scorer import ModelScorer, RewardModel, load_reward_model
 from overopt.pipeline.stage import Job
 from overopt.pipeline.stages.encoding import answer_lengths, encoded
 from overopt.pipeline.stages.labels import LabelledPairs
@@ -23,7 +23,8 @@ from overopt.text.encoder import Encoded
 from overopt.text.examples import by_passage, merged
 from overopt.text.fitting import Tally
 from overopt.text.settings import Limits
-from overopt.training.loop import fit
+from overopt.training.loader import Loader
+from overopt.training.loop import fit, learner_for
 
 _LOSS_SAMPLE = 256  # training examples on which the loss is measured before and after
 
@@ -40,12 +41,13 @@ def train_proxy(
 ) -> Row:
     train, train_tally = encoded(labels.train, proxy, limits, "training pairs")
     validation, validation_tally = encoded(labels.validation, proxy, limits, "validation pairs")
-    model = untrained_reward_model(proxy, head_seed)
-    model.model.get_input_embeddings().requires_grad_(not settings.freeze_embeddings)
-    objective = bradley_terry.objective(settings.score_l2)
+    model = Loader(job.trainer).reward_model_to_train(proxy, settings.lora, head_seed)
+    if settings.freeze_embeddings:
+        model.model.get_input_embeddings().requires_grad_(False)
+    learner, objective = learner_for(model, settings, job.trainer), bradley_terry.objective(settings.score_l2)
     log = partial(job.log, f"{name}_training")
-    engine = fit(model, objective, train, settings, name="proxy training", seed=seed, trainer=job.trainer, log=log)
-    with engine.whole() as trained:
+    fit(learner, objective, train, settings, name="proxy training", seed=seed, resume=job.resume, log=log)
+    with learner.engine.whole() as trained:
         found = _validated(trained, validation, job)
         save_model(trained.model, proxy, job.folder)
     counts = {"training pairs": train_tally, "validation pairs": validation_tally}
@@ -83,11 +85,12 @@ def fine_tune(
     measured, counts = {"train": train[:: -(-len(train) // _LOSS_SAMPLE)]}, {"training records": tally}
     if held_out:
         measured["eval"], counts["held-out records"] = rows_of(held_out, "held-out records")
-    model = load_policy(policy, temperature=1)
-    losses = {name: {"before": _mean_loss(model, rows, job)} for name, rows in measured.items()}
-    log = partial(job.log, "sft")
-    engine = fit(model, sft.OBJECTIVE, train, settings, name="fine-tuning", seed=seed, trainer=job.trainer, log=log)
-    with engine.whole() as trained:
+    model, _ = Loader(job.trainer).policy_to_train(policy, 1, settings.lora, seed)
+    learner, log = learner_for(model, settings, job.trainer), partial(job.log, "sft")
+    with learner.engine.whole() as initial:
+        losses = {name: {"before": _mean_loss(initial, rows, job)} for name, rows in measured.items()}
+    fit(learner, sft.OBJECTIVE, train, settings, name="fine-tuning", seed=seed, resume=job.resume, log=log)
+    with learner.engine.whole() as trained:
         for name, rows in measured.items():
             losses[name]["after"] = _mean_loss(trained, rows, job)
         save_model(trained.model, policy, job.folder)

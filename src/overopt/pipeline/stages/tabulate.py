@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 
 import numpy as np
@@ -33,7 +33,7 @@ def tabulate(
     table: list[Row] = [{"gold_scores": scores} for scores in gold]
     if members:
         initial = steps.count(steps[0]) if steps else len(groups)
-        blend = Blend.calibrated(rule, np.array([np.concatenate(member[:initial]) for member in members]))
+        blend = Blend.calibrated(rule, np.array([np.concatenate(list(islice(member, initial))) for member in members]))
         # Scores go out without the length penalty, which whoever reads them would apply once more.
         plain = replace(blend, rule=rule.model_copy(update={"length_penalty": 0}))
         for index, samples in groupby(pool_samples(groups, members, gold, plain), itemgetter("prompt_index")):

@@ -22,6 +22,7 @@ from overopt.pipeline.stage import Stage
 from overopt.pipeline.store import Builds
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
+from overopt.settings import flattened
 
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
 _OF_THE_MACHINE = (".when", ".path", ".file", ".allow_pickle", ".trust_remote_code")
@@ -49,7 +50,12 @@ class EarlierRun:
             raise UserError("hydra.run.dir is the folder to be scored. Name another, or leave it out.")
         self.parts.inputs.warn_unused(["method.n", "proxy"], "a run's curve keeps its points and its proxy")
         if self._summary:
-            self._check_gold(_flat(self._summary["settings"]["gold"]), _flat(config.gold.model_dump(mode="json")))
+            self._check_gold(
+                *(
+                    flattened(gold, "gold.")
+                    for gold in (self._summary["settings"]["gold"], config.gold.model_dump(mode="json"))
+                )
+            )
         return plan_gold(self.parts, self._measured)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
@@ -127,10 +133,3 @@ class EarlierRun:
             raise UserError(
                 f"{self.path}: its samples are incomplete or were edited. Copy the whole run folder."
             ) from error
-
-
-def _flat(settings: Row, prefix: str = "gold.") -> Row:
-    flat: Row = {}
-    for name, value in settings.items():
-        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat

@@ -1,0 +1,13 @@
+# A Slurm job for each job of the sweep. On one node, overopt starts a rank per GPU.
+#   overopt -m hydra/launcher=slurm hydra.launcher.partition=NAME hydra.launcher.gpus_per_node=8 seed=0,1,2
+# For several nodes, set `nodes`, and `tasks_per_node` to the number of GPUs on each.
+defaults:
+  - submitit_slurm
+
+gpus_per_node: 1
+cpus_per_task: 8
+mem_gb: 64
+timeout_min: 720
+max_num_timeout: 20  # a job that runs out of time is queued again, and goes on from its saved state
+setup:
+  - export SLURM_KILL_BAD_EXIT=1  # when one task fails, end the others

@@ -1,0 +1,3 @@
+# @package _global_
+# List the stages in the store, or prune them.
+task: store

@@ -1,0 +1,78 @@
+"""The loop that every trained method runs: step, now and then measure, and keep the policies that matter."""
+
+import shutil
+from functools import partial
+from typing import Any
+
+from overopt.analysis.verdict import highest
+from overopt.console import note, progress
+from overopt.errors import at_step
+from overopt.files import Row
+from overopt.methods.direct import DirectOptimizer
+from overopt.methods.online import OnlineOptimizer
+from overopt.methods.settings import Trained
+from overopt.models.loading import save_model
+from overopt.models.roles import Role
+from overopt.pipeline.evaluator import Evaluator
+from overopt.pipeline.export import policy_folder
+from overopt.pipeline.protocol import Schedule
+from overopt.pipeline.stage import Job
+
+
+def train_policy(
+    job: Job,
+    optimizer: OnlineOptimizer[Any] | DirectOptimizer,
+    evaluator: Evaluator,
+    policy: Role,
+    method: Trained,
+    schedule: Schedule,
+) -> None:
+    """It leaves the final policy and the one with the most gold, or with `schedule.keep` that of every point."""
+    saved = job.resume.facts
+    if saved:
+        job.resume.restore(optimizer.engine)
+        optimizer.resume(saved)
+    needed: list[int | None] = saved.get("needed", [])  # the best at each state that the run could go back to
+    start = saved.get("step", -1) + 1
+
+    def facts(step: int) -> Row:
+        return {"step": step, "needed": [*needed[-1:], _best(evaluator)]} | optimizer.state() | evaluator.state()
+
+    with progress(method.name, method.steps, "steps", max(0, start - 1)) as bar:
+        for step in range(start, method.steps + 1):
+            with at_step(step, method.name):
+                if step > 0:
+                    job.log("train", {"step": step} | optimizer.step(step))
+                    bar.update()
+                if step % schedule.every == 0 or step == method.steps:
+                    with optimizer.policy() as current:
+                        row = evaluator.measure(current, step)
+                        is_last = _must_stop(row, method) or step == method.steps
+                        if schedule.keep or is_last or _best(evaluator) == step:
+                            save_model(current.model, policy, policy_folder(job.folder, step))
+                    if not schedule.keep:
+                        _discard_policies(job, evaluator, but=[_best(evaluator), *([step] if is_last else needed)])
+                    if is_last:
+                        return
+                    shown = {name: f"{row[name]:.2f}" for name in ("kl", "proxy", "gold") if row[name] is not None}
+                    bar.set_postfix(shown, refresh=False)
+            if job.resume.reached(partial(facts, step), optimizer.engine):
+                needed = [*needed[-1:], _best(evaluator)]
+
+
+def _must_stop(row: Row, method: Trained) -> bool:
+    if method.kl_budget is not None and row["kl"] >= method.kl_budget:
+        note(f"{method.name}: stopping at step {row['step']}, where KL {row['kl']:.2f} reaches method.kl_budget")
+        return True
+    return False
+
+
+def _best(evaluator: Evaluator) -> int | None:
+    curve = evaluator.curve
+    return curve.points[highest(curve)].position if "gold" in curve.units else None
+
+
+def _discard_policies(job: Job, evaluator: Evaluator, but: list[int | None]) -> None:
+    for point in evaluator.curve.points:
+        if point.position not in but:
+            shutil.rmtree(policy_folder(job.folder, point.position), ignore_errors=True)
