@@ -1,10 +1,8 @@
 """The command as users type it."""
 
 import re
-import signal
 import subprocess
 import sys
-import time
 import zipfile
 
 import pytest
@@ -92,20 +90,6 @@ def test_a_failed_job_has_its_own_wandb_run_and_spares_the_next(tmp_path):
         assert of_type(records, "exit")[0]["exit_code"] == code
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_stage_is_never_reused(tiny, tmp_path, overopt, how):
-    arguments = [sys.executable, "-m", "overopt", *tiny.overrides, "store=store", "wandb.mode=disabled"]
-    with subprocess.Popen([*arguments, "method.steps=99999"], cwd=tmp_path, stderr=subprocess.PIPE) as process:
-        while not list(tmp_path.glob("store/.building/optimize-*")):
-            assert process.poll() is None
-            time.sleep(0.05)
-        process.send_signal(how)
-        assert b"Traceback" not in process.communicate()[1]
-    assert not list(tmp_path.glob("store/optimize-*"))
-    assert support.reused(overopt())["proxy"]
-    assert not list(tmp_path.glob("store/.building/*"))
-
-
 def test_the_wheel_draws_a_curve_outside_the_checkout(tiny, tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", str(tmp_path), str(ROOT)]
     subprocess.run(build, check=True, capture_output=True)
@@ -114,14 +98,6 @@ def test_the_wheel_draws_a_curve_outside_the_checkout(tiny, tmp_path):
     assert str(tmp_path / "site/overopt/data/questions.jsonl") in done.stdout
     assert str(tmp_path / "site/overopt/conf") in (tmp_path / "run/.hydra/hydra.yaml").read_text()
     assert document(tmp_path / "run/summary.json")["prompts"] == 7
-
-
-def test_the_kl_study_runs_on_one_proxy(tiny, tmp_path):
-    study = ["--config-dir", str(ROOT / "sweeps"), "+study=kl_coef", "hydra.sweep.dir=s", "wandb.mode=disabled"]
-    command(tmp_path, *study, *tiny.overrides, "seed=0", "method.steps=1")
-    summaries = [document(path) for path in sorted(tmp_path.glob("s/*/summary.json"))]
-    assert [summary["settings"]["method"]["kl_coef"] for summary in summaries] == [0, 0.02, 0.05, 0.2]
-    assert len(list(tmp_path.glob("outputs/store/proxy-*"))) == 1
 
 
 @pytest.mark.parametrize("group", ["model", "template", "trainer", "method", "proxy", "gold", "task", "experiment"])

@@ -63,7 +63,10 @@ def test_every_zero_stage_takes_the_steps_of_one_plain_process(tiny):
 def planned(tiny, tmp_path_factory):
     """Jobs for `rank_work.build`: SFT with added tokens, reward training and a method, on answers of unequal length."""
     folder = tmp_path_factory.mktemp("ranks")
-    policy = support.save_model(folder / "policy", support.byte_level_tokenizer(), vocab_size=416, hidden_dropout=0.1)
+    # No key bias: its gradient is zero but for rounding, which Adam scales up to full steps that change no output.
+    policy = support.save_model(
+        folder / "policy", support.byte_level_tokenizer(), vocab_size=416, hidden_dropout=0.1, attention_bias=False
+    )
     asked = [{"question": f"{n}?", "answer": "<new>" * (n % 4 + 1)} for n in range(30)]
     settings = [*tiny.overrides, f"model.path={policy}", f"data.path={support.write_rows(folder / 'a.jsonl', asked)}"]
     settings += ["sft.enabled=true", "sft.lr=0.01", "sft.batch_size=12", "proxy.batch_size=15", "method.lr=0.0003"]

@@ -184,6 +184,7 @@ def _release_models() -> None:
     if zero := sys.modules.get("overopt.training.zero"):
         zero.release()
     gc.collect()
+    gc.freeze()  # or each collection would walk through all that the libraries have imported
 
 
 def _logged(folder: Path) -> Iterator[tuple[str, Row]]:

@@ -1,0 +1,26 @@
+"""What only a GPU can show. With two or more, test_ranks.py runs on them too."""
+
+import pytest
+import support
+import torch
+from support import rows
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+TRAINERS = ["zero1", "zero2", "zero3", "zero3-offload"]
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_each_trainer_draws_the_plain_curve(overopt, tmp_path, trainer):
+    plain, found = overopt(), overopt(f"trainer={trainer}", f"store={tmp_path / 'other'}")
+    assert rows(found / "curve.jsonl") == [pytest.approx(row, abs=2e-3) for row in rows(plain / "curve.jsonl")]
+
+
+@pytest.mark.parametrize("trainer", ["single", *TRAINERS])
+def test_bf16_raises_the_proxy(overopt, module, monkeypatch, tmp_path, trainer):
+    monkeypatch.chdir(tmp_path)  # where the ranks look for the function
+    name = module("def reward(prompts, answers):\n    return [answer.count('e') for answer in answers]")
+    settings = ["method.steps=30", "method.lr=0.01", "eval.every=30", "trainer.gradient_checkpointing=true"]
+    run = overopt(f"trainer={trainer}", "trainer.precision=bf16", f"proxy._target_={name}.reward", *settings)
+    last = rows(run / "curve.jsonl")[-1]
+    assert last["proxy"] > 3 * last["proxy_se"]
+    assert support.dtypes(run / "policy/final") == {torch.bfloat16}

@@ -1,0 +1,106 @@
+"""Other launchers' ranks, parallel sweeps, and the studies."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import support
+import torch
+import yaml
+from support import ROOT, command, document, reused, rows
+
+from overopt import cli
+from overopt.pipeline.sharing import share_of
+
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+TOOLS = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def torchrun_nodes(port):
+    meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [([TOOLS / "torchrun", *meeting, f"--node-rank={node}", "-m", "overopt"], {}) for node in (0, 1)]
+
+
+def deepspeed_ranks(port):
+    """As its launcher starts each: it counts devices, and finds only one where there is no GPU."""
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    return [
+        ([sys.executable, "-m", "overopt", f"--local_rank={rank}"], shared | {"RANK": rank, "LOCAL_RANK": rank})
+        for rank in "01"
+    ]
+
+
+def slurm_tasks(_):
+    shared = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+    return [([sys.executable, "-m", "overopt"], shared | {"SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
+
+
+@pytest.mark.parametrize("launcher", [torchrun_nodes, deepspeed_ranks, slurm_tasks])
+def test_joined_ranks_draw_the_plain_curve_into_one_folder_and_one_wandb_run(overopt, tiny, tmp_path, launcher):
+    plain, work = overopt(), tmp_path / "work"
+    work.mkdir()
+    started = [
+        subprocess.Popen(
+            [*start, *tiny.overrides], cwd=work, env=support.environment(**more), stdout=subprocess.PIPE, text=True
+        )
+        for start, more in launcher(free_port())
+    ]
+    try:
+        said = [process.communicate(timeout=600)[0] for process in started]
+    finally:
+        for process in started:
+            process.kill()
+    assert [process.returncode for process in started] == [0, 0]
+    assert "ZeRO-2, ranks: 2" in said[0]
+    assert "Verdict" not in said[1]
+    (run,) = work.glob("outputs/2*/*")
+    assert len(list(work.rglob("offline-run-*"))) == 1
+    assert rows(run / "curve.jsonl") == [pytest.approx(row, abs=1e-3) for row in rows(plain / "curve.jsonl")]
+
+
+def test_a_parallel_sweep_trains_its_proxy_once_and_outlives_a_failed_job(tiny, tmp_path):
+    sweep = ["-m", "hydra/launcher=parallel", "method.kl_coef=0,0.01,-1,0.02,0.05,0.1,0.2", "hydra.sweep.dir=s"]
+    done = command(tmp_path, *sweep, *tiny.overrides, "wandb.mode=disabled", check=False)
+    assert done.returncode == 1
+    assert "kl_coef=-1" in done.stderr
+    assert "Traceback" not in done.stderr
+    jobs = [path.parent for path in tmp_path.glob("s/*/summary.json")]
+    assert sorted(reused(job)["proxy"] for job in jobs) == [False] + [True] * 5
+    assert len({document(job / "summary.json")["stages"][-1]["key"] for job in jobs}) == 6
+
+
+def test_the_slurm_preset_runs_in_local_mode(tiny, tmp_path):
+    command(tmp_path, "-m", "hydra/launcher=slurm-local", *tiny.overrides, "hydra.sweep.dir=s")
+    assert [row["step"] for row in rows(tmp_path / "s/0/curve.jsonl")] == [0, 2, 4]
+    shown = command(tmp_path, "hydra/launcher=slurm", "--cfg", "hydra", "--package", "hydra.launcher").stdout
+    assert yaml.safe_load(shown)["_target_"].endswith("SlurmLauncher")
+
+
+def test_parallel_jobs_divide_the_gpus():
+    assert [share_of(list("abcde"), slot, 2) for slot in range(2)] == [["a", "b"], ["c", "d"]]
+    assert [share_of(list("ab"), slot, 3) for slot in range(3)] == [["a"], ["b"], ["a"]]
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("sweeps/study/*.yaml")), ids=lambda file: file.stem)
+def test_every_value_of_a_study_gives_other_valid_settings(file):
+    swept = yaml.safe_load(file.read_text())["hydra"]["sweeper"]["params"]
+    fixed = [f"{key}={values}" for key, values in swept.items() if "," not in str(values)]
+    choices = [f"{key}={value}" for key, values in swept.items() if "," in str(values) for value in values.split(",")]
+    configs = [cli.typed(support.compose(*fixed, choice)).model_dump_json() for choice in choices[3:]]
+    assert choices[:3] == ["seed=0", "seed=1", "seed=2"]
+    assert len(set(configs)) == len(configs) > 2
+
+
+def test_a_study_is_one_line(tmp_path):
+    done = command(
+        tmp_path, "--config-dir", str(ROOT / "sweeps"), "+study=kl_coef", "dry_run=true", HF_HOME=str(tmp_path)
+    )
+    assert done.stdout.count("optimize") == 12

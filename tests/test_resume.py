@@ -1,0 +1,156 @@
+"""Runs that are killed, stopped or short of disk, and then repeated."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import support
+import torch
+from support import document, rows, wandb_records, weights
+
+from overopt.errors import UserError
+from overopt.models.policy import Policy
+from overopt.pipeline.stages import answers
+from overopt.training.engine import PlainEngine
+from overopt.training.resume import Resume
+
+SETTINGS = ["method.steps=12", "method.lr=0.003", "method.kl_coef=0.1", "method.kl_target=0.1", "trainer.save_every=0"]
+
+
+def assert_same(run, straight):
+    for name in ("curve.jsonl", "samples.jsonl", "training.jsonl"):
+        if (straight / name).exists():
+            assert rows(run / name) == rows(straight / name)
+    assert {path.name: weights(path) for path in run.glob("policy/*")} == {
+        path.name: weights(path) for path in straight.glob("policy/*")
+    }
+    own, expected = ([stage.get("counts") for stage in document(f / "summary.json")["stages"]] for f in (run, straight))
+    assert own == expected
+
+
+@pytest.fixture
+def stopping(monkeypatch):
+    """Sends SIGTERM before every n-th place to go on from, and counts those places."""
+
+    def start(every):
+        reached, seen = Resume.reached, []
+
+        def counted(self, *arguments):
+            seen.append(None)
+            if len(seen) % every == 0:
+                os.kill(os.getpid(), signal.SIGTERM)
+            return reached(self, *arguments)
+
+        monkeypatch.setattr(Resume, "reached", counted)
+        return seen
+
+    return start
+
+
+def until_done(overopt, *overrides):
+    for _ in range(99):
+        try:
+            return overopt(*overrides)
+        except KeyboardInterrupt:
+            pass
+    raise AssertionError("it makes no progress")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        [*SETTINGS[:-1], "gold.when=after"],
+        ["method=dpo", "method.lr=0.003", "trainer.precision=bf16", "method.lora.rank=2"],
+        ["method=bon"],
+    ],
+    ids=["ppo", "dpo", "bon"],
+)
+def test_sigterm_in_any_stage_repeats_no_work_and_changes_no_number(overopt, tmp_path, monkeypatch, stopping, settings):
+    monkeypatch.setattr(answers, "_PART", 40)
+    seen = stopping(10**9)
+    straight, places = overopt(*settings, f"store={tmp_path / 'straight'}"), len(seen)
+    seen = stopping(2 if "method=bon" in settings else 4)
+    assert_same(until_done(overopt, *settings), straight)
+    assert len(seen) == places >= 10
+
+
+def test_sigkill_at_any_moment_leaves_the_curve_as_it_was_and_links_the_wandb_runs(overopt, tiny, tmp_path):
+    straight = overopt(*SETTINGS, f"store={tmp_path / 'straight'}")
+    command = [sys.executable, "-m", "overopt", *tiny.overrides, *SETTINGS, "store=store"]
+    for attempt, sign in enumerate(
+        ["proxy-*/.states/1", "optimize-*/.states/[3-9]/engine.pt", "optimize-*/.states/1?"]
+    ):
+        arguments = [*command, f"hydra.run.dir=killed{attempt}"]
+        with subprocess.Popen(arguments, cwd=tmp_path, env=support.environment(), stderr=subprocess.DEVNULL) as process:
+            while process.poll() is None and not list(tmp_path.glob(f"store/.building/{sign}")):
+                time.sleep(0.002)
+            process.kill()
+        assert not list(tmp_path.glob("store/optimize-*"))
+    assert "going on from" in support.command(tmp_path, *command[3:], "hydra.run.dir=last").stdout
+    assert_same(tmp_path / "last", straight)
+    assert not [*tmp_path.glob("store/.building/*"), *tmp_path.glob("store/*/.states")]
+    records = wandb_records(tmp_path / "last")
+    history = [record["history"]["item"] for record in records if record["type"] == "history"]
+    assert [item["train/step"] for item in history if "train/step" in item] == list(range(1, 13))
+    (earlier,) = tmp_path.glob("killed2/wandb/offline-run-*")
+    assert {"continues": earlier.name.rpartition("-")[2]} in [
+        r["config"]["update"] for r in records if r["type"] == "config"
+    ]
+
+
+@pytest.mark.parametrize("damaged", ["11/engine.pt", "11/state.json", "*/engine.pt", "../samples.jsonl"])
+def test_a_truncated_state_falls_back(overopt, tmp_path, stopping, damaged):
+    straight = overopt(*SETTINGS)
+    shutil.rmtree(support.stage_folder(straight, "optimize"))
+    stopping(11)
+    with pytest.raises(KeyboardInterrupt):
+        overopt(*SETTINGS)
+    files = list(next(tmp_path.glob("store/.building/optimize-*/.states")).glob(damaged))
+    assert files
+    for file in files:
+        os.truncate(file, file.stat().st_size // 2)
+    assert_same(until_done(overopt, *SETTINGS), straight)
+
+
+def test_another_trainer_is_told_how_to_go_on(overopt, stopping):
+    overopt("method=bon")
+    stopping(2)
+    with pytest.raises(KeyboardInterrupt):
+        overopt()
+    with pytest.raises(UserError, match="begun by one plain process in fp32"):
+        overopt("trainer.precision=bf16")
+
+
+@pytest.mark.parametrize("room", [3_000, 30_000, 150_000])  # for answers, for a model, for a state
+def test_a_full_disk_is_named_and_spoils_nothing(overopt, tmp_path, capsys, room):
+    settings = ["trainer.save_every=0", "method.steps=2"] if room > 100_000 else ["method.steps=2"]
+    straight = overopt(*settings, f"store={tmp_path / 'straight'}")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        with pytest.raises(UserError, match="disk is full"):
+            overopt(*settings)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same(overopt(*settings), straight)
+
+
+def test_running_out_of_memory_names_the_settings(overopt, monkeypatch):
+    monkeypatch.setattr(Policy, "tempered", lambda _, logits: logits.new_empty(2**50))
+    with pytest.raises(UserError, match=r"samples: out of memory.*trainer\.sampling_batch_size"):
+        overopt()
+
+
+def test_bf16_keeps_steps_that_are_too_small_for_it():
+    layer = torch.nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    torch.nn.init.ones_(layer.weight)
+    engine = PlainEngine(layer, [{"params": [layer.weight], "lr": 1e-3}], 1.0)
+    for _ in range(125):  # each is a quarter of the gap below 1
+        engine.backward(engine.forward(torch.ones(1, dtype=torch.bfloat16)).sum())
+        engine.step(1)
+    assert layer.weight.item() == 0.875

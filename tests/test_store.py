@@ -1,0 +1,82 @@
+"""task=store, and what a dry run says of memory."""
+
+import json
+import os
+import time
+
+import pytest
+import support
+from support import document, reused, stage_folder
+
+from overopt.pipeline import memory
+from overopt.pipeline.plans.curve import plan_curve
+from overopt.pipeline.plans.parts import Parts
+from overopt.pipeline.store import Store
+
+
+def make_old(store):
+    for path in store.rglob("*"):
+        os.utime(path, (time.time() - 40 * 86400,) * 2)
+
+
+def test_pruning_shows_first_and_spares_what_was_used_since(overopt, tmp_path, capsys):
+    old, recent = overopt("method.kl_coef=0.25"), overopt()
+    (tmp_path / "store/my-notes").mkdir()
+    make_old(tmp_path / "store")
+    overopt()
+    listed = {stage["folder"]: stage for stage in document(overopt("task=store") / "store.json")["stages"]}
+    folder = stage_folder(old, "optimize")
+    assert len(listed) == 6
+    assert listed[folder.name]["bytes"] == sum(path.stat().st_size for path in folder.rglob("*.*"))
+    capsys.readouterr()
+    overopt("task=store", "prune.days=30")
+    shown = capsys.readouterr().out
+    assert folder.exists()
+    assert "kl_coef=0.25" in shown
+    assert "The 1 above" in shown
+    overopt("task=store", "prune.days=30", "prune.confirm=true")
+    assert (folder.exists(), stage_folder(recent, "optimize").exists()) == (False, True)
+    assert (tmp_path / "store/my-notes").exists()
+    assert all(reused(overopt()).values())
+
+
+def test_pruning_leaves_what_a_running_job_uses(overopt, tiny, tmp_path):
+    overopt()
+    found, store = support.inputs(*tiny.overrides), Store(str(tmp_path / "store"))
+    with store.in_use():
+        used = store.build(plan_curve(Parts(found)).lineage()[:2], found.config.trainer, lambda *_: None)
+        overopt("task=store", "prune.days=0", "prune.confirm=true")
+        assert set(store.root.glob("[a-z]*")) == {build.folder for build in used}
+    overopt("task=store", "prune.days=0", "prune.confirm=true")
+    assert not list(store.root.glob("[a-z]*"))
+
+
+@pytest.fixture
+def large(tiny, tmp_path):
+    """A config of 1.2 billion parameters, with weights that a dry run doesn't read."""
+    folder = support.save_model(tmp_path / "large", support.byte_level_tokenizer())
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 16}
+    (folder / "config.json").write_text(json.dumps(document(folder / "config.json") | sizes))
+    return [f"model.path={folder}", "trainer.micro_batch_tokens=1", "trainer.sampling_batch_size=1"]
+
+
+def test_the_estimate_follows_the_bytes_per_parameter(tiny, large):
+    def bytes_each(*overrides):
+        found = support.inputs(*tiny.overrides, *large, *overrides)
+        return (memory.needed(plan_curve(Parts(found)), found.config, found.config.trainer) - 0.9e9) / (
+            24 * 12 * 2048**2
+        )
+
+    assert bytes_each("trainer=single") == pytest.approx(4 + 4 + 8 + 4, abs=0.5)  # weights, gradient, Adam, reference
+    assert bytes_each("trainer=single", "trainer.precision=bf16", "method.lora.rank=4") == pytest.approx(2, abs=0.5)
+    assert bytes_each("trainer=zero3", "trainer.processes=8", "trainer.precision=bf16") == pytest.approx(
+        2 + 22 / 8, abs=0.5
+    )
+
+
+def test_a_dry_run_warns_of_what_will_not_fit(overopt, large, caplog):
+    caplog.set_level("INFO", "overopt")
+    overopt("dry_run=true")
+    assert "may not fit" not in caplog.text
+    overopt("dry_run=true", *large, "trainer.micro_batch_tokens=10000000")
+    assert "optimize may not fit" in caplog.text
