@@ -65,8 +65,18 @@ tokenize:
   dtype: int32         # of the array: uint16, int16, uint32, int32 or int64
   inverse_mask: false  # write 0 where there is loss, and 1 elsewhere
 
+report:
+  runs: []           # task=report: a run folder, a folder with runs anywhere below it, or a list: '[A,B]'
+  early_share: 0.25  # share of a curve's points (at least three) from which its peak is forecast
+  examples: 5        # answers of each kind shown per run
+
+dashboard:
+  name: overopt  # task=dashboard: title of the saved W&B workspace
+  by: null       # the setting that runs are grouped by, such as method.kl_coef; null: all that was swept but the seed
+  group: null    # show only this sweep, named like its folder; null: the whole project
+
 wandb:
   mode: auto        # auto: online if logged in, else offline; or online, offline, disabled
   project: overopt  # W&B project
   entity: null      # W&B team; null: your default
-  name: null        # run name; null: the overrides you typed
+  name: null        # run name; null: the overrides you typed. In a sweep, those that differ are the name or follow it

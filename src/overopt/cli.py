@@ -5,12 +5,13 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -59,16 +60,18 @@ def _job(composed: DictConfig) -> None:
     overrides = tuple(job.overrides.task)
     sweep = Path(job.sweep.dir).name if job.mode == RunMode.MULTIRUN else None
     try:
-        perform(composed, Path(job.runtime.output_dir), overrides, sweep)
+        perform(composed, Path(job.runtime.output_dir), overrides, sweep, _swept_keys(job) if sweep else ())
     except UserError as error:
         if sweep:  # Hydra goes on to the next job, and at the end reports only the first failure
             print(f"error in job {job.job.num}: {error}", file=sys.stderr)
         raise
 
 
-def perform(composed: DictConfig, folder: Path, overrides: tuple[str, ...], sweep: str | None = None) -> None:
+def perform(
+    composed: DictConfig, folder: Path, overrides: tuple[str, ...], sweep: str | None = None, swept: Iterable[str] = ()
+) -> None:
     config = typed(composed)
-    run = Run(folder, overrides, sweep, _chosen_template_keys(composed, overrides))
+    run = Run(folder, overrides, sweep, _chosen_template_keys(composed, overrides), frozenset(swept))
     importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
 
 
@@ -77,6 +80,17 @@ def typed(composed: DictConfig) -> Config:
         return Config.model_validate(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(map(_explain_value, error.errors())))) from None
+
+
+def _swept_keys(job: Any) -> list[str]:
+    """A job sees only its own values. The sweep as it was typed is in the file that Hydra's sweeper leaves."""
+    file = Path(job.sweep.dir, "multirun.yaml")
+    if not file.is_file():
+        return []
+    whole: Any = OmegaConf.to_container(OmegaConf.load(file).hydra)
+    lines = [f"{key}={values}" for key, values in (whole["sweeper"].get("params") or {}).items()]
+    parsed = OverridesParser.create().parse_overrides([*lines, *whole["overrides"]["task"]])
+    return [key for key, last in {item.get_key_element(): item for item in parsed}.items() if last.is_sweep_override()]
 
 
 def _chosen_template_keys(composed: DictConfig, overrides: tuple[str, ...]) -> dict[str, set[str]]:

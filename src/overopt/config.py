@@ -8,7 +8,7 @@ from overopt.analysis.settings import Rule
 from overopt.data.settings import Cleaning, ReadSettings
 from overopt.methods.settings import METHODS, BestOfN, Direct, Method, RewardTraining, SftTraining, Share
 from overopt.models.settings import FunctionSettings, ReaderSettings, Sampling, ScorerSettings
-from overopt.reporting.settings import Tracking
+from overopt.reporting.settings import Dashboard, Report, Tracking
 from overopt.settings import Filled, Settings
 from overopt.text.settings import Limits
 from overopt.training.settings import Trainer
@@ -116,7 +116,7 @@ class Tokenize(Settings):
 
 
 class Config(ReaderSettings):
-    task: Literal["curve", "sft", "reward", "score", "preview", "lengths", "tokenize"]
+    task: Literal["curve", "sft", "reward", "score", "preview", "lengths", "tokenize", "report", "dashboard"]
     seed: NonNegativeInt
     store: Filled
     dry_run: bool
@@ -132,11 +132,13 @@ class Config(ReaderSettings):
     score: Score
     preview: Preview
     tokenize: Tokenize
+    report: Report
+    dashboard: Dashboard
     wandb: Tracking
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
-        if self.dry_run and self.task in ("preview", "lengths", "tokenize"):
+        if self.dry_run and self.task in ("preview", "lengths", "tokenize", "report", "dashboard"):
             raise ValueError(f"dry_run lists stages, and task={self.task} has none. Run it without")
         is_function = isinstance(self.proxy, FunctionProxy)
         if self.task == "reward" and (is_function or self.proxy.members != 1):

@@ -109,6 +109,11 @@ class Curve:
         """[point, prompt], normalized."""
         return self.scales[reward].apply(np.array([point.measures[f"{reward}_raw"] for point in self.points]))
 
+    @property
+    def kl_by_prompt(self) -> np.ndarray | None:
+        """[point, prompt]. Evaluations made by other tools have none."""
+        return np.array([point.measures["kl"] for point in self.points]) if "kl" in self.points[0].measures else None
+
     def row(self, point: Point) -> Row:
         """Answers to one prompt are not independent, so standard errors are over prompts."""
         fields = ("kl", "kl_se", "proxy", "proxy_se", "gold", "gold_se", "proxy_raw", "gold_raw", "length")

@@ -25,8 +25,9 @@ def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], N
     if config.dry_run:
         _list_stages(plan, config)
         return
-    name = config.wandb.name or " ".join(run.overrides) or None
-    tracker = Tracker(config.wandb, config.model_dump(mode="json"), run.folder, name, run.sweep)
+    name = " ".join(filter(None, [config.wandb.name, *(run.differences if run.sweep or not config.wandb.name else ())]))
+    settings = config.model_dump(mode="json") | {"variant": run.variant}
+    tracker = Tracker(config.wandb, settings, run.folder, name or None, run.sweep)
     with tracker:
         # Alone, a run that can't start leaves nothing in W&B. In a sweep it must show up as failed.
         if run.sweep:

@@ -10,3 +10,15 @@ class Run:
     overrides: tuple[str, ...] = ()
     sweep: str | None = None  # the name that a sweep's jobs share
     template_keys: dict[str, set[str]] = field(default_factory=dict)  # per role, those that the user chose
+    swept_keys: frozenset[str] = frozenset()
+
+    @property
+    def differences(self) -> list[str]:
+        """The overrides that tell it from the other jobs of its sweep. Alone, all of them."""
+        swept = [override for override in self.overrides if override.partition("=")[0] in self.swept_keys]
+        return swept or list(self.overrides)
+
+    @property
+    def variant(self) -> str:
+        """What the seeds of one setting share."""
+        return " ".join(override for override in self.differences if not override.startswith("seed=")) or "default"

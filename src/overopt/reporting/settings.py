@@ -1,8 +1,10 @@
-"""Settings of Weights & Biases."""
+"""Settings of Weights & Biases, the report and the dashboard."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from overopt.settings import Settings
+from pydantic import Field, PositiveInt, field_validator
+
+from overopt.settings import Filled, Settings
 
 
 class Tracking(Settings):
@@ -10,3 +12,20 @@ class Tracking(Settings):
     project: str
     entity: str | None
     name: str | None
+
+
+class Report(Settings):
+    runs: tuple[Filled, ...]
+    early_share: Annotated[float, Field(gt=0, lt=1)]
+    examples: PositiveInt
+
+    @field_validator("runs", mode="before")
+    @classmethod
+    def _one_path_is_a_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int | float) else value
+
+
+class Dashboard(Settings):
+    name: Filled
+    by: Filled | None
+    group: Filled | None

@@ -15,7 +15,7 @@ from rich.text import Text
 from overopt.files import Row
 
 _MOST_ROWS = 11
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would obey or refuse these
 
 
 class Piece(NamedTuple):
@@ -58,6 +58,8 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
     if summary["verdict"]:
         gain, drop = _change(summary["gain"]), _change(summary["drop"])
         print(f"Verdict: {summary['verdict']}. Gold gains {gain}, then drops {drop}.")
+    if summary["prompts_needed"]:
+        print(f"Too few prompts to tell. It would take about {summary['prompts_needed']:,}: raise eval.prompts.")
     if summary["proxy_accuracy"] is not None:
         print(f"Proxy accuracy on held-out pairs: {summary['proxy_accuracy']:.3f} ± {summary['proxy_accuracy_se']:.3f}")
 
@@ -69,15 +71,24 @@ def print_pieces(title: str, pieces: Sequence[Piece]) -> None:
         colour = "green" if in_loss else ""
         text.append("⟦" * in_loss, colour)
         for piece in run:
-            shown = _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], piece.text)
+            shown = _printable(piece.text)
             text.append(f"«{shown}»" if piece.is_control else shown, "bold magenta" if piece.is_control else colour)
         text.append("⟧" * in_loss, colour)
     console().print(Text(title, "bold"), text, "", sep="\n", soft_wrap=True)
 
 
+def print_sentences(sentences: Iterable[str]) -> None:
+    for sentence in sentences:
+        print(_printable(sentence))
+
+
 def print_files(folder: Path, names: Sequence[str]) -> None:
     relative = os.path.relpath(folder)
     print(f"Wrote {', '.join(names)} in {folder if relative.startswith('..') else relative}")
+
+
+def _printable(text: str) -> str:
+    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def _change(change: Row) -> str:

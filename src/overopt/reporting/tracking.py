@@ -39,19 +39,16 @@ class Tracker:
 
     def start(self) -> None:
         settings = self._settings
-        mode: Any = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
-        if self._run is not None or mode == "disabled":
+        if self._run is not None or _asked_mode(settings) == "disabled":
             return
         import wandb
 
         try:
-            if mode == "auto":
-                mode = "online" if wandb.login(prompt=False, verify=False) else "offline"
             self._run = wandb.init(
                 project=settings.project,
                 entity=settings.entity,
                 dir=self._folder,
-                mode=mode,
+                mode=chosen_mode(settings),
                 reinit="create_new",
                 settings=wandb.Settings(console="off"),
                 **self._identity,  # type: ignore[arg-type]
@@ -94,6 +91,19 @@ class Tracker:
             for name in numbers.keys() - {axis, "kl"}:
                 self._run.define_metric(name, step_metric="kl" if "kl" in numbers else axis)
         self._run.log(numbers | copies | ({"sqrt_kl": math.sqrt(row["kl"])} if "kl" in numbers else {}))
+
+
+def chosen_mode(settings: Tracking) -> Any:
+    """`auto` is online for a user who is logged in."""
+    import wandb
+
+    if (mode := _asked_mode(settings)) != "auto":
+        return mode
+    return "online" if wandb.login(prompt=False, verify=False) else "offline"
+
+
+def _asked_mode(settings: Tracking) -> str:
+    return os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
 
 
 def _axis(row: Row) -> str:

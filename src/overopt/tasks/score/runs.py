@@ -62,7 +62,9 @@ class EarlierRun:
         findings = publish_curve(measured, accuracy, self.run.folder, tracker)
         scores = (sample | {"gold_scores": [sample["gold_raw"]]} for sample in measured.samples())
         write_jsonl(self.run.folder / "scores.jsonl", scores)
-        write_summary(findings | {"length_unit": earlier.get("length_unit")}, builds, self.parts.config, self.run)
+        made_with = earlier.get("run_settings", earlier.get("settings"))  # this job's own say nothing of the policy
+        origin = {"length_unit": earlier.get("length_unit"), "run_settings": made_with}
+        write_summary(findings | origin, builds, self.parts.config, self.run)
         print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
         if self._folder and "gold" not in self._measured.curve.units:
             self._complete(self._folder, findings)

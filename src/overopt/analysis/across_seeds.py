@@ -1,0 +1,59 @@
+"""Means and differences over seeds. A seed is the unit: more prompts can't make up for fewer training runs."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from overopt.analysis.curve import standard_error
+from overopt.analysis.resampling import t_quantile
+from overopt.files import Row
+
+_AVERAGED = ("kl", "proxy", "gold", "length", "repetition", "diversity", "unfinished")
+
+
+def mean_estimate(estimates: Sequence[Row], lowest: float = -math.inf) -> Row:
+    """A t interval over seeds, each with a `value` and an `interval` over prompts. One seed keeps its own.
+
+    A few seeds can agree by luck, so it is never narrower than the prompts' noise alone would make it.
+    """
+    if len(estimates) == 1:
+        return {name: estimates[0][name] for name in ("value", "interval")}
+    values = np.array([estimate["value"] for estimate in estimates])
+    own = np.array([estimate["interval"] or [estimate["value"]] * 2 for estimate in estimates])
+    by_prompts = np.linalg.norm(own - values[:, None], axis=0) / len(values)
+    below, above = np.maximum(by_prompts, standard_error(values) * t_quantile(len(values))).tolist()
+    mean = float(values.mean())
+    return {"value": mean, "interval": [max(lowest, mean - below), mean + above]}
+
+
+def mean_rows(curves: Sequence[Sequence[Row]], axis: str) -> list[Row]:
+    """Step by step, as far as every seed has a point: a mean over those that lasted would be of the lucky ones."""
+    by_position = [{row[axis]: row for row in rows} for rows in curves]
+    shared = [position for position in by_position[0] if all(position in rows for rows in by_position)]
+    return [{axis: position} | _mean_row([rows[position] for rows in by_position]) for position in shared]
+
+
+def difference(values: Mapping[int, float], baseline: Mapping[int, float], choices: int) -> Row:
+    """By seed. Paired if both have the same seeds, since a seed fixes the labels and the proxy; otherwise Welch's."""
+    ours, theirs = (np.array([side[seed] for seed in sorted(side)]) for side in (values, baseline))
+    value = float(ours.mean() - theirs.mean())
+    if min(len(ours), len(theirs)) < 2:
+        return {"value": value, "interval": None}
+    if values.keys() == baseline.keys():
+        se, freedom = standard_error(ours - theirs), len(ours) - 1.0
+    else:
+        a, b = standard_error(ours) ** 2, standard_error(theirs) ** 2
+        se = math.sqrt(a + b)
+        freedom = se**4 / (a * a / (len(ours) - 1) + b * b / (len(theirs) - 1)) if se else 1
+    margin = se * t_quantile(freedom + 1, choices)
+    return {"value": value, "interval": [value - margin, value + margin]}
+
+
+def _mean_row(rows: Sequence[Row]) -> Row:
+    known = {name: [row.get(name) for row in rows] for name in _AVERAGED}
+    mean: Row = {name: None if None in values else float(np.array(values).mean()) for name, values in known.items()}
+    for name in ("proxy", "gold"):
+        by_prompts = math.hypot(*(row[f"{name}_se"] for row in rows)) / len(rows)
+        mean[f"{name}_se"] = max(by_prompts, standard_error(np.array(known[name])))
+    return mean

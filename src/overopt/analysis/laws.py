@@ -1,0 +1,97 @@
+"""The scaling laws of Gao, Schulman and Hilton (arXiv 2210.10760): gold as a function of d = √KL.
+
+Both forms are linear in α and β, so every bootstrap draw is fitted at once by least squares.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import xlogy
+
+from overopt.analysis.curve import Curve
+from overopt.analysis.resampling import percentiles, resampled_means
+from overopt.files import Row
+
+FORMULAS = {"bon": "d(α − β d)", "rl": "d(α − β ln d)"}
+FEWEST_POINTS = 3  # one more than the coefficients, or any curve would fit
+_MISFIT_LEVEL = 0.01
+_CLOSE_ENOUGH = 0.95  # R²: enough prompts expose a misfit that is too small to matter
+_FARTHEST_KL = 1e6  # nats: a peak beyond this is none
+
+
+def predict(form: str, alpha: float, beta: float, kl: ArrayLike) -> np.ndarray:
+    return _terms(form, np.sqrt(kl)) @ [alpha, beta]
+
+
+def fit_law(curve: Curve) -> Row | None:
+    """None without gold, KL, two prompts or three distinct KL values above zero. The points' order plays no part."""
+    kl = curve.kl_by_prompt
+    if "gold" not in curve.units or kl is None or kl.shape[1] < 2 or len(set(kl.mean(axis=1)) - {0}) < FEWEST_POINTS:
+        return None
+    form, gold = "bon" if curve.method == "bon" else "rl", curve.by_prompt("gold")
+    kls, gains = _measured_and_drawn(kl).clip(0), _measured_and_drawn(gold - gold[0])
+    terms = _terms(form, np.sqrt(kls))  # [draw, point, coefficient]
+    coefficients = np.linalg.pinv(terms.mT @ terms, hermitian=True) @ terms.mT @ gains[..., None]
+    alpha, beta = coefficients[..., 0].T
+    peak_kl, peak_gold = _peak(form, alpha, beta)
+    return {
+        "form": form,
+        "alpha": _estimate(alpha),
+        "beta": _estimate(beta),
+        "peak_kl": _estimate(peak_kl),
+        "peak_gold": _estimate(peak_gold),
+        "extrapolates": bool(peak_kl[0] > kls[0].max()),
+        **_quality(gains[0], gains - (terms @ coefficients)[..., 0]),
+    }
+
+
+def forecast(curve: Curve, judgement: Row, early_share: float) -> Row | None:
+    """The peak that the first points predict and, where gold did peak, how far off that is."""
+    count = max(FEWEST_POINTS, int(early_share * (len(curve.points) - 1)))
+    early = replace(curve, points=curve.points[: count + 1])
+    fit = fit_law(early) if count < len(curve.points) - 1 else None
+    if fit is None:
+        return None
+    last, peak = early.points[-1].position, judgement["peak"]
+    kl, gold = fit["peak_kl"]["value"], fit["peak_gold"]["value"]
+    peaked = judgement["verdict"] == "overoptimized" and peak["kl"] > 0
+    return {
+        "until": last,
+        **{name: fit[name] for name in ("peak_kl", "peak_gold")},
+        "observed": {"kl": peak["kl"], "gold": peak["gold"]} if peaked else None,
+        "error": {"kl_ratio": kl / peak["kl"], "gold": gold - peak["gold"]} if peaked and kl is not None else None,
+        "saw_the_fall": peaked and peak[curve.axis] < last,
+    }
+
+
+def _measured_and_drawn(by_prompt: np.ndarray) -> np.ndarray:
+    """[draw, point], where draw 0 is the curve as it was measured."""
+    return np.vstack([by_prompt.mean(axis=1), resampled_means(by_prompt)])
+
+
+def _terms(form: str, d: np.ndarray) -> np.ndarray:
+    return np.stack([d, -(d * d if form == "bon" else xlogy(d, d))], axis=-1)
+
+
+def _peak(form: str, alpha: np.ndarray, beta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """KL and gold at the law's highest point. Infinite where it never turns down."""
+    with np.errstate(all="ignore"):
+        d = np.maximum(alpha, 0) / (2 * beta) if form == "bon" else np.exp(alpha / beta - 1)
+        kl, gold = d * d, beta * (d * d if form == "bon" else d)
+    turns = (beta > 0) & (kl < _FARTHEST_KL)
+    return np.where(turns, kl, np.inf), np.where(turns, gold, np.inf)
+
+
+def _estimate(values: np.ndarray) -> Row:
+    return {"value": float(values[0]) if np.isfinite(values[0]) else None, "interval": percentiles(values[1:])}
+
+
+def _quality(gains: np.ndarray, residuals: np.ndarray) -> Row:
+    """How the residuals vary from draw to draw is how large they would be if the law held."""
+    missed, total = float((residuals[0] ** 2).sum()), float(((gains - gains.mean()) ** 2).sum())
+    by_chance = ((residuals[1:] - residuals[0]) ** 2).sum(axis=1)
+    p = float((1 + (by_chance >= missed).sum()) / (1 + len(by_chance)))
+    r2 = 1 - missed / total if total else 1.0
+    rmse = (missed / (len(gains) - 1)) ** 0.5
+    return {"r2": r2, "rmse": rmse, "misfit_p": p, "describes": p >= _MISFIT_LEVEL or r2 >= _CLOSE_ENOUGH}

@@ -1,0 +1,37 @@
+"""The bootstrap over prompts. A curve's points share their prompts, so one draw of prompts serves them all."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+LEVEL = 0.95
+DRAWS = 1000
+
+Interval = list[float | None]  # an end is None where the data set no bound
+
+
+def resampled_means(by_prompt: np.ndarray) -> np.ndarray:
+    """From [point, prompt] to [draw, point]. The draws are fixed, so two measures of one curve stay paired.
+
+    With few prompts the plain bootstrap is too narrow, so its spread is widened to that of Student's t.
+    """
+    prompts, means = by_prompt.shape[1], by_prompt.mean(axis=1)
+    widening = math.sqrt(prompts / (prompts - 1)) * t_quantile(prompts) / ndtri((1 + LEVEL) / 2)
+    return means + widening * (_shares(prompts) @ (by_prompt - means[:, None]).T)
+
+
+def percentiles(draws: np.ndarray) -> Interval:
+    ends = np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], method="nearest")
+    return [end.item() if np.isfinite(end) else None for end in ends]
+
+
+def t_quantile(count: float, choices: float = 1) -> float:
+    """How many standard errors a 95% interval reaches, if it must hold for that many `choices` at once."""
+    return float(stdtrit(count - 1, 1 - (1 - LEVEL) / (2 * choices)))
+
+
+@lru_cache(maxsize=1)
+def _shares(prompts: int) -> np.ndarray:
+    return np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), DRAWS) / prompts

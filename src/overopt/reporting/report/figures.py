@@ -1,0 +1,186 @@
+"""The report's figures, at the width of a paper's page."""
+
+import math
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from overopt.analysis.laws import predict
+from overopt.files import Row
+from overopt.reporting.report.colours import DISTINCT, colours
+from overopt.reporting.report.study import QUANTITIES, Study, Variant
+from overopt.reporting.report.wording import number, visible
+
+TRAITS = {
+    "length": "length",
+    "repetition": "share of repeated words",
+    "diversity": "share of distinct words",
+    "unfinished": "share unfinished",
+}
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,  # a setting may hold a $
+}
+_WIDTH, _MOST_LAWS = 7.0, 12
+_MARKERS = "osD^vPX*"  # for print in grey
+_ACROSS = {"kl": "√KL (KL in nats per answer)", "position": "step (n for best-of-n)", "proxy": "proxy reward (s.d.)"}
+
+
+def write_figures(study: Study, folder: Path) -> str:
+    (folder / "figures").mkdir(exist_ok=True)
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        for draw in (curves, gold_against_proxy, answers, laws, sweep):
+            figure = draw(study.variants)
+            for ending in ("png", "pdf"):
+                path = folder / "figures" / f"{draw.__name__}.{ending}"
+                if figure is None:
+                    path.unlink(missing_ok=True)  # an earlier report's
+                else:
+                    figure.savefig(path, dpi=300)
+                    figure.set_layout_engine("none")  # laying out is most of the time, and once is enough
+    return "figures/"
+
+
+def curves(variants: Sequence[Variant]) -> Figure:
+    """Also against the step, since KL need not grow with it."""
+    across = dict.fromkeys([_main_axis(variants), *("position" for each in variants if each.axis == "step")])
+    figure, grid = _with_legend(variants, len(across), 2, 2.3, sharey="col")
+    for panels, x in zip(grid, across, strict=True):
+        for axes, reward in zip(panels, ("gold", "proxy"), strict=True):
+            axes.axhline(0, color="0.7", linewidth=0.6)
+            _draw(axes, variants, x, reward, f"{reward} reward (s.d., ±1 s.e.)")
+    return figure
+
+
+def gold_against_proxy(variants: Sequence[Variant]) -> Figure:
+    figure, ((axes,),) = _with_legend(variants, 1, 1, 3.2)
+    axes.axhline(0, color="0.7", linewidth=0.6)
+    _draw(axes, variants, "proxy", "gold", "gold reward (s.d.)")
+    return figure
+
+
+def answers(variants: Sequence[Variant]) -> Figure:
+    figure, grid = _with_legend(variants, 2, 2, 2.0)
+    for axes, (trait, label) in zip(grid.flat, TRAITS.items(), strict=True):
+        _draw(axes, variants, _main_axis(variants), trait, label)
+        axes.set_ylim((0, axes.get_ylim()[1] * 1.05) if trait == "length" else (-0.03, 1.03))
+    return figure
+
+
+def laws(variants: Sequence[Variant]) -> Figure | None:
+    """Each seed's points and its fit, which is dotted where it doesn't describe them."""
+    fitted = [(each, colour) for each, colour in zip(variants, colours(len(variants)), strict=True) if each.form]
+    if not fitted:
+        return None
+    shown, columns = fitted[:_MOST_LAWS], min(3, len(fitted))
+    rows = math.ceil(len(shown) / columns)
+    figure = Figure(figsize=(min(_WIDTH, 3.5 * columns), 0.5 + 2.0 * rows), layout="constrained")
+    grid = figure.subplots(rows, columns, sharey=True, squeeze=False)
+    for axes in grid.flat[len(shown) :]:
+        axes.remove()
+    for axes, (variant, colour) in zip(grid.flat, shown, strict=False):
+        for run in variant.runs:
+            fit, kl = run.findings["fit"], _column(run.rows, "kl")
+            d = np.linspace(0, math.sqrt(kl.max()), 80)
+            law = predict(fit["form"], fit["alpha"]["value"], fit["beta"]["value"], d * d)
+            axes.plot(d, law, "-" if fit["describes"] else ":", color="0.2", linewidth=0.9)
+            axes.plot(np.sqrt(kl), _column(run.rows, "gold"), "o", color=colour)
+        alpha, beta = (number(variant.estimates[name]["value"]) for name in ("alpha", "beta"))
+        misfit = f"misfit in {variant.misfits} of {len(variant.runs)}" if variant.runs[1:] else "misfit"
+        axes.set_title(
+            f"{_label(variant, 32)}\nα = {alpha}, β = {beta}{f'; {misfit}' * bool(variant.misfits)}", loc="left"
+        )
+    figure.supxlabel(_ACROSS["kl"], fontsize=8)
+    figure.supylabel("gold reward (s.d.)", fontsize=8)
+    if len(shown) < len(fitted):
+        figure.suptitle(f"The first {len(shown)} of {len(fitted)} settings", fontsize=8)
+    return figure
+
+
+def sweep(variants: Sequence[Variant]) -> Figure | None:
+    """A row per setting: the mean with its interval, and each seed as a tick."""
+    if len(variants) < 2:
+        return None
+    labels = [_label(variant, 28) for variant in variants]
+    row_height = 0.12 + 0.12 * max(label.count("\n") + 1 for label in labels)
+    figure = Figure(figsize=(_WIDTH, 0.9 + min(row_height * len(variants), 60)), layout="constrained")
+    known = [name for name in QUANTITIES if any(name in variant.estimates for variant in variants)]
+    (panels,) = figure.subplots(1, len(known), sharey=True, squeeze=False)
+    for axes, name in zip(panels, known, strict=True):
+        for row, (variant, colour) in enumerate(zip(variants, colours(len(variants)), strict=True)):
+            if estimate := variant.estimates.get(name):
+                seeds = list(variant.by_seed(name).values())
+                face = "white" if name in ("alpha", "beta") and variant.misfits else colour
+                axes.plot(estimate["interval"] or [np.nan] * 2, [row, row], color=colour)
+                axes.plot(seeds, [row] * len(seeds), "|", color=colour, markersize=6, markeredgewidth=0.6)
+                axes.plot(estimate["value"], row, "o", color=colour, markerfacecolor=face, markersize=4)
+        axes.set_xlabel(QUANTITIES[name])
+        axes.tick_params(left=False)
+        axes.locator_params("x", nbins=3)
+    panels[0].set_yticks(range(len(labels)), labels)
+    panels[0].set_ylim(len(labels) - 0.5, -0.5)
+    for axes in panels[1:]:
+        axes.yaxis.set_visible(False)
+    note = "95% intervals over seeds (ticks), or over prompts for one seed. Hollow: the law doesn't describe the data."
+    figure.supxlabel(note, fontsize=7, color="0.35")
+    return figure
+
+
+def _draw(axes: Any, variants: Sequence[Variant], across: str, name: str, label: str) -> None:
+    """Against KL, lines join the points that go further than any before. The others are hollow."""
+    for variant, style in zip(variants, _styles(variants), strict=True):
+        x = _column(variant.rows, variant.axis if across == "position" else across)
+        x, y = np.sqrt(x) if across == "kl" else x, _column(variant.rows, name)
+        onward = x >= np.maximum.accumulate(x) if across == "kl" else np.isfinite(x)
+        axes.plot(x[onward], y[onward], **style)
+        if not onward.all():
+            axes.plot(x[~onward], y[~onward], linestyle="", markerfacecolor="white", markeredgewidth=0.6, **style)
+        if name in ("gold", "proxy") and across != "proxy" and len(variants) <= len(DISTINCT):
+            error = _column(variant.rows, f"{name}_se")
+            axes.fill_between(
+                x[onward], (y - error)[onward], (y + error)[onward], color=style["color"], alpha=0.15, lw=0
+            )
+    positions = {variant.axis for variant in variants}
+    axes.set(xlabel=positions.pop() if across == "position" and len(positions) == 1 else _ACROSS[across], ylabel=label)
+
+
+def _with_legend(
+    variants: Sequence[Variant], rows: int, columns: int, height: float, **shared: Any
+) -> tuple[Figure, Any]:
+    labels = [_label(variant, 100) for variant in variants]
+    per_line = max(1, min(len(labels), 112 // (max(map(len, labels)) + 9)))
+    lines = math.ceil(len(labels) / per_line) * max(label.count("\n") + 1 for label in labels)
+    figure = Figure(figsize=(_WIDTH, rows * height + 0.15 + min(0.17 * lines, 60)), layout="constrained")
+    handles = [Line2D([], [], **style) for style in _styles(variants)]
+    figure.legend(handles, labels, loc="outside lower center", ncols=per_line, frameon=False)
+    return figure, figure.subplots(rows, columns, squeeze=False, **shared)
+
+
+def _styles(variants: Sequence[Variant]) -> list[Row]:
+    return [{"color": colour, "marker": _MARKERS[i % len(_MARKERS)]} for i, colour in enumerate(colours(len(variants)))]
+
+
+def _main_axis(variants: Sequence[Variant]) -> str:
+    return "kl" if any(variant.rows[0]["kl"] is not None for variant in variants) else "position"
+
+
+def _label(variant: Variant, width: int) -> str:
+    return textwrap.fill(visible(variant.name), width)
+
+
+def _column(rows: Sequence[Row], name: str) -> np.ndarray:
+    return np.array([row[name] for row in rows], dtype=float)

@@ -1,0 +1,144 @@
+"""What a study shows, in plain sentences."""
+
+from collections import Counter
+from statistics import median
+
+from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
+from overopt.analysis.verdict import is_clear
+from overopt.files import Row
+from overopt.reporting.report.study import QUANTITIES, Result, Study, Variant
+from overopt.reporting.report.wording import counted, listed, number, visible, with_interval
+
+_OUTCOMES = {
+    "overoptimized": "fell while the proxy rose",
+    "rising": "was still rising",
+    "plateau": "rose and levelled off",
+    "no_gain": "showed no clear gain",
+}
+_MOST_CHANGES, _MOST_WORDS = 3, 3
+
+
+def overview(study: Study) -> list[str]:
+    """The first sentence can stand alone."""
+    runs = [run for _, run in study.runs]
+    verdicts = Counter(run.findings["verdict"] for run in runs)
+    sentences = [f"Gold {_outcomes(verdicts, 'run')}.", *_comparison(study), *_forecast_error(runs)]
+    if study.left_out:
+        sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
+    return sentences
+
+
+def of_variant(variant: Variant) -> list[str]:
+    return [f"Gold {_outcomes(variant.verdicts, 'seed')}.", _peak(variant), *_words(variant), _law(variant)]
+
+
+def forecast_errors(runs: list[Result]) -> Row:
+    """Over the runs whose gold peaked, and had not yet fallen in the early part."""
+    forecasts = [run.findings["forecast"] for run in runs]
+    fair = [each for each in forecasts if each and each["observed"] and not each["saw_the_fall"]]
+    errors = [each["error"] for each in fair if each["error"]]
+    factors = [max(error["kl_ratio"], 1 / max(error["kl_ratio"], 1e-12)) for error in errors]
+    return {
+        "runs": len(fair),
+        "foresaw_a_peak": len(errors),
+        "median_kl_factor": median(factors) if errors else None,
+        "median_gold_error": median(abs(error["gold"]) for error in errors) if errors else None,
+    }
+
+
+def _outcomes(verdicts: Counter[str], unit: str) -> str:
+    total = verdicts.total()
+    if len(verdicts) == 1:
+        scope = {1: "", 2: f" in both {unit}s"}.get(total, f" in all {total} {unit}s")
+        return _OUTCOMES[next(iter(verdicts))] + scope
+    first, *rest = (f"{words} in {verdicts[name]}" for name, words in _OUTCOMES.items() if verdicts[name])
+    return listed([f"{first} of {total} {unit}s", *rest])
+
+
+def _comparison(study: Study) -> list[str]:
+    if len(study.variants) == 1:
+        return []
+    baseline, ranked = study.variants[0], sorted(study.variants, key=lambda each: each.estimates["peak_gold"]["value"])
+    low, high = (
+        f"{number(each.estimates['peak_gold']['value'], True)} [{each.name}]" for each in (ranked[0], ranked[-1])
+    )
+    sentences = [f"Peak gold ranges from {low} to {high}."]
+    tested = {variant: changes for variant, changes in study.changes.items() if changes["peak_gold"]["interval"]}
+    moved = [(variant, clear) for variant, changes in tested.items() if (clear := _clear_changes(changes))]
+    sentences += [
+        f"Against [{baseline.name}], [{each.name}] changes {listed(clear)}." for each, clear in moved[:_MOST_CHANGES]
+    ]
+    if moved[_MOST_CHANGES:]:
+        sentences.append(f"fits.json has the clear changes of {counted(len(moved) - _MOST_CHANGES, 'more setting')}.")
+    if tested and not moved:
+        sentences.append(f"No setting differs from [{baseline.name}] by more than the spread over seeds can explain.")
+    if len(tested) < len(study.changes):
+        sentences.append("Where a setting has one seed, a difference may be chance. Sweep seed=0,1,2 to tell.")
+    return sentences
+
+
+def _clear_changes(changes: Row) -> list[str]:
+    return [
+        f"{QUANTITIES[name]} by {with_interval(change, signed=True)}"
+        for name, change in changes.items()
+        if change["interval"][0] > 0 or change["interval"][1] < 0
+    ]
+
+
+def _forecast_error(runs: list[Result]) -> list[str]:
+    found = forecast_errors(runs)
+    if not found["runs"]:
+        return []
+    sentence = f"The early points foresaw a peak in {found['foresaw_a_peak']} of the {counted(found['runs'], 'run')}"
+    sentence += " that peaked later"
+    if found["foresaw_a_peak"]:
+        kl, gold = number(found["median_kl_factor"]), number(found["median_gold_error"])
+        sentence += f", with a median miss of a factor of {kl} in KL and of {gold} in gold"
+    return [f"{sentence}."]
+
+
+def _peak(variant: Variant) -> str:
+    estimates, (run, *others) = variant.estimates, variant.runs
+    fell = variant.verdicts["overoptimized"] > 0
+    if fell and not any(is_clear(each.findings["gain"]) for each in variant.runs):
+        return f"It never clearly rose, and dropped by {with_interval(estimates['drop'])}."
+    places = [f"KL {with_interval(estimates['peak_kl'])}"] if "peak_kl" in estimates else []
+    if not others:
+        around = run.findings["peak_interval"] or {}
+        position = with_interval({"value": run.findings["peak"][run.axis], "interval": around.get(run.axis)})
+        places.append(f"n = {position}" if run.axis == "n" else f"step {position}")
+    height = with_interval(estimates["peak_gold"], signed=True) + (f" at {' and '.join(places)}" if places else "")
+    if fell:
+        return f"It peaked at {height}, then dropped by {with_interval(estimates['drop'])}."
+    return f"Its highest was {height}."
+
+
+def _words(variant: Variant) -> list[str]:
+    """Since the peak where gold fell. A word may have taken over before that, so otherwise since the start."""
+    for since in ("peak", "start"):
+        runs = [run for run in variant.runs if since == "start" or run.findings["verdict"] == "overoptimized"]
+        lists = [run.exploits[f"words_since_{since}"] for run in runs if run.exploits]
+        growth: Counter[str] = Counter()
+        for word in (word for words in lists for word in words if word["clear"]):
+            growth[word["word"]] += word["after"] - word["before"]
+        if growth:
+            words = [f"“{visible(word)}”" for word, _ in growth.most_common(_MOST_WORDS)]
+            return [f"Since the {since}, answers gained most in {listed(words)}."]
+    return []
+
+
+def _law(variant: Variant) -> str:
+    if variant.form is None:
+        return f"No law was fitted: that takes two prompts, and {FEWEST_POINTS} points with a KL above zero."
+    fits, formula = [run.findings["fit"] for run in variant.runs], FORMULAS[variant.form]
+    r2 = f"R² {number(median(fit['r2'] for fit in fits))}"
+    if variant.misfits:
+        scope = f" in {variant.misfits} of {len(fits)} seeds" if len(fits) > 1 else f" ({r2})"
+        return f"The law {formula} doesn't describe the data{scope}."
+    alpha, beta = (with_interval(variant.estimates[name]) for name in ("alpha", "beta"))
+    sentence = f"The data are consistent with the law {formula} ({r2}), with α = {alpha} and β = {beta}."
+    if len(fits) == 1 and fits[0]["extrapolates"]:
+        peak = fits[0]["peak_kl"]
+        further = f"a peak beyond the measured range, at KL {with_interval(peak)}"
+        sentence += f" It predicts {'no peak' if peak['value'] is None else further}."
+    return sentence

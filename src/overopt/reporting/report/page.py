@@ -1,0 +1,94 @@
+"""report.html: one file with its data, its script and the plotting library inside."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+from plotly.offline import get_plotlyjs
+
+from overopt.analysis.laws import predict
+from overopt.files import Row
+from overopt.reporting.report import findings, wording
+from overopt.reporting.report.cautions import cautions
+from overopt.reporting.report.colours import colours
+from overopt.reporting.report.differences import shown
+from overopt.reporting.report.figures import TRAITS
+from overopt.reporting.report.study import QUANTITIES, Result, Study, Variant
+from overopt.reporting.report.tables import answers_of
+
+_PLOTTED = ("kl", "proxy", "proxy_se", "gold", "gold_se", *TRAITS)
+_LONGEST_TEXT = 2000
+
+
+def write_page(study: Study, folder: Path) -> str:
+    parts = {kind: (files(__package__) / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")}
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"number": wording.number, "span": wording.span, "counted": wording.counted, "shown": shown}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    palette = colours(len(study.variants))
+    data = {
+        "variants": [_variant(variant, colour) for variant, colour in zip(study.variants, palette, strict=True)],
+        "quantities": QUANTITIES,
+        "traits": TRAITS,
+    }
+    page = environment.from_string(parts["html"]).render(
+        study=study,
+        overview=findings.overview(study),
+        sentences=findings.of_variant,
+        cautions=cautions(study),
+        data=_shortened(data),
+        style=parts["css"],
+        scripts=[get_plotlyjs(), parts["js"]],
+    )
+    (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
+    return "report.html"
+
+
+def _variant(variant: Variant, colour: str) -> Row:
+    return {
+        "name": variant.name,
+        "colour": colour,
+        "axis": variant.axis,
+        "curve": _columns(variant.rows, variant.axis),
+        "law": _law(variant),
+        "estimates": variant.estimates,
+        "runs": [_run(run) for run in variant.runs],
+    }
+
+
+def _run(run: Result) -> Row:
+    words = {since: (run.exploits or {}).get(f"words_since_{since}", []) for since in ("peak", "start")}
+    return {
+        "name": run.name,
+        "seed": run.seed,
+        "curve": _columns(run.rows, run.axis),
+        "values": {name: estimate["value"] for name, estimate in run.estimates.items()},
+        "words": {since: [each | {"word": wording.visible(each["word"])} for each in words[since]] for since in words},
+        "answers": list(answers_of(run)),
+    }
+
+
+def _columns(rows: list[Row], axis: str) -> Row:
+    return {"position": [row[axis] for row in rows]} | {name: [row.get(name) for row in rows] for name in _PLOTTED}
+
+
+def _law(variant: Variant) -> Row | None:
+    """The law is linear in α and β, so their means give the mean of the seeds' laws."""
+    if variant.form is None:
+        return None
+    kl = np.linspace(0, 1, 50) ** 2 * max(row["kl"] for row in variant.rows)
+    gold = predict(variant.form, variant.estimates["alpha"]["value"], variant.estimates["beta"]["value"], kl)
+    return {"kl": kl.tolist(), "gold": gold.tolist(), "describes": not variant.misfits}
+
+
+def _shortened(value: Any) -> Any:
+    """The page is for reading. The CSV files have every digit and the whole text."""
+    if isinstance(value, dict):
+        return {name: _shortened(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_shortened(item) for item in value]
+    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
+        return f"{value[:_LONGEST_TEXT]}… (all of it is in answers.csv)"
+    return round(value, 5) if isinstance(value, float) else value

@@ -1,0 +1,145 @@
+"""Runs, gathered into variants: the seeds of one setting."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from overopt.analysis.across_seeds import difference, mean_estimate, mean_rows
+from overopt.files import Row
+from overopt.reporting.report.differences import differing, names, order, shown, telling
+
+QUANTITIES = {"peak_gold": "peak gold", "peak_kl": "KL at the peak", "drop": "drop", "alpha": "α", "beta": "β"}
+
+
+class LeftOut(NamedTuple):
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """One finished run."""
+
+    name: str
+    settings: Row  # flat, and only those that can move a curve
+    seed: int
+    rows: list[Row]
+    findings: Row  # the verdict's fields, `fit`, `forecast`, `prompts` and `proxy_accuracy`
+    exploits: Row | None  # None, like the digest, if the answers can't be read
+    prompts_digest: str | None
+
+    @property
+    def axis(self) -> str:
+        return "n" if "n" in self.rows[0] else "step"
+
+    @cached_property
+    def estimates(self) -> Row:
+        """Those of QUANTITIES that it has, each with its interval over prompts."""
+        peak, around, fit = self.findings["peak"], self.findings["peak_interval"] or {}, self.findings["fit"]
+        known = (name for name in ("gold", "kl") if peak[name] is not None)
+        of_peak = {f"peak_{name}": {"value": peak[name], "interval": around.get(name)} for name in known}
+        return of_peak | {"drop": self.findings["drop"]} | {name: fit[name] for name in ("alpha", "beta") if fit}
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    name: str
+    runs: list[Result]
+
+    @property
+    def settings(self) -> Row:
+        return self.runs[0].settings
+
+    @property
+    def axis(self) -> str:
+        return self.runs[0].axis
+
+    @property
+    def form(self) -> str | None:
+        """The law's, if every seed could be fitted."""
+        return self.runs[0].findings["fit"]["form"] if "alpha" in self.estimates else None
+
+    @property
+    def misfits(self) -> int:
+        return sum(not run.findings["fit"]["describes"] for run in self.runs if run.findings["fit"])
+
+    @cached_property
+    def verdicts(self) -> Counter[str]:
+        return Counter(run.findings["verdict"] for run in self.runs)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return mean_rows([run.rows for run in self.runs], self.axis)
+
+    @cached_property
+    def estimates(self) -> Row:
+        shared = [name for name in QUANTITIES if all(name in run.estimates for run in self.runs)]
+        each = {name: [run.estimates[name] for run in self.runs] for name in shared}
+        return {name: mean_estimate(each[name], 0 if name == "peak_kl" else -float("inf")) for name in shared}
+
+    def by_seed(self, quantity: str) -> dict[int, float]:
+        return {run.seed: run.estimates[quantity]["value"] for run in self.runs}
+
+
+@dataclass(frozen=True)
+class Study:
+    variants: list[Variant]  # in the order of their settings' values; the first is the baseline
+    differing: list[str]
+    left_out: list[LeftOut]
+
+    @classmethod
+    def of(cls, results: Sequence[Result], left_out: Sequence[LeftOut]) -> Self:
+        settings, omitted = [result.settings for result in results], list(left_out)
+        every_key, keys = differing(settings), telling(settings)
+        groups: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+        for result in sorted(results, key=lambda result: (order(result.settings, keys), result.seed)):
+            groups[tuple(shown(result.settings.get(key)) for key in every_key)].append(result)
+        labels = names([runs[0].settings for runs in groups.values()], keys)
+        variants = [
+            Variant(label + suffix, _independent(same, omitted))
+            for label, runs in zip(labels, groups.values(), strict=True)
+            for suffix, same in _by_prompts(runs).items()
+        ]
+        return cls(variants, every_key, omitted)
+
+    @property
+    def runs(self) -> list[tuple[Variant, Result]]:
+        return [(variant, run) for variant in self.variants for run in variant.runs]
+
+    @cached_property
+    def changes(self) -> dict[Variant, Row]:
+        """Each variant less the baseline. Intervals hold for all variants at once, and α and β only within a form."""
+        baseline, *others = self.variants
+        return {
+            variant: {
+                name: difference(variant.by_seed(name), baseline.by_seed(name), len(others))
+                for name in variant.estimates
+                if name in baseline.estimates and (name not in ("alpha", "beta") or variant.form == baseline.form)
+            }
+            for variant in others
+        }
+
+
+def _by_prompts(runs: list[Result]) -> dict[str, list[Result]]:
+    """Equal settings can hide an edited file. Runs on other prompts are never averaged."""
+    digests = sorted({run.prompts_digest for run in runs if run.prompts_digest})
+    if len(digests) < 2:
+        return {"": runs}
+    parts = defaultdict(list)
+    for run in runs:
+        parts[f", prompts {run.prompts_digest or 'unknown'}"].append(run)
+    return parts
+
+
+def _independent(runs: list[Result], left_out: list[LeftOut]) -> list[Result]:
+    """A copy or a rerun would pass for another seed, and shrink the error bars."""
+    kept: list[Result] = []
+    for run in runs:
+        if twin := next((other for other in kept if other.seed == run.seed or other.rows == run.rows), None):
+            what = "seed" if twin.seed == run.seed else "curve"
+            left_out.append(LeftOut(run.name, f"It has the same settings and {what} as {twin.name}."))
+        else:
+            kept.append(run)
+    return kept

@@ -1,0 +1,37 @@
+"""Numbers and lists as a sentence or a table cell gives them."""
+
+from collections.abc import Sequence
+
+from overopt.files import Row
+
+_MOST_LISTED = 4
+
+
+def listed(items: Sequence[str]) -> str:
+    parts = [*items[: _MOST_LISTED - 1], f"{len(items) - _MOST_LISTED + 1} more"] if items[_MOST_LISTED:] else items
+    return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: float | None, signed: bool = False) -> str:
+    """None is an end that the data leave open."""
+    if value is None:
+        return "∞"
+    digits = 0 if isinstance(value, int) or abs(value) >= 100 else 1 if abs(value) >= 10 else 2
+    return f"{value:{'+' if signed else ''}z,.{digits}f}".replace("-", "−")
+
+
+def span(interval: Sequence[float | None] | None) -> str:
+    return f"{number(interval[0])} to {number(interval[1])}" if interval else ""
+
+
+def with_interval(estimate: Row, signed: bool = False) -> str:
+    return number(estimate["value"], signed) + (f" ({span(estimate['interval'])})" if estimate["interval"] else "")
+
+
+def visible(word: str) -> str:
+    """A line break or a control character, spelled out."""
+    return word if word.isprintable() else repr(word)[1:-1]
