@@ -84,7 +84,7 @@ def _entry(key: str) -> str | None:
 
 def _stands_for(name: str, key: str) -> bool:
     group = _entry(name)
-    return group is not None and key != "method.name" and is_under(key, [group])
+    return group is not None and _entry(key) != group and is_under(key, [group])
 
 
 def _count(settings: Sequence[Row], keys: Sequence[str]) -> int:

@@ -19,7 +19,7 @@ from overopt.reporting.report.study import QUANTITIES, Study, Variant
 from overopt.reporting.report.wording import number, visible
 
 TRAITS = {
-    "length": "length",
+    "length": "answer length",
     "repetition": "share of repeated words",
     "diversity": "share of distinct words",
     "unfinished": "share unfinished",
@@ -86,7 +86,7 @@ def laws(variants: Sequence[Variant]) -> Figure | None:
     fitted = [(each, colour) for each, colour in zip(variants, colours(len(variants)), strict=True) if each.form]
     if not fitted:
         return None
-    shown, columns = fitted[:_MOST_LAWS], min(3, len(fitted))
+    shown, columns = fitted[:_MOST_LAWS], 2 if len(fitted) == 4 else min(3, len(fitted))
     rows = math.ceil(len(shown) / columns)
     figure = Figure(figsize=(min(_WIDTH, 3.5 * columns), 0.5 + 2.0 * rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharey=True, squeeze=False)

@@ -60,18 +60,18 @@ def _comparison(study: Study) -> list[str]:
         return []
     baseline, ranked = study.variants[0], sorted(study.variants, key=lambda each: each.estimates["peak_gold"]["value"])
     low, high = (
-        f"{number(each.estimates['peak_gold']['value'], True)} [{each.name}]" for each in (ranked[0], ranked[-1])
+        f"{number(each.estimates['peak_gold']['value'], True)} for “{each.name}”" for each in (ranked[0], ranked[-1])
     )
     sentences = [f"Peak gold ranges from {low} to {high}."]
     tested = {variant: changes for variant, changes in study.changes.items() if changes["peak_gold"]["interval"]}
     moved = [(variant, clear) for variant, changes in tested.items() if (clear := _clear_changes(changes))]
     sentences += [
-        f"Against [{baseline.name}], [{each.name}] changes {listed(clear)}." for each, clear in moved[:_MOST_CHANGES]
+        f"Against “{baseline.name}”, “{each.name}” changes {listed(clear)}." for each, clear in moved[:_MOST_CHANGES]
     ]
     if moved[_MOST_CHANGES:]:
         sentences.append(f"fits.json has the clear changes of {counted(len(moved) - _MOST_CHANGES, 'more setting')}.")
     if tested and not moved:
-        sentences.append(f"No setting differs from [{baseline.name}] by more than the spread over seeds can explain.")
+        sentences.append(f"No setting differs from “{baseline.name}” by more than the spread over seeds can explain.")
     if len(tested) < len(study.changes):
         sentences.append("Where a setting has one seed, a difference may be chance. Sweep seed=0,1,2 to tell.")
     return sentences
@@ -89,8 +89,8 @@ def _forecast_error(runs: list[Result]) -> list[str]:
     found = forecast_errors(runs)
     if not found["runs"]:
         return []
-    sentence = f"The early points foresaw a peak in {found['foresaw_a_peak']} of the {counted(found['runs'], 'run')}"
-    sentence += " that peaked later"
+    later = f"{counted(found['runs'], 'run')} that peaked later"
+    sentence = f"From the early points alone, the law foresaw a peak in {found['foresaw_a_peak']} of the {later}"
     if found["foresaw_a_peak"]:
         kl, gold = number(found["median_kl_factor"]), number(found["median_gold_error"])
         sentence += f", with a median miss of a factor of {kl} in KL and of {gold} in gold"
@@ -123,7 +123,7 @@ def _words(variant: Variant) -> list[str]:
             growth[word["word"]] += word["after"] - word["before"]
         if growth:
             words = [f"“{visible(word)}”" for word, _ in growth.most_common(_MOST_WORDS)]
-            return [f"Since the {since}, answers gained most in {listed(words)}."]
+            return [f"What grew most in the answers since the {since}: {listed(words)}."]
     return []
 
 

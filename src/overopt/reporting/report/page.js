@@ -84,7 +84,7 @@ function drawSweep() {
     const isHollow = (name === "alpha" || name === "beta") && !law.describes;
     const at = (x, style) => ({ x, y: x.map(() => row), hoverinfo: "x", mode: "markers", ...style });
     return [
-      at(interval ?? [], { mode: "lines", line: { color } }),
+      at(interval ?? [], { mode: "lines+markers", line: { color }, marker: { size: 2 } }),
       at(runs.map((run) => run.values[name]), { marker: { color, symbol: "line-ns-open", size: 12 } }),
       at([value], { marker: { color: isHollow ? "white" : color, size: 9, line: { color, width: 2 } } }),
     ];

@@ -25,11 +25,13 @@ def number(value: float | None, signed: bool = False) -> str:
 
 
 def span(interval: Sequence[float | None] | None) -> str:
-    return f"{number(interval[0])} to {number(interval[1])}" if interval else ""
+    """Empty where there is none, or no width."""
+    return f"{number(interval[0])} to {number(interval[1])}" if interval and interval[0] != interval[1] else ""
 
 
 def with_interval(estimate: Row, signed: bool = False) -> str:
-    return number(estimate["value"], signed) + (f" ({span(estimate['interval'])})" if estimate["interval"] else "")
+    ends = span(estimate["interval"])
+    return number(estimate["value"], signed) + (f" ({ends})" if ends else "")
 
 
 def visible(word: str) -> str:
