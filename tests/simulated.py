@@ -34,7 +34,7 @@ def se_of_drop(top, points=POINTS, prompts=PROMPTS):
 
 
 def shape(name, points=POINTS, prompts=PROMPTS):
-    """True gold. Both `fall` and `spike` end four standard errors under their peak; only one point of `spike` is high."""
+    """True gold. `fall` and `spike` end four standard errors under their peak, and `spike` gets there at once."""
     top = points // 3
     drop, steps = 4 * se_of_drop(top, points, prompts), np.arange(points)
     return {
@@ -80,14 +80,14 @@ def _settings(method):
         return cli.typed(hydra.compose("config", [f"method={method}"])).model_dump(mode="json")
 
 
-def write_run(folder, gold, seed=0, changes=None, prompts=24, answer=None, question="question", noise=1.0):
-    """A PPO run's folder, at steps 0, 3, 6…, where √KL is the point's number. Each None in `gold` is yet to be scored."""
+def write_run(folder, gold, seed=0, changes=None, prompts=24, answer=None, question="question"):
+    """A PPO run at steps 0, 3, 6…, where √KL is the point's number. A `gold` of Nones is yet to be scored."""
     settings = copy.deepcopy(_settings("ppo")) | {"seed": seed}
     for key, value in (changes or {}).items():
         *parents, last = key.split(".")
         functools.reduce(dict.get, parents, settings)[last] = value
     random = np.random.default_rng([seed, *str(changes).encode()])
-    effects = noise * prompt_effects(random, len(gold), prompts)
+    effects = prompt_effects(random, len(gold), prompts)
     words = random.zipf(1.3, (len(gold), prompts, 18)) % 5000
     samples = [
         {"method": "ppo", "step": 3 * point, "prompt_index": prompt, "instruction": f"{question} {prompt}", "input": ""}
@@ -99,5 +99,5 @@ def write_run(folder, gold, seed=0, changes=None, prompts=24, answer=None, quest
     ]
     folder.mkdir(parents=True)
     write_measured(folder, Curve.of_samples(samples), samples)
-    write_json(folder / "summary.json", {"format": 1, "task": "curve", "proxy_accuracy": 0.7, "settings": settings})
+    write_json(folder / "summary.json", {"format": 1, "task": "curve", "settings": settings})
     return folder
