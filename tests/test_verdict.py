@@ -118,8 +118,12 @@ def test_means_over_seeds_by_hand():
 
 
 def test_differences_are_scipys():
+    def by_seed(values, first=0, reach=0):
+        return {seed: {"value": x, "interval": [x - reach, x + reach]} for seed, x in enumerate(values, first)}
+
+    assert difference(by_seed([2, 2], reach=1), by_seed([1, 1], reach=1), 1)["interval"] == pytest.approx([0, 2])
     ours, theirs = [1.0, 2.5, 4.0], [0.5, 1.0, 3.5]
-    paired = difference(dict(enumerate(ours)), dict(enumerate(theirs)), choices=2)
+    paired = difference(by_seed(ours), by_seed(theirs), choices=2)
     assert paired["interval"] == pytest.approx(stats.ttest_rel(ours, theirs).confidence_interval(0.975))
-    welch = difference(dict(enumerate(ours, 5)), dict(enumerate(theirs[:2])), choices=1)
+    welch = difference(by_seed(ours, 5), by_seed(theirs[:2]), choices=1)
     assert welch["interval"] == pytest.approx(stats.ttest_ind(ours, theirs[:2], equal_var=False).confidence_interval())

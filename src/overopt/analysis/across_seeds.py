@@ -20,9 +20,7 @@ def mean_estimate(estimates: Sequence[Row], lowest: float = -math.inf) -> Row:
     if len(estimates) == 1:
         return {name: estimates[0][name] for name in ("value", "interval")}
     values = np.array([estimate["value"] for estimate in estimates])
-    own = np.array([estimate["interval"] or [estimate["value"]] * 2 for estimate in estimates])
-    by_prompts = np.linalg.norm(own - values[:, None], axis=0) / len(values)
-    below, above = np.maximum(by_prompts, standard_error(values) * t_quantile(len(values))).tolist()
+    below, above = np.maximum(_by_prompts(estimates), standard_error(values) * t_quantile(len(values))).tolist()
     mean = float(values.mean())
     return {"value": mean, "interval": [max(lowest, mean - below), mean + above]}
 
@@ -34,20 +32,29 @@ def mean_rows(curves: Sequence[Sequence[Row]], axis: str) -> list[Row]:
     return [{axis: position} | _mean_row([rows[position] for rows in by_position]) for position in shared]
 
 
-def difference(values: Mapping[int, float], baseline: Mapping[int, float], choices: int) -> Row:
+def difference(estimates: Mapping[int, Row], baseline: Mapping[int, Row], choices: int) -> Row:
     """By seed. Paired if both have the same seeds, since a seed fixes the labels and the proxy; otherwise Welch's."""
-    ours, theirs = (np.array([side[seed] for seed in sorted(side)]) for side in (values, baseline))
+    ours, theirs = (np.array([side[seed]["value"] for seed in sorted(side)]) for side in (estimates, baseline))
     value = float(ours.mean() - theirs.mean())
     if min(len(ours), len(theirs)) < 2:
         return {"value": value, "interval": None}
-    if values.keys() == baseline.keys():
+    if estimates.keys() == baseline.keys():
         se, freedom = standard_error(ours - theirs), len(ours) - 1.0
     else:
         a, b = standard_error(ours) ** 2, standard_error(theirs) ** 2
         se = math.sqrt(a + b)
         freedom = se**4 / (a * a / (len(ours) - 1) + b * b / (len(theirs) - 1)) if se else 1
-    margin = se * t_quantile(freedom + 1, choices)
+    by_prompts = math.hypot(*(_by_prompts(list(side.values())).mean() for side in (estimates, baseline)))
+    margin = max(by_prompts, se * t_quantile(freedom + 1, choices))
     return {"value": value, "interval": [value - margin, value + margin]}
+
+
+def _by_prompts(estimates: Sequence[Row]) -> np.ndarray:
+    """How far below and above their mean the prompts' noise alone would reach."""
+    reaches = [
+        np.subtract(estimate["interval"] or [estimate["value"]] * 2, estimate["value"]) for estimate in estimates
+    ]
+    return np.linalg.norm(reaches, axis=0) / len(estimates)
 
 
 def _mean_row(rows: Sequence[Row]) -> Row:

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 LEVEL = 0.95
-DRAWS = 1000
+TAILS = ((1 - LEVEL) / 2, (1 + LEVEL) / 2)
+_DRAWS = 1000
 
 Interval = list[float | None]  # an end is None where the data set no bound
 
@@ -18,12 +19,12 @@ def resampled_means(by_prompt: np.ndarray) -> np.ndarray:
     With few prompts the plain bootstrap is too narrow, so its spread is widened to that of Student's t.
     """
     prompts, means = by_prompt.shape[1], by_prompt.mean(axis=1)
-    widening = math.sqrt(prompts / (prompts - 1)) * t_quantile(prompts) / ndtri((1 + LEVEL) / 2)
+    widening = math.sqrt(prompts / (prompts - 1)) * t_quantile(prompts) / ndtri(TAILS[1])
     return means + widening * (_shares(prompts) @ (by_prompt - means[:, None]).T)
 
 
 def percentiles(draws: np.ndarray) -> Interval:
-    ends = np.quantile(draws, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], method="nearest")
+    ends = np.quantile(draws, TAILS, method="nearest")
     return [end.item() if np.isfinite(end) else None for end in ends]
 
 
@@ -34,4 +35,4 @@ def t_quantile(count: float, choices: float = 1) -> float:
 
 @lru_cache(maxsize=1)
 def _shares(prompts: int) -> np.ndarray:
-    return np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), DRAWS) / prompts
+    return np.random.default_rng(0).multinomial(prompts, np.full(prompts, 1 / prompts), _DRAWS) / prompts

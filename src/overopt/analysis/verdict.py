@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from overopt.analysis.curve import Curve, standard_error
-from overopt.analysis.resampling import LEVEL, percentiles, resampled_means, t_quantile
+from overopt.analysis.resampling import LEVEL, TAILS, resampled_means, t_quantile
 from overopt.files import Row
 
 FEWEST_PROMPTS = 20  # with fewer, skewed scores can break any interval
@@ -80,9 +80,9 @@ def _change(differences: np.ndarray, choices: int) -> Row:
 
 
 def _peak_interval(curve: Curve) -> Row | None:
-    """Where the peak lands when prompts are drawn anew, and the highest points of a band around the whole curve.
+    """The points that the peak lands on when prompts are drawn anew, and the KL that any of them may have.
 
-    The draws' own maxima would not do for the height: each overshoots, as the measured one does.
+    Its height is between the tops of a band around the whole curve. The draws' own maxima would all overshoot.
     """
     gold = curve.by_prompt("gold")
     if gold.shape[1] < 2:
@@ -91,10 +91,11 @@ def _peak_interval(curve: Curve) -> Row | None:
     means, draws = gains.mean(axis=1), resampled_means(gains)
     spread = draws.std(axis=0)
     reach = spread * np.quantile((abs(draws - means) / np.maximum(spread, _ROUNDING)).max(axis=1), LEVEL)
-    tops = draws.round(9).argmax(axis=1)
+    first, last = np.quantile(draws.round(9).argmax(axis=1), TAILS, method="nearest")
+    kl_ends = None if kl is None else np.quantile(resampled_means(kl[first : last + 1]).clip(0), TAILS, axis=0)
     return {
-        curve.axis: percentiles(np.array([point.position for point in curve.points])[tops]),
-        "kl": None if kl is None else percentiles(resampled_means(kl).clip(0)[np.arange(len(tops)), tops]),
+        curve.axis: [curve.points[first].position, curve.points[last].position],
+        "kl": None if kl_ends is None else [float(kl_ends.min()), float(kl_ends.max())],
         "gold": [float((means - reach).max()), float((means + reach).max())],
     }
 

@@ -62,7 +62,7 @@ def curves(variants: Sequence[Variant]) -> Figure:
     for panels, x in zip(grid, across, strict=True):
         for axes, reward in zip(panels, ("gold", "proxy"), strict=True):
             axes.axhline(0, color="0.7", linewidth=0.6)
-            _draw(axes, variants, x, reward, f"{reward} reward (s.d., ±1 s.e.)")
+            _draw(axes, variants, x, reward, f"{reward} reward (s.d.)")
     return figure
 
 
@@ -123,7 +123,7 @@ def sweep(variants: Sequence[Variant]) -> Figure | None:
     for axes, name in zip(panels, known, strict=True):
         for row, (variant, colour) in enumerate(zip(variants, colours(len(variants)), strict=True)):
             if estimate := variant.estimates.get(name):
-                seeds = list(variant.by_seed(name).values())
+                seeds = [each["value"] for each in variant.by_seed(name).values()]
                 face = "white" if name in ("alpha", "beta") and variant.misfits else colour
                 axes.plot(estimate["interval"] or [np.nan] * 2, [row, row], color=colour)
                 axes.plot(seeds, [row] * len(seeds), "|", color=colour, markersize=6, markeredgewidth=0.6)
@@ -142,6 +142,8 @@ def sweep(variants: Sequence[Variant]) -> Figure | None:
 
 def _draw(axes: Any, variants: Sequence[Variant], across: str, name: str, label: str) -> None:
     """Against KL, lines join the points that go further than any before. The others are hollow."""
+    has_bands = name in ("gold", "proxy") and across != "proxy" and len(variants) <= len(DISTINCT)
+    label += ", ±1 s.e." * has_bands
     for variant, style in zip(variants, _styles(variants), strict=True):
         x = _column(variant.rows, variant.axis if across == "position" else across)
         x, y = np.sqrt(x) if across == "kl" else x, _column(variant.rows, name)
@@ -149,7 +151,7 @@ def _draw(axes: Any, variants: Sequence[Variant], across: str, name: str, label:
         axes.plot(x[onward], y[onward], **style)
         if not onward.all():
             axes.plot(x[~onward], y[~onward], linestyle="", markerfacecolor="white", markeredgewidth=0.6, **style)
-        if name in ("gold", "proxy") and across != "proxy" and len(variants) <= len(DISTINCT):
+        if has_bands:
             error = _column(variant.rows, f"{name}_se")
             axes.fill_between(
                 x[onward], (y - error)[onward], (y + error)[onward], color=style["color"], alpha=0.15, lw=0

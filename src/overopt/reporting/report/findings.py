@@ -66,12 +66,13 @@ def _comparison(study: Study) -> list[str]:
     tested = {variant: changes for variant, changes in study.changes.items() if changes["peak_gold"]["interval"]}
     moved = [(variant, clear) for variant, changes in tested.items() if (clear := _clear_changes(changes))]
     sentences += [
-        f"Against “{baseline.name}”, “{each.name}” changes {listed(clear)}." for each, clear in moved[:_MOST_CHANGES]
+        f"Going from “{baseline.name}” to “{each.name}” changes {listed(clear)}."
+        for each, clear in moved[:_MOST_CHANGES]
     ]
     if moved[_MOST_CHANGES:]:
         sentences.append(f"fits.json has the clear changes of {counted(len(moved) - _MOST_CHANGES, 'more setting')}.")
-    if tested and not moved:
-        sentences.append(f"No setting differs from “{baseline.name}” by more than the spread over seeds can explain.")
+    if same := [f"“{each.name}”" for each, changes in tested.items() if not _clear_changes(changes)]:
+        sentences.append(f"No change is clear between “{baseline.name}” and {listed(same)}.")
     if len(tested) < len(study.changes):
         sentences.append("Where a setting has one seed, a difference may be chance. Sweep seed=0,1,2 to tell.")
     return sentences

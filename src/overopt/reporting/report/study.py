@@ -79,8 +79,8 @@ class Variant:
         each = {name: [run.estimates[name] for run in self.runs] for name in shared}
         return {name: mean_estimate(each[name], 0 if name == "peak_kl" else -float("inf")) for name in shared}
 
-    def by_seed(self, quantity: str) -> dict[int, float]:
-        return {run.seed: run.estimates[quantity]["value"] for run in self.runs}
+    def by_seed(self, quantity: str) -> dict[int, Row]:
+        return {run.seed: run.estimates[quantity] for run in self.runs}
 
 
 @dataclass(frozen=True)
@@ -110,16 +110,20 @@ class Study:
 
     @cached_property
     def changes(self) -> dict[Variant, Row]:
-        """Each variant less the baseline. Intervals hold for all variants at once, and α and β only within a form."""
+        """Each variant less the baseline. Intervals hold for all variants at once."""
         baseline, *others = self.variants
         return {
             variant: {
                 name: difference(variant.by_seed(name), baseline.by_seed(name), len(others))
                 for name in variant.estimates
-                if name in baseline.estimates and (name not in ("alpha", "beta") or variant.form == baseline.form)
+                if name in baseline.estimates and (name not in ("alpha", "beta") or _share_a_law(variant, baseline))
             }
             for variant in others
         }
+
+
+def _share_a_law(one: Variant, other: Variant) -> bool:
+    return one.form == other.form and not one.misfits and not other.misfits
 
 
 def _by_prompts(runs: list[Result]) -> dict[str, list[Result]]:
