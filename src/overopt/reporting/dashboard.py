@@ -29,7 +29,7 @@ def build_workspace(settings: Dashboard, entity: str, project: str) -> workspace
         "Answers": [panels.WeavePanelSummaryTable(table_name="answers")],
     }
     runs = workspaces.RunsetSettings(
-        filters=[workspaces.Metric("Group") == settings.group] if settings.group else "",
+        filters=f"Metric('Group') == {settings.group!r}" if settings.group else "",
         groupby=[workspaces.Config(by)],
         order=[workspaces.Ordering(workspaces.Summary("peak_gold"), ascending=False)],
         pinned_columns=[f"summary:{key}" for key in ("verdict", *_CONCLUSIONS, *_LAW)],

@@ -24,7 +24,7 @@ def run(config: Config, run: Run) -> None:
     try:
         workspace = build_workspace(config.dashboard, tracking.entity or "", tracking.project)
     except ValueError as error:
-        raise UserError("dashboard.name or dashboard.group: W&B refuses it. Use plain text without emoji.") from error
+        raise UserError("dashboard.name: W&B refuses it. Use plain text without emoji.") from error
     title = {"format": FORMAT, "entity": tracking.entity, "project": tracking.project, "name": workspace.name}
     write_json(run.folder / "dashboard.json", title | {"spec": specification(workspace)})
     print_files(run.folder, ["dashboard.json"])
