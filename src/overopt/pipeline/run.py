@@ -22,3 +22,12 @@ class Run:
     def variant(self) -> str:
         """What the seeds of one setting share."""
         return " ".join(override for override in self.differences if not override.startswith("seed=")) or "default"
+
+    def typed(self, *groups: str) -> list[str]:
+        """The keys on the command line that are one of these, or lie under one."""
+        keys = map(key_of, self.overrides)
+        return [key for key in keys if any(key == group or key.startswith(f"{group}.") for group in groups)]
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+").partition("=")[0].rpartition("@")[2]
