@@ -78,7 +78,7 @@ def test_with_a_login_the_workspace_is_saved_and_a_refusal_is_explained(overopt,
     monkeypatch.setattr("wandb_workspaces.workspaces.Workspace.save", save)
     online = ["task=dashboard", "wandb.mode=online", "wandb.entity=team"]
     spec = document(overopt(*online, "dashboard.by=method.kl_coef", 'dashboard.group="it\'s"') / "dashboard.json")
-    assert list(values_under(spec, "value")) == ["it's"]
+    assert list(values_under(spec["spec"]["section"]["runSets"], "value")) == ["it's"]
     assert saved == [("team", "overopt")]
     assert set(values_under(spec, "groupBy")) == {"method.value.kl_coef"}
     with pytest.raises(UserError, match="project not found"):

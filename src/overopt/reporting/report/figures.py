@@ -51,7 +51,7 @@ def write_figures(study: Study, folder: Path) -> str:
                     path.unlink(missing_ok=True)  # an earlier report's
                 else:
                     figure.savefig(path, dpi=300)
-                    figure.set_layout_engine("none")  # laying out is most of the time, and once is enough
+                    figure.set_layout_engine(None)  # laying out is most of the time, and once is enough
     return "figures/"
 
 
