@@ -10,7 +10,7 @@ from overopt.files import Row
 # These can't move a curve. The seed can, and is averaged over.
 _IDLE = (
     *("task", "seed", "store", "dry_run", "trainer", "wandb", "score", "preview", "tokenize", "report", "dashboard"),
-    *("gold.when", "eval.keep_policies"),
+    *("prune", "gold.when", "eval.keep_policies"),
 )
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
