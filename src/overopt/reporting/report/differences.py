@@ -28,7 +28,11 @@ def is_under(key: str, parts: Sequence[str]) -> bool:
 
 
 def effective(settings: Row) -> Row:
-    return {key: value for key, value in flattened(settings).items() if not is_under(key, _IDLE)}
+    return {
+        key: value
+        for key, value in flattened(settings).items()
+        if key == "trainer.precision" or not is_under(key, _IDLE)
+    }
 
 
 def differing(settings: Sequence[Row]) -> list[str]:
