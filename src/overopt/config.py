@@ -16,7 +16,7 @@ from overopt.analysis.settings import Rule
 from overopt.data.settings import Cleaning, ReadSettings
 from overopt.methods.settings import METHODS, BestOfN, Direct, Method, RewardTraining, SftTraining, Share
 from overopt.models.settings import FunctionSettings, ReaderSettings, Sampling, ScorerSettings
-from overopt.reporting.settings import Tracking
+from overopt.reporting.settings import Dashboard, Report, Tracking
 from overopt.settings import Filled, Settings
 from overopt.text.settings import Limits
 from overopt.training.settings import Trainer
@@ -135,7 +135,7 @@ class Tokenize(Settings):
 
 
 class Config(ReaderSettings):
-    task: Literal["curve", "sft", "reward", "score", "preview", "lengths", "tokenize", "store"]
+    task: Literal["curve", "sft", "reward", "score", "preview", "lengths", "tokenize", "report", "dashboard", "store"]
     seed: NonNegativeInt
     store: Filled
     dry_run: bool
@@ -152,11 +152,13 @@ class Config(ReaderSettings):
     prune: Prune
     preview: Preview
     tokenize: Tokenize
+    report: Report
+    dashboard: Dashboard
     wandb: Tracking
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
-        if self.dry_run and self.task in ("preview", "lengths", "tokenize", "store"):
+        if self.dry_run and self.task in ("preview", "lengths", "tokenize", "report", "dashboard", "store"):
             raise ValueError(f"dry_run lists stages, and task={self.task} has none. Run it without")
         is_function = isinstance(self.proxy, FunctionProxy)
         if self.task == "reward" and (is_function or self.proxy.members != 1):

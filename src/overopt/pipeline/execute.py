@@ -33,8 +33,9 @@ def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], N
     if not ranks.is_main():
         _execute(plan(), store, config, lambda *_: None)
         return
-    name = config.wandb.name or " ".join(run.overrides) or None
-    tracker = Tracker(config.wandb, config.model_dump(mode="json"), run.folder, name, run.sweep)
+    name = " ".join(filter(None, [config.wandb.name, *(run.differences if run.sweep or not config.wandb.name else ())]))
+    settings = config.model_dump(mode="json") | {"variant": run.variant}
+    tracker = Tracker(config.wandb, settings, run.folder, name or None, run.sweep)
     with tracker:
         try:
             final = plan()

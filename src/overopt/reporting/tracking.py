@@ -41,14 +41,12 @@ class Tracker:
     def start(self, earlier: str | None = None) -> str | None:
         """Returns the run's id. It continues the run `earlier`, or offline, where that can't be done, names it."""
         settings = self._settings
-        mode: Any = os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
-        if self._run is not None or mode == "disabled":
+        if self._run is not None or _asked_mode(settings) == "disabled":
             return None
         import wandb
 
         try:
-            if mode == "auto":
-                mode = "online" if wandb.login(prompt=False, verify=False) else "offline"
+            mode = chosen_mode(settings)
             self._run = wandb.init(
                 project=settings.project,
                 entity=settings.entity,
@@ -104,6 +102,19 @@ class Tracker:
             for name in numbers.keys() - {axis, "kl"}:
                 self._run.define_metric(name, step_metric="kl" if "kl" in numbers else axis)
         self._run.log(numbers | copies | ({"sqrt_kl": math.sqrt(row["kl"])} if "kl" in numbers else {}))
+
+
+def chosen_mode(settings: Tracking) -> Any:
+    """`auto` is online for a user who is logged in."""
+    import wandb
+
+    if (mode := _asked_mode(settings)) != "auto":
+        return mode
+    return "online" if wandb.login(prompt=False, verify=False) else "offline"
+
+
+def _asked_mode(settings: Tracking) -> str:
+    return os.environ.get("WANDB_MODE", "auto") if settings.mode == "auto" else settings.mode
 
 
 def _axis(row: Row) -> str:
