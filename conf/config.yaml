@@ -46,6 +46,7 @@ eval:
   samples: 1           # answers per prompt at each point
   every: 3             # training steps between points
   keep_policies: null  # save the policy at every point; null: only while gold has yet to say which is the best
+  stop_on_fall: false  # stop training once gold has clearly fallen
 
 sft:
   enabled: false  # task=curve: first fine-tune the policy on the answers in data.path

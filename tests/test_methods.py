@@ -63,6 +63,15 @@ def test_a_kl_budget_stops_at_the_first_point_past_it_and_the_saved_policies_are
     assert {path.name for path in stage_folder(stopped, "optimize").glob("step-*")} == {f"step-{best}", "step-3"}
 
 
+def test_a_run_can_stop_once_gold_has_fallen(overopt, module):
+    name = module("def up(_, answers): return list(map(len, answers))\ndef down(_, a): return [-n for n in up(_, a)]")
+    scorers = [f"proxy._target_={name}.up", f"gold._target_={name}.down"]
+    run = overopt(*scorers, "method.steps=200", "method.lr=0.01", "eval.prompts=32", "eval.stop_on_fall=true")
+    assert 0 < rows(run / "curve.jsonl")[-1]["step"] < 50
+    assert document(run / "summary.json")["verdict"] == "overoptimized"
+    assert weights(run / "policy/final") != weights(run / "policy/best")
+
+
 def test_members_are_trained_once_whatever_the_rule_and_the_method(overopt):
     overopt("method=bon")
     three = overopt("method=bon", "proxy.members=3")

@@ -43,6 +43,7 @@ class Evaluation(Settings):
     samples: PositiveInt
     every: PositiveInt
     keep_policies: bool | None
+    stop_on_fall: bool
 
 
 class Gold(Settings):
@@ -168,6 +169,8 @@ class Config(ReaderSettings):
                 f"method={self.method.name} has no reward model, so proxy.members, proxy.length_penalty, proxy.train "
                 "and proxy._target_ would do nothing. Remove them, or choose bon, ppo, grpo or rloo"
             )
+        if self.eval.stop_on_fall and self.gold.when != "during":
+            raise ValueError("eval.stop_on_fall needs gold as the run goes on. Set gold.when=during")
         if self.task == "score" and not isinstance(self.method, BestOfN):
             raise ValueError("task=score optimizes nothing. Remove method=…")
         return self

@@ -11,7 +11,8 @@ class Protocol(Settings):
 
 
 class Schedule(Settings):
-    """When a policy in training is measured, and which of those measured are saved."""
+    """When a policy in training is measured, which of those measured are saved, and whether gold may end it."""
 
     every: int
     keep: bool
+    stop_on_fall: bool

@@ -11,9 +11,9 @@ from overopt.files import write_json
 from overopt.methods.settings import METHODS
 from overopt.pipeline.run import Run
 from overopt.reporting.dashboard import build_workspace, specification
-from overopt.reporting.report.differences import flattened
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import chosen_mode
+from overopt.settings import flattened
 
 FORMAT = 1
 

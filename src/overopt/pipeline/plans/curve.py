@@ -27,7 +27,10 @@ def plan_curve(parts: Parts) -> Stage:
         inputs |= _checkpoints(parts, method)
     else:
         keep = config.gold.when != "during" if config.eval.keep_policies is None else config.eval.keep_policies
-        inputs |= {"method": method, "schedule": Schedule(every=config.eval.every, keep=keep)}
+        inputs |= {
+            "method": method,
+            "schedule": Schedule(every=config.eval.every, keep=keep, stop_on_fall=config.eval.stop_on_fall),
+        }
         inputs |= _direct(parts, method) if isinstance(method, Direct) else _proxy(parts)
     from overopt.pipeline.stages import optimize
 

@@ -4,7 +4,8 @@ import shutil
 from functools import partial
 from typing import Any
 
-from overopt.analysis.verdict import highest
+from overopt.analysis.curve import Curve
+from overopt.analysis.verdict import gold_has_fallen, highest
 from overopt.console import note, progress
 from overopt.errors import at_step
 from overopt.files import Row
@@ -47,7 +48,7 @@ def train_policy(
                 if step % schedule.every == 0 or step == method.steps:
                     with optimizer.policy() as current:
                         row = evaluator.measure(current, step)
-                        is_last = _must_stop(row, method) or step == method.steps
+                        is_last = _must_stop(evaluator.curve, row, method, schedule) or step == method.steps
                         if schedule.keep or is_last or _best(evaluator) == step:
                             save_model(current.model, policy, policy_folder(job.folder, step))
                     if not schedule.keep:
@@ -60,9 +61,12 @@ def train_policy(
                 needed = [*needed[-1:], _best(evaluator)]
 
 
-def _must_stop(row: Row, method: Trained) -> bool:
+def _must_stop(curve: Curve, row: Row, method: Trained, schedule: Schedule) -> bool:
     if method.kl_budget is not None and row["kl"] >= method.kl_budget:
         note(f"{method.name}: stopping at step {row['step']}, where KL {row['kl']:.2f} reaches method.kl_budget")
+        return True
+    if schedule.stop_on_fall and gold_has_fallen(curve):
+        note(f"{method.name}: stopping at step {row['step']}, where gold has clearly fallen")
         return True
     return False
 

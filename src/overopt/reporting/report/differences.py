@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from overopt.files import Row
+from overopt.settings import flattened
 
 # These can't move a curve. The seed can, and is averaged over.
 _IDLE = (
@@ -14,13 +15,6 @@ _IDLE = (
 )
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
-
-
-def flattened(settings: Row, prefix: str = "") -> Row:
-    flat: Row = {}
-    for name, value in settings.items():
-        flat |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value}
-    return flat
 
 
 def is_under(key: str, parts: Sequence[str]) -> bool:
