@@ -1,0 +1,145 @@
+"""overopt's side of each case, through the code that a run uses."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+import hydra
+import numpy as np
+import transformers
+import workload as w
+
+import overopt
+from overopt import cli
+from overopt.data.records import Record, question
+from overopt.functions import Function
+from overopt.methods import bradley_terry
+from overopt.methods.direct import DirectOptimizer
+from overopt.methods.grpo import GrpoOptimizer
+from overopt.methods.ppo import PpoOptimizer
+from overopt.methods.rollouts import Environment
+from overopt.models.sampling import Request, Sampler
+from overopt.pipeline.inputs import Inputs
+from overopt.pipeline.run import Run
+from overopt.pipeline.stages.encoding import encoded
+from overopt.text.encoder import Encoded
+from overopt.text.examples import Query
+from overopt.text.fitting import Tally
+from overopt.training.loader import Loader
+from overopt.training.loop import learner_for
+
+
+def setting(*overrides):
+    fixed = [f"model.path={w.SMALL}", f"proxy.model.path={w.REWARD}", "template=plain", "template@proxy.template=plain"]
+    fixed += ["trainer=single", *(["trainer.precision=bf16", "trainer.micro_batch_tokens=16384"] if w.ON_GPU else [])]
+    with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
+        found = Inputs(cli.typed(hydra.compose("config", [*fixed, *overrides])), Run(w.FOLDER))
+    found.policy.encoder.stop_ids = frozenset()  # every answer has all its tokens, as the peer's do
+    return found, found.config, Loader(found.config.trainer)
+
+
+def sampling(path, each, lap):
+    found, config, loader = setting(f"model.path={path}")
+    policy = loader.whole_policy(found.policy, 1.0)
+    sampler = Sampler(found.policy.encoder, w.NEW_TOKENS, config.trainer.sampling_batch_size)
+    requests = [Request(ids, each, seed) for seed, ids in enumerate(w.prompt_ids(4, 128))]
+    while True:
+        answers = [answer for group in sampler.sample(policy, requests) for answer in group]
+        lap(partial(w.likelihoods, path, [a.prompt_ids for a in answers], [a.answer_ids for a in answers]))
+
+
+def scoring(lap):
+    found, _, loader = setting()
+    scorer = loader.scorer(found.proxies[0])
+    rows = [Encoded(p + a, [0] * len(p) + [1] * len(a), 0, len(p), len(p), len(p + a)) for p, a in w.answered()]
+    while True:
+        scores = scorer.score_encoded(rows)
+        lap(partial(w.exact, mean=np.mean(scores), spread=np.std(scores)))
+
+
+def best_of_n_sampler(lap):
+    model = overopt.AutoModelForCausalLMWithValueHead.from_pretrained(w.SMALL, dtype=w.DTYPE).to(w.DEVICE)
+    seen, queries = [], w.prompt_ids(4, 128)
+    options = transformers.GenerationConfig(do_sample=True, top_k=0, min_new_tokens=w.NEW_TOKENS, pad_token_id=1)
+    scores = lambda texts: seen.extend(map(w.spaces, texts)) or seen[-len(texts) :]  # noqa: E731
+    sampler = overopt.BestOfNSampler(model, w.tokenizer(), scores, lambda: w.NEW_TOKENS, 32, generation_config=options)
+    while True:
+        sampler.generate(queries, device=w.DEVICE)
+        lap(lambda: w.exact(answers=len(seen)) | w.sampled(words=seen))
+
+
+def pairs_for(role, found):
+    records = [Record("pair", question(row["prompt"]), (row["chosen"], row["rejected"])) for row in w.pairs()]
+    pairs = encoded(records, role, found.limits, "pairs")[0]
+    return pairs, sum(len(side.ids) for pair in pairs for side in pair)
+
+
+def dpo(lap):
+    found, config, loader = setting(
+        "method=dpo", "method.batch_size=16", f"method.lr={w.RATE}", f"method.beta={w.BETA}"
+    )
+    pairs, tokens = pairs_for(found.policy, found)
+    policy, _ = loader.policy_to_train(setting(f"model.path={w.MOVED}")[0].policy, 1.0, config.method.lora, 0)
+    loss = Function("method.loss", config.method.loss)
+    optimizer = DirectOptimizer(
+        policy, loader.reference(found.policy, 1.0), pairs, loss, config.method, 0, config.trainer
+    )
+    for step in count(1):
+        lap(partial(w.exact, tokens=tokens, loss=optimizer.step(step)["loss"]))
+        del optimizer._comparisons  # or later steps would reuse the reference's pass, which the peer makes each time
+
+
+def reward(lap):
+    found, config, loader = setting(f"proxy.lr={w.RATE}")
+    pairs, tokens = pairs_for(found.proxies[0], found)
+    model = loader.reward_model_to_train(found.proxies[0], config.proxy.lora, 0)
+    learner, objective = learner_for(model, config.proxy, config.trainer), bradley_terry.objective(score_l2=0)
+    while True:
+        lap(partial(w.exact, tokens=tokens, loss=learner.update(objective, pairs)["loss"]))
+
+
+class Spaces:
+    tally = Tally()
+
+    def score(self, items):
+        return [w.spaces(answer) for _, answer in items]
+
+
+def online(kind, prompts, overrides, lap):
+    found, config, loader = setting(*overrides, f"method.lr={w.RATE}", "proxy.normalize=false")
+    policy, _ = loader.policy_to_train(found.policy, 1.0, config.method.lora, 0)
+    asked = zip(w.texts(prompts, 64, 64, 0), w.prompt_ids(prompts, 64), strict=True)
+    queries = [Query(question(text), ids) for text, ids in asked]
+    sampler = Sampler(found.policy.encoder, w.NEW_TOKENS, config.trainer.sampling_batch_size)
+    role = found.proxies[0]
+    no_end = replace(role, template=role.template.model_copy(update={"scorer_end": ""}))
+    scorer = Spaces() if kind is GrpoOptimizer else loader.scorer(no_end)
+    environment = Environment(queries, sampler, loader.reference(found.policy, 1.0), [scorer], config.proxy, 0)
+    optimizer = kind(policy, environment, config.method, config.trainer)
+    rewards = environment.roll_out(policy, 1, prompts, 32 // prompts)[1]
+    for step in count(1):
+        done = optimizer.step(step)
+        lap(lambda done=done: w.exact(tokens=32 * done["length"]) | w.sampled(reward=rewards))
+
+
+def curve(lap):
+    proxy, gold = w.pools()
+    while True:
+        found = overopt.best_of_n_curve(proxy, gold, w.NS)
+        lap(partial(w.exact, **{f"n{n}": value for n, value in zip(w.NS, found["gold"], strict=True)}))
+
+
+if __name__ == "__main__":
+    w.serve(
+        {
+            "sampling": partial(sampling, w.SMALL, 32),
+            "sampling_larger": partial(sampling, w.LARGER, 16),
+            "scoring": scoring,
+            "best_of_n_sampler": best_of_n_sampler,
+            "dpo": dpo,
+            "grpo": partial(online, GrpoOptimizer, 4, ["method=grpo", "method.group_size=8", "method.batch_size=32"]),
+            "ppo": partial(online, PpoOptimizer, 32, ["method.kl_coef=0.05"]),
+            "reward": reward,
+            "curve": curve,
+        }
+    )
