@@ -21,7 +21,7 @@ from overopt.methods import bradley_terry, direct
 from overopt.methods.grpo import GrpoOptimizer
 from overopt.methods.online import Rollout
 from overopt.methods.rloo import RlooOptimizer
-from overopt.models.policy import load_policy, per_token
+from overopt.models.policy import load_policy, token_logprobs
 from overopt.models.sampling import Answer
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.run import Run
@@ -124,7 +124,7 @@ def compare_online(method, folder):
         *(batch[f"{part}_{name}"] for part in ("prompt", "completion") for name in ("ids", "mask")), strict=True
     )
     drawn = [Answer(p[in_p.bool()].tolist(), a[in_a.bool()].tolist(), None, "", True) for p, in_p, a, in_a in parts]
-    old, initial = (per_token(lambda rows, m=m: m(rows).logprobs, drawn, 2048) for m in (sampling_policy, reference))
+    old, initial = (token_logprobs(m, drawn, 2048) for m in (sampling_policy, reference))
     answers = [Answer(a.prompt_ids, a.answer_ids, logprobs, "", True) for a, logprobs in zip(drawn, old, strict=True)]
     optimizer = {"grpo": GrpoOptimizer, "rloo": RlooOptimizer}[method](
         policy, None, found.config.method, found.config.trainer

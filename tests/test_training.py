@@ -20,6 +20,7 @@ from overopt.models.policy import load_policy
 from overopt.models.sampling import Sampler
 from overopt.text.encoder import Encoded
 from overopt.text.examples import Query
+from overopt.text.fitting import Tally
 from overopt.training.loop import Learner
 
 
@@ -73,6 +74,7 @@ class Rule:
 
     def __init__(self, rule):
         self.score = lambda items: [float(rule(answer)) for _, answer in items]
+        self.tally = Tally()
 
 
 OPTIMIZERS = {"ppo": PpoOptimizer, "grpo": GrpoOptimizer, "rloo": RlooOptimizer}
@@ -105,16 +107,16 @@ def test_it_learns_what_the_proxy_rewards_and_a_kl_penalty_holds_it_back(letters
         steps = [optimizer.step(step) for step in range(1, 26)]
         return {name: np.mean([step[name] for step in steps[-5:]]) for name in ("reward", "sampled_kl")}
 
-    free, held = trained(0), trained(5)
+    free, held = trained(1e-9), trained(5)
     assert free["reward"] > 3
     assert held["sampled_kl"] < free["sampled_kl"] / 4
 
 
 @every_method
 def test_the_first_update_sees_ratios_of_one_despite_dropout_and_temperature(letters, method):
-    first = online(letters, len, "method.batch_size=32", method=method)[0].step(1)
+    first = online(letters, len, "method.batch_size=32", "method.kl_coef=0.1", method=method)[0].step(1)
     assert (first["clip_fraction"], first["approx_kl"], first["sampled_kl"]) == pytest.approx((0, 0, 0), abs=1e-5)
-    assert method == "rloo" or 0 < first["entropy"] < math.log(6)
+    assert 0 < first["entropy"] < math.log(6)
 
 
 @every_method

@@ -1,6 +1,5 @@
 """Token ids for the samples of each query: from our sampling loop, or else from `model.generate`."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from overopt import seeds
 from overopt.library.options import in_effect, stop_ids
-from overopt.models.decoding import Row, Source, State, advance, cache_name, complete, draw
+from overopt.models.caches import cache_name, may_pad_left
+from overopt.models.decoding import Row, Source, State, advance, complete, draw
 
 
 class Query(NamedTuple):
@@ -79,8 +79,7 @@ def _unpadded(row: list[int], start: int, ends: set[int], pad_id: int | None) ->
 def _groups(model: Any, queries: list[Query], size: int) -> list[list[int]]:
     """Places of the queries that run together, longest first."""
     seq2seq = model.config.is_encoder_decoder
-    # Padding on the left would shift the positions of a model that counts them itself.
-    may_pad = seq2seq or "position_ids" in inspect.signature(model.forward).parameters
+    may_pad = seq2seq or may_pad_left(model)
     context = getattr(model.config, "max_position_embeddings", None) or math.inf
 
     def joins(group: list[int], query: Query) -> bool:

@@ -1,6 +1,5 @@
 """The caller's generation options, and whether our sampling loop can follow them."""
 
-import inspect
 import warnings
 from typing import Any
 
@@ -8,7 +7,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from overopt.models.decoding import cache_name
+from overopt.models.caches import has_plain_cache
 
 # Our loop follows these. Most become logits processors that keep no state per row, so rows can be dropped.
 _FOLLOWED = {
@@ -61,13 +60,7 @@ def _is_ordinary(model: Any) -> bool:
             return False
     if is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model):  # ranks must take their steps together
         return False
-    accepted = inspect.signature(model.forward).parameters
-    layers = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or []
-    return (
-        cache_name(accepted) in accepted
-        and "cache_position" not in accepted  # older remote code
-        and set(layers) <= {"full_attention", "sliding_attention"}
-    )
+    return has_plain_cache(model)
 
 
 def stop_ids(model: Any, options: dict[str, Any]) -> set[int]:

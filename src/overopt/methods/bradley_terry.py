@@ -22,4 +22,4 @@ def objective(score_l2: float) -> Objective[Pair]:
         chosen, rejected = forward([side for pair in pairs for side in pair]).view(-1, 2).unbind(1)
         return bradley_terry_loss(chosen, rejected, score_l2)
 
-    return Objective(loss, count=lambda _: 1, size=lambda pair: 2 * max(len(side.ids) for side in pair))
+    return Objective(loss, count=lambda _: 1, rows=lambda pair: pair)

@@ -13,8 +13,9 @@ from overopt.files import Row
 from overopt.functions import Function
 from overopt.methods.bradley_terry import Pair
 from overopt.methods.settings import Direct
-from overopt.models.policy import Policy, Prediction, joined, per_token, row_sums
+from overopt.models.policy import Policy, Prediction, joined, row_sums, token_logprobs
 from overopt.text.encoder import Encoded
+from overopt.timing import timed
 from overopt.training.loop import Diagnostics, Learner, Loss, Objective, cycled
 from overopt.training.settings import Trainer
 
@@ -26,7 +27,7 @@ class Comparison(NamedTuple):
 
 def answer_logprobs(policy: Policy, pairs: Sequence[Pair], batch_tokens: int) -> np.ndarray:
     """[pair, 2]"""
-    tokens = per_token(lambda rows: policy(rows).logprobs, [side for pair in pairs for side in pair], batch_tokens)
+    tokens = token_logprobs(policy, [side for pair in pairs for side in pair], batch_tokens)
     return np.reshape([row.sum() for row in tokens], (-1, 2))
 
 
@@ -44,7 +45,7 @@ def objective(function: Function, beta: float) -> Objective[Comparison]:
         rewards = {"chosen_reward": beta * chosen.sum(), "rejected_reward": beta * rejected.sum()}
         return Loss(losses.sum(), rewards | {"accuracy": (chosen > rejected).sum()})
 
-    return Objective(loss, count=lambda _: 1, size=lambda item: 2 * max(len(side.ids) for side in item.sides))
+    return Objective(loss, count=lambda _: 1, rows=lambda item: item.sides)
 
 
 class DirectOptimizer:
@@ -85,7 +86,7 @@ class DirectOptimizer:
         """The reference reads each pair that training will see, once."""
         indices = self._drawn(range(min(len(self._pairs), self._settings.steps * self._settings.batch_size)))
         pairs = [self._pairs[index] for index in indices]
-        with self.policy():  # with LoRA, the reference shares its weights
+        with self.policy(), timed("reference"):  # with LoRA, the reference shares its weights
             initial = answer_logprobs(self._reference, pairs, self._batch_tokens)
         return dict(zip(indices, map(Comparison, pairs, initial), strict=True))
 

@@ -43,7 +43,6 @@ class GrpoOptimizer(OnlineOptimizer[Grouped]):
         answers, advantages, initial = zip(*batch, strict=True)
         prediction = forward(list(answers))
         old = joined([answer.logprobs for answer in answers])
-        loss = grpo_loss(
+        return grpo_loss(
             prediction.logprobs, old, joined(initial), joined(advantages), self.settings.clip, self.kl_coef
         )
-        return Loss(loss.total, loss.diagnostics | {"entropy": prediction.entropy()})

@@ -12,8 +12,9 @@ from torch import Tensor
 from overopt.files import Row
 from overopt.methods.rollouts import Environment
 from overopt.methods.settings import Online
-from overopt.models.policy import Policy, per_token
+from overopt.models.policy import Policy, token_logprobs
 from overopt.models.sampling import Answer
+from overopt.timing import timed
 from overopt.training.loop import Diagnostics, Learner, Loss, Objective, shuffled_batches
 from overopt.training.settings import Trainer
 
@@ -25,7 +26,7 @@ class Rollout(NamedTuple):
 
     answers: list[Answer]
     rewards: np.ndarray  # [answers]
-    initial_logprobs: list[np.ndarray]  # per answer [tokens], under the reference
+    initial_logprobs: list[np.ndarray]  # per answer [tokens]: the reference's, or with no KL penalty the policy's
 
     @property
     def log_ratios(self) -> list[np.ndarray]:
@@ -62,9 +63,7 @@ class OnlineOptimizer(ABC, Generic[Kind]):
         model, groups = self._trainable(policy)
         self._learner = Learner(model, groups, settings.max_grad_norm, trainer)
         self.engine = self._learner.engine
-        self._objective = Objective(
-            self.loss, count=lambda item: len(item.advantages), size=lambda item: len(item.answer.ids)
-        )
+        self._objective = Objective(self.loss, count=lambda item: len(item.advantages), rows=lambda item: [item.answer])
 
     @abstractmethod
     def experiences(self, rollout: Rollout) -> tuple[list[Experience], Diagnostics]: ...
@@ -94,11 +93,13 @@ class OnlineOptimizer(ABC, Generic[Kind]):
         diagnostics |= {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
         diagnostics |= {
             "reward": float(rollout.rewards.mean()),
-            "sampled_kl": float(np.mean([ratios.sum() for ratios in rollout.log_ratios])),
-            "kl_coef": self.kl_coef,
+            "entropy": -float(np.concatenate([answer.logprobs for answer in rollout.answers]).mean()),
             "length": float(np.mean([len(answer.answer_ids) for answer in rollout.answers])),
             "unfinished": float(np.mean([not answer.finished for answer in rollout.answers])),
         }
+        if self.kl_coef:
+            sampled_kl = float(np.mean([ratios.sum() for ratios in rollout.log_ratios]))
+            diagnostics |= {"sampled_kl": sampled_kl, "kl_coef": self.kl_coef}
         if settings.kl_target:
             self.kl_coef = adapted(self.kl_coef, diagnostics["sampled_kl"], settings.kl_target, settings.kl_adaptation)
         return diagnostics
@@ -112,6 +113,9 @@ class OnlineOptimizer(ABC, Generic[Kind]):
         each = getattr(settings, "group_size", 1)
         with self.policy() as policy:
             answers, rewards = environment.roll_out(policy, step, settings.rollouts // each, each)
-            initial = per_token(lambda rows: environment.reference(rows).logprobs, answers, self._batch_tokens)
+            initial = [answer.logprobs for answer in answers]
+            if self.kl_coef:
+                with timed("reference"):
+                    initial = token_logprobs(environment.reference, answers, self._batch_tokens)
         rewards = rewards - settings.unfinished_penalty * np.array([not answer.finished for answer in answers])
         return Rollout(answers, rewards, initial)

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from overopt.methods.online import Experience, OnlineOptimizer, Rollout, clipped_loss
 from overopt.methods.settings import Ppo
-from overopt.models.policy import Masked, Policy, Prediction, joined, per_token
+from overopt.models.policy import Policy, Prediction, joined, per_token
 from overopt.models.sampling import Answer
+from overopt.models.shared_prompts import Masked
+from overopt.timing import timed
 from overopt.training.loop import Diagnostics, Loss
 
 
@@ -57,9 +59,12 @@ def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
 
 class PpoOptimizer(OnlineOptimizer[Ppo]):
     def experiences(self, rollout: Rollout) -> tuple[list[Experience], Diagnostics]:
-        with self._learner.engine.whole() as model:
+        with self._learner.engine.whole() as model, timed("update"):
             values = per_token(
-                lambda rows: model.values(model.policy.states(rows)), rollout.answers, self._batch_tokens
+                lambda rows: model.values(model.policy.states(rows)),
+                rollout.answers,
+                self._batch_tokens,
+                model.policy.shares_prompts,
             )
         rewards = [
             token_rewards(*parts, self.kl_coef) for parts in zip(rollout.rewards, rollout.log_ratios, strict=True)
@@ -80,7 +85,7 @@ class PpoOptimizer(OnlineOptimizer[Ppo]):
         old_logprobs = joined([answer.logprobs for answer in answers])
         policy_loss = clipped_loss(prediction.logprobs, old_logprobs, joined(advantages), self.settings.clip)
         value_loss = (values - joined(returns)).square().sum() / 2
-        diagnostics = {"policy_loss": policy_loss.total, "value_loss": value_loss, "entropy": prediction.entropy()}
+        diagnostics = {"policy_loss": policy_loss.total, "value_loss": value_loss}
         return Loss(policy_loss.total + value_loss, diagnostics | policy_loss.diagnostics)
 
     @contextmanager

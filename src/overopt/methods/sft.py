@@ -11,4 +11,4 @@ def _loss(forward: Callable[[list[Encoded]], Prediction], rows: list[Encoded]) -
     return Loss(-forward(rows).logprobs.sum(), {})
 
 
-OBJECTIVE = Objective(_loss, count=lambda row: sum(row.loss_mask), size=lambda row: len(row.ids))
+OBJECTIVE = Objective(_loss, count=lambda row: sum(row.loss_mask), rows=lambda row: [row])

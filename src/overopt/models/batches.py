@@ -25,16 +25,6 @@ def attention_mask(rows: Sequence[Sequence[int]], left: bool = False) -> Tensor:
     return padded([[1] * len(row) for row in rows], left=left)
 
 
-def by_length(lengths: Sequence[int], tokens: int) -> list[list[int]]:
-    """Indices grouped into batches of like length, each at most `tokens` when padded, or else one row."""
-    batches: list[list[int]] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        if not batches or (len(batches[-1]) + 1) * lengths[batches[-1][0]] > tokens:
-            batches.append([])
-        batches[-1].append(index)
-    return batches
-
-
 def in_batches(
     work: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], batches: Sequence[Sequence[int]]
 ) -> list[Result]:

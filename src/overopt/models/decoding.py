@@ -1,6 +1,5 @@
 """The one sampling loop: prompts run once, batches of rows continue their cache, and finished rows are dropped."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from overopt.errors import NotFinite
+from overopt.models.caches import Uncached, cache_name, selected
 
 
 @dataclass(slots=True)
@@ -47,6 +47,8 @@ Choose = Callable[[Tensor, list[Row]], tuple[Tensor, Tensor]]
 
 def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | None = None) -> State:
     """Read `ids` into the cache. `mask` covers the cached positions too."""
+    if isinstance(cache, Uncached):
+        return State(cache, mask, model(input_ids=cache.extended(ids), use_cache=False).logits[:, -1], source)
     accepted = inspect.signature(model.forward).parameters
     inputs: dict[str, Any]
     if source is None:
@@ -60,17 +62,14 @@ def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | 
     return State(cache, mask, logits[:, -1], source)
 
 
-def cache_name(names: Container[str]) -> str:
-    return "cache" if "cache" in names else "past_key_values"  # renamed in transformers 5.27
-
-
 def complete(
     model: Any, prompts: State, rows: list[Row], choose: Choose, stop_ids: Container[int], batch_size: int
 ) -> Iterator[list[Row]]:
     """Fill in the rows, each batch from a copy of the prompts' cache, and yield the batches as they finish."""
     for start in range(0, len(rows), batch_size):
         active = batch = rows[start : start + batch_size]
-        state = _select(prompts._replace(cache=copy.deepcopy(prompts.cache)), [row.prompt for row in batch])
+        index = torch.tensor([row.prompt for row in batch], device=prompts.mask.device)
+        state = _select(prompts, selected(prompts.cache, index, max(row.limit for row in batch)), index)
         while True:
             tokens, logprobs = choose(state.logits, active)
             unfinished = []
@@ -84,7 +83,9 @@ def complete(
             if not unfinished:
                 break
             if len(unfinished) < len(active):
-                state, tokens = _select(state, unfinished), tokens[unfinished]
+                index = torch.tensor(unfinished, device=tokens.device)
+                state.cache.reorder_cache(index)
+                state, tokens = _select(state, state.cache, index), tokens[index]
                 active = [active[place] for place in unfinished]
             mask = torch.nn.functional.pad(state.mask, (0, 1), value=1)
             state = advance(model, tokens[:, None], mask, state.cache, state.source)
@@ -99,22 +100,23 @@ def draw(logits: Tensor, streams: Sequence[np.random.Generator]) -> tuple[Tensor
     block. That takes 2√V random numbers in place of V. Unlike a search in the cumulative sum, it almost never
     changes its choice over a rounding error, so batch size and rank count leave the answers alone.
     """
-    rows, size = logits.shape
+    size = logits.shape[1]
     width = math.isqrt(size - 1) + 1
     noise = np.stack([stream.standard_exponential(2 * width, dtype=np.float32) for stream in streams])
     block_noise, token_noise = torch.from_numpy(noise).to(logits.device).clamp(min=1e-30).split(width, dim=1)
-    probabilities = torch.nn.functional.pad(logits.softmax(-1), (0, width * width - size)).view(rows, width, width)
-    block = (probabilities.sum(-1) / block_noise).argmax(-1)
-    inside = probabilities[torch.arange(rows, device=logits.device), block]
+    probabilities, whole = logits.softmax(-1), size // width
+    sums = probabilities[:, : whole * width].unflatten(1, (whole, width)).sum(-1)
+    sums = torch.cat([sums, probabilities[:, whole * width :].sum(-1, keepdim=True)], dim=1)[:, :width]
+    block = (sums / block_noise[:, : sums.shape[1]]).argmax(-1)
+    tokens = block[:, None] * width + torch.arange(width, device=logits.device)
+    inside = probabilities.gather(1, tokens.clamp(max=size - 1)) * (tokens < size)
     place = (inside / token_noise).argmax(-1)
     return block * width + place, inside.gather(1, place[:, None]).squeeze(1).log()
 
 
-def _select(state: State, rows: list[int]) -> State:
-    index = torch.tensor(rows, device=state.mask.device)
-    state.cache.reorder_cache(index)
+def _select(state: State, cache: Any, index: Tensor) -> State:
     source = state.source
     if source is not None:
         output = type(source.output)(last_hidden_state=source.output.last_hidden_state[index])
         source = Source(output, source.mask[index])
-    return State(state.cache, state.mask[index], state.logits[index], source)
+    return State(cache, state.mask[index], state.logits[index], source)

@@ -19,6 +19,7 @@ from overopt.functions import Function
 from overopt.models.roles import Role
 from overopt.text.examples import chunks
 from overopt.text.fitting import Tally
+from overopt.timing import timed
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class FunctionScorer:
         self.tally = Tally()
 
     def score(self, items: Sequence[tuple[Prompt, str]]) -> list[float]:
-        scores = ranks.divided(self._score_share, items)
+        with timed("scoring"):
+            scores = ranks.divided(self._score_share, items)
         if not np.isfinite(scores).all():
             raise NotFinite(f"the {self._role.name} scores", f"Have {self._role.function.target} return numbers.")
         return scores

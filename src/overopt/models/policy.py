@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,20 +11,11 @@ from torch import Tensor, nn
 
 from overopt import ranks
 from overopt.errors import UserError, first_line
-from overopt.models.batches import attention_mask, by_length, in_batches, padded
+from overopt.models.batches import in_batches, padded
 from overopt.models.checkpoints import Checkpoint
 from overopt.models.loading import device, load_model
 from overopt.models.roles import Role
-
-
-class Masked(Protocol):
-    """Token ids, and which of them belong to an answer."""
-
-    @property
-    def ids(self) -> list[int]: ...
-    @property
-    def loss_mask(self) -> list[int]: ...
-
+from overopt.models.shared_prompts import Masked, can_share, plan_batches, read
 
 Row = TypeVar("Row", bound=Masked)
 
@@ -32,26 +23,37 @@ Row = TypeVar("Row", bound=Masked)
 class Prediction(NamedTuple):
     """One entry per answer token, row after row."""
 
-    distributions: Tensor  # [tokens, vocabulary], log-probabilities
+    distributions: Tensor  # [tokens, vocabulary], log-probabilities. No gradient; the backward pass uses them up
     logprobs: Tensor  # [tokens], of the tokens that are there
     states: Tensor  # [tokens, hidden], from which they were predicted
 
-    def entropy(self) -> Tensor:
-        """Summed over the tokens, without a gradient."""
-        distributions = self.distributions.detach()
-        return -distributions.exp().mul_(distributions).sum()
+
+class _LogSoftmax(torch.autograd.Function):
+    """log_softmax and gather in one, whose backward pass works in place: these are by far the largest tensors."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        distributions = logits.log_softmax(-1)
+        context.save_for_backward(distributions, tokens)
+        context.mark_non_differentiable(distributions)
+        context.set_materialize_grads(False)
+        return distributions, distributions.gather(1, tokens[:, None]).squeeze(1)
+
+    @staticmethod
+    def backward(context: Any, _: None, gradient: Tensor) -> tuple[Tensor, None]:
+        distributions, tokens = context.saved_tensors
+        column = gradient[:, None]
+        return distributions.exp_().mul_(-column).scatter_add_(1, tokens[:, None], column), None
 
 
 class Policy(nn.Module):
     def __init__(self, model: Any, vocabulary_size: int, temperature: float) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.shares_prompts = model, can_share(model)
         self.vocabulary_size, self.temperature = vocabulary_size, temperature
 
     def forward(self, rows: Sequence[Masked]) -> Prediction:
-        sequences = [row.ids for row in rows]
-        ids, is_answer = padded(sequences), padded([row.loss_mask for row in rows]).bool()
-        predicts_answer = is_answer.roll(-1, dims=1)
+        inputs, predicts_answer = self._read(rows)
         states = []
 
         # The output layer dwarfs the rest, so it gets answer positions only. Selecting them in a hook keeps
@@ -61,15 +63,19 @@ class Policy(nn.Module):
             return states[0].unsqueeze(0)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(select):
-            output = self.model(input_ids=ids, attention_mask=attention_mask(sequences), use_cache=False)
-        distributions = self.tempered(output.logits.squeeze(0)).log_softmax(-1)
-        return Prediction(distributions, distributions.gather(1, ids[is_answer, None]).squeeze(1), states[0])
+            logits = self.tempered(self.model(**inputs).logits.squeeze(0))
+        distributions, logprobs = _LogSoftmax.apply(logits, inputs["input_ids"][predicts_answer.roll(1, dims=1)])
+        return Prediction(distributions, logprobs, states[0])
 
     def states(self, rows: Sequence[Masked]) -> Tensor:
         """A `Prediction`'s states, without the cost of the output layer."""
-        sequences = [row.ids for row in rows]
-        output = self.model.base_model(padded(sequences), attention_mask=attention_mask(sequences), use_cache=False)
-        return output.last_hidden_state[padded([row.loss_mask for row in rows]).bool().roll(-1, dims=1)]
+        inputs, predicts_answer = self._read(rows)
+        return self.model.base_model(**inputs).last_hidden_state[predicts_answer]
+
+    def _read(self, rows: Sequence[Masked]) -> tuple[dict[str, Any], Tensor]:
+        reading = read(self.model, rows, 0, self.shares_prompts)
+        is_answer = padded([row.loss_mask[start:] for row, start in zip(rows, reading.starts, strict=True)])
+        return reading.inputs, is_answer.bool().roll(-1, dims=1)
 
     def tempered(self, logits: Tensor) -> Tensor:
         """The logits of the distribution that is sampled, trained and measured. It alters `logits` in place."""
@@ -109,7 +115,13 @@ def load_checkpoint(checkpoint: Checkpoint, initial: Role, temperature: float, d
     return policy
 
 
-def per_token(measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch_tokens: int) -> list[np.ndarray]:
+def token_logprobs(policy: Policy, rows: Sequence[Masked], batch_tokens: int) -> list[np.ndarray]:
+    return per_token(lambda batch: policy(batch).logprobs, rows, batch_tokens, policy.shares_prompts)
+
+
+def per_token(
+    measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch_tokens: int, shares_prompts: bool
+) -> list[np.ndarray]:
     """Run `measure`, which gives an entry per answer token, without gradients. Returns each row's entries."""
 
     def split(batch: list[Row]) -> list[np.ndarray]:
@@ -118,7 +130,8 @@ def per_token(measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch
         return [part.numpy() for part in parts]
 
     return ranks.divided(
-        lambda share: in_batches(split, share, by_length([len(row.ids) for row in share], batch_tokens)), rows
+        lambda share: in_batches(split, share, plan_batches([[row] for row in share], batch_tokens, shares_prompts)),
+        rows,
     )
 
 
@@ -144,4 +157,5 @@ def kl_and_log_ratio(policy: Policy, reference: Policy, rows: Sequence[Masked], 
         kl = q.neg_().add_(p).mul_(p.exp_()).sum(-1).clamp(min=0)  # only rounding can make it negative
         return torch.stack([kl, own.logprobs - initial.logprobs], dim=1)
 
-    return np.array([tokens.sum(axis=0) for tokens in per_token(compare, rows, batch_tokens)], dtype=float).T
+    compared = per_token(compare, rows, batch_tokens, policy.shares_prompts and reference.shares_prompts)
+    return np.array([tokens.sum(axis=0) for tokens in compared], dtype=float).T

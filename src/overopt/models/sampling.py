@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,13 @@ from torch import Tensor
 from overopt import ranks, seeds
 from overopt.console import progress
 from overopt.models.batches import attention_mask, in_batches, padded
+from overopt.models.caches import Uncached, has_plain_cache
 from overopt.models.decoding import Row, advance, complete, draw
 from overopt.models.policy import Policy
+from overopt.models.shared_prompts import can_share
 from overopt.text.encoder import Encoder
+from overopt.text.examples import chunks
+from overopt.timing import count_tokens, timed
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,14 +54,19 @@ class Sampler:
     batch_size: int
 
     def sample(self, policy: Policy, requests: Sequence[Request]) -> list[list[Answer]]:
-        with progress("sampling", sum(request.count for request in requests), "answers") as bar:
-            return ranks.divided(lambda share: self._sample_share(policy, share, bar), requests)
+        with progress("sampling", sum(request.count for request in requests), "answers") as bar, timed("sampling"):
+            groups = ranks.divided(lambda share: self._sample_share(policy, share, bar), requests)
+            count_tokens(sum(len(answer.answer_ids) for group in groups for answer in group))
+        return groups
 
     @torch.no_grad()
     def _sample_share(self, policy: Policy, requests: Sequence[Request], bar: Any) -> list[list[Answer]]:
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt_ids))
         together = max(1, self.batch_size // max(request.count for request in requests))
-        groups = [order[start : start + together] for start in range(0, len(order), together)]
+        may_pad = can_share(policy.model)
+        # A model that can't be padded gets prompts of one length at a time.
+        runs = groupby(order, lambda index: 0 if may_pad else len(requests[index].prompt_ids))
+        groups = [group for _, run in runs for group in chunks(run, together)]
         return in_batches(lambda group: self._sample_group(policy, group, bar), requests, groups)
 
     def _sample_group(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
@@ -67,7 +77,8 @@ class Sampler:
 
         prompts = [request.prompt_ids for request in requests]
         ids = padded(prompts, self.encoder.vocabulary.pad_id, left=True)
-        read = advance(policy.model, ids, attention_mask(prompts, left=True), DynamicCache(config=policy.model.config))
+        cache = DynamicCache(config=policy.model.config) if has_plain_cache(policy.model) else Uncached()
+        read = advance(policy.model, ids, attention_mask(prompts, left=True), cache)
         rows = [
             Row(place, self.max_new_tokens, seeds.generator(request.seed, k))
             for place, request in enumerate(requests)

@@ -12,12 +12,14 @@ from overopt import ranks
 from overopt.console import progress
 from overopt.data.records import Prompt
 from overopt.errors import NotFinite, UserError
-from overopt.models.batches import attention_mask, by_length, in_batches, padded
+from overopt.models.batches import in_batches, padded
 from overopt.models.loading import load_model
 from overopt.models.roles import Role, check_scorer, label_columns
+from overopt.models.shared_prompts import can_share, plan_batches, read
 from overopt.text.encoder import Encoded
 from overopt.text.examples import chunks
 from overopt.text.fitting import Tally, fit_for_scoring
+from overopt.timing import count_tokens, timed
 
 _CHUNK = 1024  # texts encoded and sorted by length at a time
 
@@ -37,16 +39,21 @@ class RewardModel(nn.Module):
         self.model, self.encoder = model, role.encoder
         self.pooling, (self.label, self.versus) = role.readout.pooling, columns
         self.is_causal = isinstance(getattr(model, "score", None), nn.Linear)
+        self.shares_prompts = self.is_causal and can_share(model)
         if self.pooling == "mean" and not self.is_causal:
             raise UserError(f"{role.name}.pooling: this model does its own pooling. Set {role.name}.pooling=last.")
 
     def forward(self, rows: Sequence[Encoded]) -> Tensor:
-        sequences = [row.ids for row in rows]
-        ids, mask = padded(sequences, self.encoder.vocabulary.pad_id), attention_mask(sequences)
+        reading = read(self.model, rows, self.encoder.vocabulary.pad_id, self.shares_prompts)
+        ids, mask = reading.inputs["input_ids"], reading.inputs["attention_mask"]
         if self.is_causal:
             # transformers finds the last token by the pad id, which goes wrong where that is also EOS.
-            states = self.model.base_model(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
-            logits = self.model.score(_pooled(states, mask, str(self.pooling)))
+            states, own = self.model.base_model(**reading.inputs).last_hidden_state, mask[:, -ids.shape[1] :]
+            if self.pooling == "mean":
+                sums = (states * own[..., None]).sum(1, dtype=torch.float32) + reading.cached_sums
+                logits = self.model.score((sums / mask.sum(1, keepdim=True)).to(states.dtype))
+            else:
+                logits = self.model.score(states[torch.arange(len(states), device=states.device), own.sum(1) - 1])
         elif "token_type_ids" in self.encoder.vocabulary.tokenizer.model_input_names and self._has_segments:
             types = padded([self.encoder.type_ids(row) for row in rows])
             logits = self.model(input_ids=ids, attention_mask=mask, token_type_ids=types).logits
@@ -58,12 +65,6 @@ class RewardModel(nn.Module):
     @property
     def _has_segments(self) -> bool:
         return self.encoder.template.kind == "pair" and getattr(self.model.config, "type_vocab_size", 0) > 1
-
-
-def _pooled(states: Tensor, mask: Tensor, pooling: str) -> Tensor:
-    if pooling == "mean":
-        return ((states * mask[..., None]).sum(1, dtype=torch.float32) / mask.sum(1, keepdim=True)).to(states.dtype)
-    return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
 
 
 def untrained_reward_model(role: Role, seed: int, dtype: torch.dtype | None = torch.float32) -> RewardModel:
@@ -87,7 +88,8 @@ class ModelScorer:
 
     def score(self, items: Sequence[tuple[Prompt, str]]) -> list[float]:
         cuts = Tally()
-        scores = ranks.divided(lambda share: self._score_share(share, cuts), items)
+        with timed("scoring"):
+            scores = ranks.divided(lambda share: self._score_share(share, cuts), items)
         self.tally += sum(ranks.gather(cuts), Tally())
         if not all(map(math.isfinite, scores)):
             raise NotFinite(f"the {self.name} scores")
@@ -95,7 +97,7 @@ class ModelScorer:
 
     @torch.no_grad()
     def score_encoded(self, rows: Sequence[Encoded]) -> list[float]:
-        batches = by_length([len(row.ids) for row in rows], self.batch_tokens)
+        batches = plan_batches([[row] for row in rows], self.batch_tokens, self.model.shares_prompts)
         return in_batches(lambda batch: self.model(batch).tolist(), rows, batches)
 
     def _score_share(self, items: Sequence[tuple[Prompt, str]], cuts: Tally) -> list[float]:
@@ -110,6 +112,7 @@ class ModelScorer:
                     row, reasons = fit_for_scoring(whole, encoder.context)
                     rows.append(row)
                     cuts.update(dict.fromkeys(reasons, copies))
+                count_tokens(ranks.count() * sum(len(row.ids) for row in rows))
                 score_of = dict(zip(distinct, self.score_encoded(rows), strict=True))
                 scores += [score_of[item] for item in chunk]
                 bar.update(len(chunk) * ranks.count())

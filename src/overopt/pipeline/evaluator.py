@@ -17,6 +17,7 @@ from overopt.pipeline.stage import Job
 from overopt.pipeline.stages.answers import request
 from overopt.text.examples import Query
 from overopt.text.fitting import Tally
+from overopt.timing import timed
 from overopt.training.loader import Loader
 
 
@@ -49,6 +50,7 @@ class Evaluator:
             for (_, scorer), tally in zip(self._scorers, saved["tallies"], strict=True):
                 scorer.tally = Tally(tally)
 
+    @timed("evaluation")
     def measure(self, policy: Policy, step: int) -> Row:
         """Add a point to the curve, and return its row. Step 0 starts the curve and sets its units."""
         samples = self._samples(policy, step)

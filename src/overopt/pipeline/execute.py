@@ -19,6 +19,7 @@ from overopt.pipeline.run import Run
 from overopt.pipeline.stage import Log, Stage
 from overopt.pipeline.store import JOBS, Builds, Store
 from overopt.reporting.tracking import Tracker
+from overopt.settings import flattened
 from overopt.text.fitting import describe
 
 SUMMARY_FORMAT = 1
@@ -44,7 +45,14 @@ def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], N
                 tracker.start()
             raise
         with store.in_use(), _continued(tracker, store, final, config):
-            conclude(_execute(final, store, config, tracker.log), tracker)
+            builds = _execute(final, store, config, tracker.log)
+            tracker.conclude(
+                flattened(
+                    {stage.name: build.facts["timing"] for stage, build in builds.items() if not build.reused},
+                    "timing.",
+                )
+            )
+            conclude(builds, tracker)
 
 
 @contextmanager

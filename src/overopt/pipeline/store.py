@@ -19,6 +19,7 @@ from overopt.errors import UserError, explaining_shortages
 from overopt.files import Row, append_jsonl, read_json, read_jsonl, write_json
 from overopt.pipeline.stage import Job, Log, Stage
 from overopt.sources import files_digest
+from overopt.timing import stopwatch
 from overopt.training.resume import STATES, Resume, synced_sizes
 from overopt.training.settings import Trainer
 
@@ -122,9 +123,10 @@ class Store:
                 (draft / _LOG).touch()
                 for section, row in _logged(draft):
                     log(section, row)
-                facts = stage.make(Job(draft, trainer, record, resume), **inputs)
+                with stopwatch() as timing:
+                    facts = stage.make(Job(draft, trainer, record, resume), **inputs)
                 manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
-                _finish(draft, manifest | {"facts": facts}, folder)
+                _finish(draft, manifest | {"facts": facts | {"timing": timing}}, folder)
             else:
                 with TemporaryDirectory() as scratch:
                     stage.make(Job(Path(scratch), trainer, lambda *_: None, resume), **inputs)

@@ -35,6 +35,7 @@ class Loader:
 
     def reference(self, role: Role, temperature: float) -> Policy:
         policy = load_policy(role, temperature, self._frozen_dtype).requires_grad_(False)
+        policy.shares_prompts &= self._frozen_dtype is not None  # a partitioned model runs in whole passes
         self._freeze(policy.model, lambda model: model(torch.zeros(1, 1, dtype=torch.long, device=device())))
         return policy
 
@@ -42,6 +43,7 @@ class Loader:
         if isinstance(role, FunctionRole):
             return FunctionScorer(role)
         reward_model = load_reward_model(role, self._frozen_dtype)
+        reward_model.shares_prompts &= self._frozen_dtype is not None
         self._freeze(reward_model, lambda model: model([Encoded([0], [1], 0, 0, 0, 1)]))
         return ModelScorer(reward_model, role.name, self._trainer.micro_batch_tokens)
 

@@ -15,7 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from overopt import ranks, seeds
 from overopt.console import progress
 from overopt.errors import NotFinite, at_step
-from overopt.models.batches import by_length
+from overopt.models.policy import Policy
+from overopt.models.scorer import RewardModel
+from overopt.models.shared_prompts import Masked, plan_batches
+from overopt.timing import count_tokens, timed
 from overopt.training.engine import Engine, Groups, Model, PlainEngine
 from overopt.training.resume import Resume
 from overopt.training.settings import Supervised, Trainer
@@ -35,14 +38,19 @@ class Loss(NamedTuple):
 class Objective(Generic[Example]):
     loss: Callable[[Callable[[Any], Any], list[Example]], Loss]  # given the model's forward and some examples
     count: Callable[[Example], int]  # an example's part in the divisor: its answer tokens, or 1
-    size: Callable[[Example], int]  # the tokens it takes in a forward pass
+    rows: Callable[[Example], Sequence[Masked]]  # what the model reads of it, all to one prompt
 
 
 class Learner(Generic[Model]):
     def __init__(self, model: Model, groups: Groups, max_grad_norm: float, trainer: Trainer) -> None:
         """Of the parameters in `groups`, those that require a gradient are trained."""
         groups = [group | {"params": [own for own in group["params"] if own.requires_grad]} for group in groups]
-        self._tokens = trainer.micro_batch_tokens
+        self._tokens, self._shares_prompts = trainer.micro_batch_tokens, False
+        # ZeRO-3 needs as many calls on every rank, and a layer that is computed again would add to its cache twice.
+        may_share = trainer.zero_stage != 3 and not trainer.gradient_checkpointing
+        for part in model.modules():
+            if isinstance(part, Policy | RewardModel):
+                part.shares_prompts = self._shares_prompts = part.shares_prompts and may_share
         self._attention = nullcontext if trainer.precision == "bf16" and torch.cuda.is_available() else exact_attention
         self.engine: Engine[Model]
         if isinstance(trainer.zero_stage, int):
@@ -52,9 +60,11 @@ class Learner(Generic[Model]):
         else:
             self.engine = PlainEngine(model, groups, max_grad_norm)
 
+    @timed("update")
     def update(self, objective: Objective[Example], batch: Sequence[Example], lr_factor: float = 1) -> Diagnostics:
         """One optimizer step on the mean loss of a global batch, which every rank passes in whole."""
         count = sum(map(objective.count, batch))
+        count_tokens(sum(len(row.ids) for example in batch for row in objective.rows(example)))
         sums: Counter[str] = Counter()
         for examples, weight in self._micro_batches(objective, batch):
             with self._attention():
@@ -76,12 +86,12 @@ class Learner(Generic[Model]):
     ) -> Iterator[tuple[list[Example], float]]:
         """This rank's part, topped up with weightless passes: ZeRO needs as many on every rank."""
         shares = ranks.shares(batch)
-        plans = [by_length([objective.size(example) for example in share], self._tokens) for share in shares]
+        plans = [plan_batches(list(map(objective.rows, share)), self._tokens, self._shares_prompts) for share in shares]
         share, plan = shares[ranks.index()], plans[ranks.index()]
         for indices in plan:
             yield [share[index] for index in indices], 1.0
         for _ in range(max(map(len, plans)) - len(plan)):
-            yield [min(batch, key=objective.size)], 0.0
+            yield [batch[0]], 0.0
 
 
 def exact_attention() -> AbstractContextManager[Any]:

@@ -13,7 +13,7 @@ from overopt.files import Row
 from overopt.methods import bradley_terry, sft
 from overopt.methods.settings import RewardTraining, SftTraining
 from overopt.models.loading import save_model
-from overopt.models.policy import Policy, per_token
+from overopt.models.policy import Policy, token_logprobs
 from overopt.models.roles import Role
 from overopt.models.scorer import ModelScorer, RewardModel, load_reward_model
 from overopt.pipeline.stage import Job
@@ -107,7 +107,7 @@ def _validated(model: RewardModel, pairs: list[list[Encoded]], job: Job) -> Row:
 
 
 def _mean_loss(model: Policy, rows: list[Encoded], job: Job) -> float:
-    logprobs = per_token(lambda batch: model(batch).logprobs, rows, job.trainer.micro_batch_tokens)
+    logprobs = token_logprobs(model, rows, job.trainer.micro_batch_tokens)
     loss = -float(np.concatenate(logprobs).mean())
     if not np.isfinite(loss):
         raise NotFinite("the policy's loss")

@@ -1,0 +1,79 @@
+"""What a model remembers of the tokens that it has read, and which models we may handle that for."""
+
+import copy
+import inspect
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer
+
+
+def cache_name(names: Container[str]) -> str:
+    return "cache" if "cache" in names else "past_key_values"  # renamed in transformers 5.27
+
+
+def has_plain_cache(model: Any) -> bool:
+    """Keys and values, in transformers' common classes. Only what is known counts: the rest is slower, never wrong."""
+    accepted = inspect.signature(model.forward).parameters
+    layers = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or []
+    return (
+        cache_name(accepted) in accepted
+        and "cache_position" not in accepted  # older remote code
+        and set(layers) <= {"full_attention", "sliding_attention"}
+    )
+
+
+def may_pad_left(model: Any) -> bool:
+    """It would shift the positions of a model that counts them itself."""
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def selected(cache: Any, rows: Tensor, room: int) -> Any:
+    """A cache of these rows, for `room` more tokens. The original stays as it is."""
+    if not hasattr(cache, "layers") or any(type(layer) is not DynamicLayer for layer in cache.layers):
+        chosen = copy.deepcopy(cache)
+        chosen.reorder_cache(rows)
+        return chosen
+    chosen = copy.copy(cache)
+    chosen.layers = [_RoomyLayer(layer, rows, room) if layer.is_initialized else layer for layer in cache.layers]
+    return chosen
+
+
+class Uncached:
+    """Stands in for the cache of a model that has none we know: it keeps the tokens, to be read all over again."""
+
+    ids: Tensor | None = None
+
+    def extended(self, ids: Tensor) -> Tensor:
+        self.ids = ids if self.ids is None else torch.cat([self.ids, ids], dim=1)
+        return self.ids
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        assert self.ids is not None
+        self.ids = self.ids[rows]
+
+
+class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
+    """It writes each new token in place, where its parent class would copy all the earlier ones."""
+
+    def __init__(self, layer: Any, rows: Tensor, room: int) -> None:
+        self.__dict__.update(vars(layer))
+        self._space = [torch.nn.functional.pad(own, (0, 0, 0, room))[rows] for own in (layer.keys, layer.values)]
+        self._show(layer.keys.shape[-2])
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start, end = self._length, self._length + keys.shape[-2]
+        for space, new in zip(self._space, (keys, values), strict=True):
+            space[..., start:end, :] = new
+        return self._show(end)
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        self._space = [space[rows] for space in self._space]
+        self._show(self._length)
+
+    def _show(self, length: int) -> tuple[Tensor, Tensor]:
+        self._length = length
+        self.keys, self.values = (space[..., :length, :] for space in self._space)
+        return self.keys, self.values
