@@ -17,7 +17,7 @@ check: $(INSTALLED)
 	$(BIN)/lint-imports
 
 bench: $(INSTALLED)
-	$(BIN)/python benchmarks/data_tasks.py
+	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
 # TRL goes into a folder of its own, so that nothing else can come to depend on it.
 compare: $(INSTALLED)

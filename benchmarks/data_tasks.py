@@ -1,6 +1,6 @@
 """Time and peak memory of task=lengths and task=tokenize as whole commands, and lengths beside a plain loop.
 
-Run with `make bench` on an idle machine. It needs about 5 GB of free space for the largest array.
+Run it on an idle machine. It needs about 5 GB of free space for the largest array.
 """
 
 import json

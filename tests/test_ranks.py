@@ -69,7 +69,7 @@ def planned(tiny, tmp_path_factory):
     )
     asked = [{"question": f"{n}?", "answer": "<new>" * (n % 4 + 1)} for n in range(30)]
     settings = [*tiny.overrides, f"model.path={policy}", f"data.path={support.write_rows(folder / 'a.jsonl', asked)}"]
-    settings += ["sft.enabled=true", "sft.lr=0.01", "sft.batch_size=12", "proxy.batch_size=15", "method.lr=0.0003"]
+    settings += ["sft.enabled=true", "sft.lr=0.03", "sft.batch_size=12", "proxy.batch_size=15", "method.lr=0.0003"]
     settings += ["tokenizer.extra_tokens=[" + ",".join(["'<new>'", *(f"t{n}" for n in range(20))]) + "]"]
     settings += ["trainer.micro_batch_tokens=120"]
 

@@ -60,7 +60,8 @@ def scoring(lap):
 def best_of_n_sampler(lap):
     model = overopt.AutoModelForCausalLMWithValueHead.from_pretrained(w.SMALL, dtype=w.DTYPE).to(w.DEVICE)
     seen, queries = [], w.prompt_ids(4, 128)
-    options = transformers.GenerationConfig(do_sample=True, top_k=0, min_new_tokens=w.NEW_TOKENS, pad_token_id=1)
+    model.pretrained_model.generation_config.eos_token_id = None
+    options = transformers.GenerationConfig(do_sample=True, top_k=0, pad_token_id=1)
     scores = lambda texts: seen.extend(map(w.spaces, texts)) or seen[-len(texts) :]  # noqa: E731
     sampler = overopt.BestOfNSampler(model, w.tokenizer(), scores, lambda: w.NEW_TOKENS, 32, generation_config=options)
     while True:

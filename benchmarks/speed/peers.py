@@ -49,7 +49,8 @@ def best_of_n_sampler(lap):
 
     model = AutoModelForCausalLMWithValueHead.from_pretrained(w.SMALL, dtype=w.DTYPE).to(w.DEVICE)
     seen, queries = [], w.prompt_ids(4, 128)
-    options = transformers.GenerationConfig(min_new_tokens=w.NEW_TOKENS, **SAMPLING)
+    model.pretrained_model.generation_config.eos_token_id = None
+    options = transformers.GenerationConfig(**SAMPLING)
     scores = lambda texts: seen.extend(map(w.spaces, texts)) or seen[-len(texts) :]  # noqa: E731
     sampler = BestOfNSampler(model, w.tokenizer(), scores, lambda: w.NEW_TOKENS, 32, generation_config=options)
     while True:

@@ -29,6 +29,7 @@ CASES = {  # name, peer, target, timed laps
     "reward": ("A reward training step", "TRL 1.20", 1.5, 9),
     "curve": ("The best-of-n curve, N = 12,600", "exact binomials", 1000, 1),
 }
+STEPS = ("dpo", "grpo", "ppo", "reward")  # also set beside the time that their matrix products alone would take
 
 
 def python_with(peer):
@@ -59,6 +60,9 @@ def take_turns(case, peer, laps, folder):
             if not (line := sides[side].stdout.readline()):
                 sys.exit(f"{case} failed:\n{log.read_text()[-3000:]}")
             reports[side].append(json.loads(line))
+    if case in STEPS:
+        print("count", file=sides[0].stdin, flush=True)
+        reports[0][0]["ideal_seconds"] = json.loads(sides[0].stdout.readline())["ideal_seconds"]
     for process in sides:
         process.communicate()
     return reports
@@ -112,6 +116,8 @@ def measure(case, folder):
         found.append(
             row("Peak memory of a DPO step", peer, *(reports[-1]["bytes"] / 1e9 for reports in sides), 2, "GB")
         )
+    if case in STEPS:
+        found.append(row(name, "its products at the matmul rate", found[0]["ours"], sides[0][0]["ideal_seconds"], 0.6))
     return found
 
 
@@ -128,7 +134,7 @@ def main():
     for found in rows:
         sides = " | ".join(f"{found[side]:.3g} {found['unit']}" for side in ("ours", "peer"))
         target = f"{found['target']:,}×" + (", missed" if found["ratio"] < found["target"] else "")
-        print(f"| {found['name']} | {found['against']} | {sides} | {found['ratio']:,.1f}× | {target} |")
+        print(f"| {found['name']} | {found['against']} | {sides} | {found['ratio']:,.2f}× | {target} |")
 
 
 if __name__ == "__main__":

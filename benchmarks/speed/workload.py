@@ -8,6 +8,7 @@ import re
 import resource
 import sys
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -81,11 +82,20 @@ def likelihoods(path, prompts, answers):
     return exact(tokens=sum(map(len, answers))) | sampled(logprob=found)
 
 
+@torch.no_grad()
+def matmul_rate():
+    """Operations per second on large square matrices: the best of ten."""
+    size = 8192 if ON_GPU else 2048
+    matrix = torch.randn(size, size, device=DEVICE, dtype=DTYPE)
+    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=10))
+
+
 class Laps:
     """Call it after each unit of work. It reports the time, and waits until the other side has had its turn."""
 
     def __init__(self):
         self._pipe, self._started, self._is_first = os.fdopen(os.dup(1), "w"), time.perf_counter(), True
+        self._counter = None
         os.dup2(2, 1)  # what libraries print stays out of the reports
 
     def __call__(self, check):
@@ -97,9 +107,16 @@ class Laps:
             torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         )
         report = {"seconds": seconds, "bytes": peak, "check": check() if self._is_first else None}
+        if self._counter:
+            self._counter.stop()
+            operations = sum(event.flops for event in self._counter.key_averages() if event.key.endswith("mm"))
+            report["ideal_seconds"] = operations / matmul_rate()
         print(json.dumps(report), file=self._pipe, flush=True)
-        if not sys.stdin.readline():
+        if not (order := sys.stdin.readline()):
             os._exit(0)
+        if order == "count\n":
+            self._counter = torch.profiler.profile(with_flops=True)
+            self._counter.start()
         self._started, self._is_first = time.perf_counter(), False
 
 

@@ -43,7 +43,7 @@ class BestOfNSampler:
         n_candidates: int = 1,
         generation_config: GenerationConfig | None = None,
         *,
-        batch_size: int = 64,
+        batch_size: int = 128,
     ) -> None:
         if not isinstance(model, nn.Module) or not hasattr(_bare(model), "generate"):
             raise ValueError(f"model must be a causal or seq2seq language model, not {type(model).__name__}.")

@@ -1,6 +1,7 @@
 """What every overopt process sets up first, whether the user or the launcher started it."""
 
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -16,6 +17,7 @@ def prepare_process() -> None:
     # DeepSpeed, which transformers also imports to save a model, warns of running on a CPU. That is no fault.
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # of its use of torch
+    gc.set_threshold(100_000)  # or a tenth of the time that importing takes goes into collections
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped afresh, and page faults on the logits outweigh the arithmetic.
         libc = ctypes.CDLL(None)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from overopt.analysis.laws import fit_law
 from overopt.analysis.verdict import judge
+from overopt.console import note
 from overopt.files import Row, write_jsonl
 from overopt.pipeline.measured import POINTS_FILE, SAMPLES_FILE, Measured, write_points
 from overopt.reporting.conclusions import as_columns
@@ -30,5 +31,8 @@ def publish_curve(measured: Measured, accuracy: Row, folder: Path, tracker: Trac
     some_answers = (row for row in measured.samples() if row["prompt_index"] < _TABLE_PROMPTS)
     tracker.conclude(as_columns(findings) | accuracy, list(islice(some_answers, _TABLE_ROWS)), folder / "curve.png")
     print_curve(rows, findings)
+    for name, unit in curve.units.items():
+        if unit == 1 and not rows[0][f"{name}_se"]:
+            note(f"{name} gives all of the initial policy's answers one score, so its curve is in raw units.")
     scales = {name: vars(scale) for name, scale in curve.scales.items()}
     return findings | {"prompts": len(curve.points[0].measures["proxy_raw"]), "normalization": scales}
