@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import deepspeed
 import psutil
+import torch
 import transformers
 
 from overopt import ranks
@@ -20,7 +21,10 @@ from overopt.training.loop import Learner
 
 
 def train(role, trainer, stages, log):
-    """Under each ZeRO stage: batches that two ranks share evenly, unevenly and not at all."""
+    """Under each ZeRO stage: batches that two ranks share evenly, unevenly and not at all.
+
+    In the last, one rank's rows have a prompt in common and the other's have none.
+    """
     results = {}
     for stage in stages:
         policy = load_policy(role, 1.0)
@@ -30,9 +34,11 @@ def train(role, trainer, stages, log):
         for lengths, lr_factor in [((1, 9), 1), ((9, 2, 8, 7, 1), 0.5), ((4,), 0.25)]:
             rows = [Encoded(list(range(n, 2 * n + 2)), [0, 0] + [1] * n, 0, 2, 2, 2 + n) for n in lengths]
             steps.append(learner.update(sft.OBJECTIVE, rows, lr_factor))
+        rows = [Encoded([first] * 4 + [n], [0] * 4 + [1], 0, 4, 4, 5) for n, first in enumerate((2, 2, 3, 4))]
+        steps.append(learner.update(sft.OBJECTIVE, rows))
         held = sum(parameter.numel() for parameter in policy.parameters())
         with learner.engine.whole() as whole:
-            weights = whole.model.get_output_embeddings().weight.detach().cpu().clone()
+            weights = torch.nn.utils.parameters_to_vector(whole.parameters()).detach().cpu()
         results[stage] = steps, weights, held
     return results
 

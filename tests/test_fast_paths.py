@@ -92,6 +92,15 @@ def test_a_reward_model_gives_the_plain_scores_and_gradients(tmp_path, kind, poo
     assert_same_gradients(model.model, plain)
 
 
+def test_a_long_prompt_beside_a_long_answer_stays_within_the_context(tmp_path):
+    layers = {"max_position_embeddings": 12, "attention_types": [[["global"], 2]]}
+    folder = support.save_model(tmp_path, WORDS, "gpt_neo", **layers)
+    policy = load_policy(support.inputs(f"model.path={folder}").policy, 1.0)
+    rows = [Encoded([2] * 12, [0] * p + [1] * (12 - p), 0, p, p, 12) for p in [11] * 8 + [8] * 8]
+    alone = torch.cat([policy([row]).logprobs for row in rows])
+    assert policy(rows).logprobs.tolist() == pytest.approx(alone.tolist(), abs=1e-4)
+
+
 @given(
     st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=30),
     st.integers(1, 60),

@@ -124,6 +124,13 @@ def test_exact_match(answer, references, expected):
     assert exact_match(["q"], [answer], [references]) == [expected]
 
 
+def test_gold_with_no_spread_is_said_to_be_in_raw_units(overopt, tmp_path, caplog):
+    pool = {"instruction": "q", "answers": ["a", "b"], "proxy_scores": [0, 1], "gold_scores": [0, 0]}
+    with caplog.at_level("INFO", "overopt"):
+        overopt("method=bon", f"method.samples={write_rows(tmp_path / 'p.jsonl', [pool])}")
+    assert [line.split()[0] for line in caplog.messages if "raw units" in line] == ["gold"]
+
+
 def test_exact_match_uses_every_reference_of_its_own_prompt(overopt, tmp_path):
     questions = [{"question": "q1", "answer": ["x", "y"]}, {"question": "q2", "answer": ["z"]}]
     pools = [{"instruction": asked, "answers": ["Y", "z"], "proxy_scores": [0, 1]} for asked in ("q1", "q2")]

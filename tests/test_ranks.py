@@ -48,8 +48,10 @@ def test_more_ranks_than_gpus_are_refused():
 
 
 @two_ranks
-def test_every_zero_stage_takes_the_steps_of_one_plain_process(tiny):
-    found = support.inputs(*tiny.overrides, "trainer.micro_batch_tokens=12")
+def test_every_zero_stage_takes_the_steps_of_one_plain_process(tmp_path):
+    # Llama, since the gradients of its separate projections can become ready in more than one order.
+    folder = support.save_model(tmp_path, support.byte_level_tokenizer(), "llama")
+    found = support.inputs(f"model.path={folder}", "trainer.micro_batch_tokens=12")
     work = partial(rank_work.train, found.policy, found.config.trainer)
     steps, weights, size = work([None], None)[None]
     for stage, (zero_steps, zero_weights, held) in launch(partial(work, [1, 2, 3]), 2, print).items():

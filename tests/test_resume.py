@@ -7,17 +7,19 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import pytest
 import support
 import torch
 from support import document, rows, wandb_records, weights
 
-from overopt.errors import UserError
+from overopt.errors import UserError, release_frames
 from overopt.models.policy import Policy
 from overopt.pipeline.stages import answers
 from overopt.training.engine import PlainEngine
 from overopt.training.resume import Resume
+from overopt.training.settings import Trainer
 
 SETTINGS = ["method.steps=12", "method.lr=0.003", "method.kl_coef=0.1", "method.kl_target=0.1", "trainer.save_every=0"]
 
@@ -117,13 +119,50 @@ def test_a_truncated_state_falls_back(overopt, tmp_path, stopping, damaged):
     assert_same(until_done(overopt, *SETTINGS), straight)
 
 
-def test_another_trainer_is_told_how_to_go_on(overopt, stopping):
+def test_a_state_outlives_the_best_policy_that_it_knew(tmp_path):
+    trainer = support.inputs("trainer=single", "trainer.save_every=0").config.trainer
+    resume = Resume(tmp_path, trainer)
+    for step in range(1, 5):  # each is the best so far, and the run is killed before it saves the last
+        (tmp_path / f"step-{step}").mkdir()
+        (tmp_path / f"step-{step}/weights").write_text(str(step))
+        resume.discard(tmp_path / f"step-{step - 1}")
+        if step < 4:
+            resume.reached({"step": step}.copy)
+    for step in (3, 2):
+        assert Resume(tmp_path, trainer).facts == {"step": step}
+        assert [path.read_text() for path in tmp_path.glob("step-*/weights")] == [str(step)]
+        (tmp_path / f".states/{step}/state.json").write_text("{")
+
+
+def test_another_precision_reuses_nothing(overopt):
+    overopt("method=bon")
+    assert not any(support.reused(overopt("method=bon", "trainer.precision=bf16")).values())
+
+
+def test_a_kept_error_lets_go_of_the_models():
+    def job(model):
+        try:
+            raise MemoryError
+        except MemoryError as error:
+            raise UserError("out of memory") from error
+
+    models = [torch.nn.Linear(1, 1)]
+    alive = weakref.ref(models[0])
+    with pytest.raises(UserError) as kept:
+        job(models.pop())
+    assert alive()
+    release_frames(kept.value)
+    assert not alive()
+
+
+def test_another_trainer_is_told_how_to_go_on(overopt, stopping, monkeypatch):
     overopt("method=bon")
     stopping(2)
     with pytest.raises(KeyboardInterrupt):
         overopt()
-    with pytest.raises(UserError, match="begun by one plain process in fp32"):
-        overopt("trainer.precision=bf16")
+    monkeypatch.setattr(Trainer, "layout", "ZeRO-2 on 2 ranks")
+    with pytest.raises(UserError, match="begun by one plain process"):
+        overopt()
 
 
 @pytest.mark.parametrize("room", [3_000, 30_000, 150_000])  # for answers, for a model, for a state

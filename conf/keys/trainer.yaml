@@ -1,4 +1,4 @@
-# How a run executes. Nothing here changes what it computes, beyond rounding.
+# How a run executes. But for the precision, nothing here changes what it computes beyond rounding.
 zero_stage: auto               # DeepSpeed ZeRO stage; null: plain PyTorch; auto: 2 with a GPU or several processes
 processes: null                # ranks to start; null: one per visible GPU, or one, or those that a launcher started
 offload: false                 # keep the optimizer's state, and under ZeRO-3 the weights, in the CPU's memory

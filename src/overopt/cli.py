@@ -21,7 +21,7 @@ from pydantic import ValidationError
 
 from overopt import ranks
 from overopt.config import Config
-from overopt.errors import UserError, first_line
+from overopt.errors import UserError, first_line, release_frames
 from overopt.interruption import STOPPED, interrupt, on_sigterm
 from overopt.methods.settings import METHODS
 from overopt.pipeline.joining import Place, given_place
@@ -90,9 +90,10 @@ def _job(composed: DictConfig) -> None:
     try:
         with on_sigterm(interrupt):
             perform(composed, Path(job.runtime.output_dir), overrides, sweep, _swept_keys(job) if sweep else ())
-    except UserError as error:
-        if sweep:  # Hydra goes on to the next job, and at the end reports only the first failure
+    except Exception as error:
+        if sweep:  # Hydra goes on to the next job, keeps this error, and at the end reports only the first
             print(f"error in job {job.job.num}: {error}", file=sys.stderr)
+            release_frames(error)
         raise
 
 

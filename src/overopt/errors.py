@@ -1,6 +1,8 @@
 """The one error that users are meant to see."""
 
+import gc
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -55,3 +57,11 @@ def explaining_shortages(stage: str) -> Iterator[None]:
                 f"{stage}: the store's disk is full. Make room, for instance with task=store, and repeat the command."
             ) from error
         raise
+
+
+def release_frames(error: BaseException | None) -> None:
+    """For an error that is kept: its traceback would keep every local variable, and so the models, in memory."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()

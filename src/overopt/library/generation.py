@@ -1,7 +1,6 @@
 """Token ids for the samples of each query: from our sampling loop, or else from `model.generate`."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from overopt import seeds
 from overopt.library.options import in_effect, stop_ids
-from overopt.models.caches import cache_name, may_pad_left
-from overopt.models.decoding import Row, Source, State, advance, complete, draw
+from overopt.models.caches import cache_name, context_of, may_pad_left
+from overopt.models.decoding import Continuation, Source, State, advance, complete, draw
 
 
 class Query(NamedTuple):
@@ -41,7 +40,7 @@ def from_loop(model: Any, queries: list[Query], count: int, batch_size: int, opt
         group = [queries[place] for place in places]
         prepared = [_prepare(model, query, options) for query in group]
         rows = [
-            Row(index, query.max_new_tokens, seeds.generator(query.seed, k))
+            Continuation(index, query.max_new_tokens, seeds.generator(query.seed, k))
             for index, query in enumerate(group)
             for k in range(distinct)
         ]
@@ -80,7 +79,7 @@ def _groups(model: Any, queries: list[Query], size: int) -> list[list[int]]:
     """Places of the queries that run together, longest first."""
     seq2seq = model.config.is_encoder_decoder
     may_pad = seq2seq or may_pad_left(model)
-    context = getattr(model.config, "max_position_embeddings", None) or math.inf
+    context = context_of(model)
 
     def joins(group: list[int], query: Query) -> bool:
         width = len(queries[group[0]].ids)
@@ -120,7 +119,7 @@ def _read(model: Any, group: list[Query], prepared: list[_Prepared]) -> State:
     return advance(model, ids, torch.ones_like(ids), cache, source)
 
 
-def _choose(prepared: list[_Prepared], greedy: bool, logits: Tensor, rows: list[Row]) -> tuple[Tensor, Tensor]:
+def _choose(prepared: list[_Prepared], greedy: bool, logits: Tensor, rows: list[Continuation]) -> tuple[Tensor, Tensor]:
     logits, start = logits.float(), 0
     # Query by query, since processors count from their query's length and must not see the batch's padding.
     for prompt, run in itertools.groupby(rows, lambda row: row.prompt):

@@ -110,7 +110,7 @@ class OnlineOptimizer(ABC, Generic[Kind]):
 
     def _roll_out(self, step: int) -> Rollout:
         settings, environment = self.settings, self._environment
-        each = getattr(settings, "group_size", 1)
+        each = settings.answers_per_prompt
         with self.policy() as policy:
             answers, rewards = environment.roll_out(policy, step, settings.rollouts // each, each)
             initial = [answer.logprobs for answer in answers]

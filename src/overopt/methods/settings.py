@@ -46,6 +46,10 @@ class Online(Trained):
     kl_adaptation: Share
     unfinished_penalty: NonNegativeFloat
 
+    @property
+    def answers_per_prompt(self) -> int:
+        return 1
+
     @model_validator(mode="after")
     def _has_a_penalty_to_adapt(self) -> Self:
         if self.kl_target and not self.kl_coef:
@@ -65,6 +69,10 @@ class Grouped(Online):
 
     name: Literal["grpo", "rloo"]
     group_size: Annotated[int, Field(ge=2)]
+
+    @property
+    def answers_per_prompt(self) -> int:
+        return self.group_size
 
     @model_validator(mode="after")
     def _has_whole_groups(self) -> Self:

@@ -25,6 +25,11 @@ def attention_mask(rows: Sequence[Sequence[int]], left: bool = False) -> Tensor:
     return padded([[1] * len(row) for row in rows], left=left)
 
 
+def positions(ids: Tensor, mask: Tensor) -> Tensor:
+    """Of `ids`, which are the last tokens that `mask` covers. Padding doesn't count."""
+    return (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+
+
 def in_batches(
     work: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], batches: Sequence[Sequence[int]]
 ) -> list[Result]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Container
 from typing import Any
 
@@ -28,6 +29,11 @@ def has_plain_cache(model: Any) -> bool:
 def may_pad_left(model: Any) -> bool:
     """It would shift the positions of a model that counts them itself."""
     return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def context_of(model: Any) -> float:
+    """Some models count padding towards it."""
+    return getattr(model.config, "max_position_embeddings", None) or math.inf
 
 
 def selected(cache: Any, rows: Tensor, room: int) -> Any:

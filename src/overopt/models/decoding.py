@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from overopt.errors import NotFinite
+from overopt.models.batches import positions
 from overopt.models.caches import Uncached, cache_name, selected
 
 
 @dataclass(slots=True)
-class Row:
+class Continuation:
     """One answer, filled in as it is drawn."""
 
     prompt: int  # its prompt's place in the `State` that it continues
@@ -42,7 +43,7 @@ class State(NamedTuple):
 
 
 # From the unfinished rows' logits, which it may alter, to each row's next token and that token's log-probability.
-Choose = Callable[[Tensor, list[Row]], tuple[Tensor, Tensor]]
+Choose = Callable[[Tensor, list[Continuation]], tuple[Tensor, Tensor]]
 
 
 def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | None = None) -> State:
@@ -52,8 +53,7 @@ def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | 
     accepted = inspect.signature(model.forward).parameters
     inputs: dict[str, Any]
     if source is None:
-        positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        optional = {"position_ids": positions, "logits_to_keep": 1}
+        optional = {"position_ids": positions(ids, mask), "logits_to_keep": 1}
         inputs = {name: value for name, value in optional.items() if name in accepted}
         inputs |= {"input_ids": ids, "attention_mask": mask}
     else:
@@ -63,8 +63,8 @@ def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | 
 
 
 def complete(
-    model: Any, prompts: State, rows: list[Row], choose: Choose, stop_ids: Container[int], batch_size: int
-) -> Iterator[list[Row]]:
+    model: Any, prompts: State, rows: list[Continuation], choose: Choose, stop_ids: Container[int], batch_size: int
+) -> Iterator[list[Continuation]]:
     """Fill in the rows, each batch from a copy of the prompts' cache, and yield the batches as they finish."""
     for start in range(0, len(rows), batch_size):
         active = batch = rows[start : start + batch_size]

@@ -17,7 +17,7 @@ from overopt.models.loading import device, load_model
 from overopt.models.roles import Role
 from overopt.models.shared_prompts import Masked, can_share, plan_batches, read
 
-Row = TypeVar("Row", bound=Masked)
+Tokens = TypeVar("Tokens", bound=Masked)
 
 
 class Prediction(NamedTuple):
@@ -120,11 +120,11 @@ def token_logprobs(policy: Policy, rows: Sequence[Masked], batch_tokens: int) ->
 
 
 def per_token(
-    measure: Callable[[list[Row]], Tensor], rows: Sequence[Row], batch_tokens: int, shares_prompts: bool
+    measure: Callable[[list[Tokens]], Tensor], rows: Sequence[Tokens], batch_tokens: int, shares_prompts: bool
 ) -> list[np.ndarray]:
     """Run `measure`, which gives an entry per answer token, without gradients. Returns each row's entries."""
 
-    def split(batch: list[Row]) -> list[np.ndarray]:
+    def split(batch: list[Tokens]) -> list[np.ndarray]:
         with torch.no_grad():
             parts = measure(batch).float().cpu().split([sum(row.loss_mask) for row in batch])
         return [part.numpy() for part in parts]

@@ -13,7 +13,7 @@ from overopt import ranks, seeds
 from overopt.console import progress
 from overopt.models.batches import attention_mask, in_batches, padded
 from overopt.models.caches import Uncached, has_plain_cache
-from overopt.models.decoding import Row, advance, complete, draw
+from overopt.models.decoding import Continuation, advance, complete, draw
 from overopt.models.policy import Policy
 from overopt.models.shared_prompts import can_share
 from overopt.text.encoder import Encoder
@@ -72,7 +72,7 @@ class Sampler:
     def _sample_group(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
         from transformers import DynamicCache
 
-        def choose(logits: Tensor, rows: list[Row]) -> tuple[Tensor, Tensor]:
+        def choose(logits: Tensor, rows: list[Continuation]) -> tuple[Tensor, Tensor]:
             return draw(policy.tempered(logits), [row.stream for row in rows])
 
         prompts = [request.prompt_ids for request in requests]
@@ -80,7 +80,7 @@ class Sampler:
         cache = DynamicCache(config=policy.model.config) if has_plain_cache(policy.model) else Uncached()
         read = advance(policy.model, ids, attention_mask(prompts, left=True), cache)
         rows = [
-            Row(place, self.max_new_tokens, seeds.generator(request.seed, k))
+            Continuation(place, self.max_new_tokens, seeds.generator(request.seed, k))
             for place, request in enumerate(requests)
             for k in range(request.count)
         ]
@@ -91,6 +91,6 @@ class Sampler:
             bar.update(len(batch) * ranks.count())  # the other ranks are about as far
         return answers
 
-    def _answer(self, prompt: list[int], row: Row) -> Answer:
+    def _answer(self, prompt: list[int], row: Continuation) -> Answer:
         text, finished = self.encoder.answer_text(prompt, row.tokens), row.tokens[-1] in self.encoder.stop_ids
         return Answer(prompt, row.tokens, np.array(row.logprobs, "float32"), text, finished)

@@ -1,4 +1,4 @@
-"""Settings of sampling, of reward models, and of how much is computed at a time."""
+"""Settings of sampling, of adapters and of reward models."""
 
 import re
 from typing import Any, Literal
@@ -15,11 +15,6 @@ _SECRET = re.compile(r"(key|token|secret|password|authorization|credentials)$", 
 class Sampling(Settings):
     max_new_tokens: PositiveInt
     temperature: PositiveFloat
-
-
-class Batching(Settings):
-    micro_batch_tokens: PositiveInt
-    sampling_batch_size: PositiveInt
 
 
 class Lora(Settings):

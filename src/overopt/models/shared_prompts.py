@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from overopt.models.batches import attention_mask, padded
-from overopt.models.caches import cache_name, has_plain_cache, may_pad_left
+from overopt.models.batches import attention_mask, padded, positions
+from overopt.models.caches import cache_name, context_of, has_plain_cache, may_pad_left
 
 _WORTH_A_PASS = 0.85  # two calls must read no more than this share of the tokens that one would
 _CACHED_PER_READ = 4  # so many tokens in the cache take about the memory of one that is being read
@@ -40,8 +40,9 @@ def read(model: Any, rows: Sequence[Masked], pad_id: int, share: bool) -> Readin
     heads = list(map(_head, rows))
     places = {head: place for place, head in enumerate(dict.fromkeys(heads))}
     tails = [row.ids[len(head) :] for row, head in zip(rows, heads, strict=True)]
-    apart = len(places) * max(map(len, heads)) + len(rows) * max(map(len, tails))
-    if not share or not all(heads) or apart > _WORTH_A_PASS * len(rows) * max(len(row.ids) for row in rows):
+    head, tail, longest = max(map(len, heads)), max(map(len, tails)), max(len(row.ids) for row in rows)
+    pays = len(places) * head + len(rows) * tail <= _WORTH_A_PASS * len(rows) * longest
+    if not (share and all(heads) and pays and head + tail <= context_of(model)):
         whole = [row.ids for row in rows]
         inputs = {"input_ids": padded(whole, pad_id), "attention_mask": attention_mask(whole), "use_cache": False}
         return Reading(inputs, [0] * len(rows), 0.0)
@@ -86,5 +87,4 @@ def _head(row: Masked) -> tuple[int, ...]:
 
 
 def _inputs(ids: Tensor, mask: Tensor) -> dict[str, Any]:
-    positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": True}
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions(ids, mask), "use_cache": True}

@@ -25,7 +25,7 @@ def list_stages(plan: Callable[[], Stage], config: Config) -> None:
 
 
 def _actions(final: Stage, config: Config) -> dict[str, str]:
-    existing = Store(config.store).survey(final)
+    existing = Store(config.store).survey(final, config.trainer)
     actions = {
         stage.name: f"reuse  {existing[stage].key}" if stage in existing else "build" for stage in final.lineage()
     }

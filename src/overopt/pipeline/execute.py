@@ -59,7 +59,7 @@ def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], N
 def _continued(tracker: Tracker, store: Store, final: Stage, config: Config) -> Iterator[None]:
     """Starts the tracker from the run that the same command left unfinished, if there is one."""
     stages = final.lineage()
-    inputs = [stage.describe(dict.fromkeys(stages, "")) for stage in stages]
+    inputs = [stage.describe(dict.fromkeys(stages, ""), config.trainer) for stage in stages]
     name = final.key({"inputs": inputs, "wandb": config.wandb.model_dump()})
     marker = store.root / JOBS / f"{name}.wandb"
     with ExitStack() as held:
@@ -75,7 +75,7 @@ def _continued(tracker: Tracker, store: Store, final: Stage, config: Config) -> 
 
 def _execute(final: Stage, store: Store, config: Config, log: Log) -> Builds:
     trainer, stages, place = config.trainer, final.lineage(), given_place()
-    existing = store.survey(final)
+    existing = store.survey(final, trainer)
     loads_models = any(stage.needs_models and stage not in existing for stage in stages)
     if place or loads_models:
         import torch

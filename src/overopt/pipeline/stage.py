@@ -58,9 +58,10 @@ class Stage:
         """This stage and all that it needs, each once, parents first."""
         return list(dict.fromkeys([*(stage for parent in self.parents for stage in parent.lineage()), self]))
 
-    def describe(self, contents: Mapping["Stage", str]) -> Row:
-        """The inputs as short JSON. A parent stands for the content of its build."""
-        return self._mapped(lambda parent: {"stage": parent.name, "content": contents[parent]}, _brief)
+    def describe(self, contents: Mapping["Stage", str], trainer: Trainer) -> Row:
+        """The inputs as short JSON. A parent stands for the content of its build, and the trainer for its precision."""
+        inputs = self._mapped(lambda parent: {"stage": parent.name, "content": contents[parent]}, _brief)
+        return inputs | ({"precision": trainer.precision} if self.needs_models else {})
 
     def arguments(self, folders: Mapping["Stage", Path]) -> Row:
         return self._mapped(lambda parent: parent.product(folders[parent]), lambda value: value)

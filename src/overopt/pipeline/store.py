@@ -48,12 +48,12 @@ class Store:
         self.root = Path(root).expanduser().resolve()
         self._uses = self.root / JOBS / f"{uuid4().hex}.uses"  # the names of the stages that this job needs
 
-    def survey(self, final: Stage) -> Builds:
+    def survey(self, final: Stage, trainer: Trainer) -> Builds:
         """The stages that exist already. One whose parent is missing has no key yet, and counts as missing."""
         builds: Builds = {}
         for stage in final.lineage():
             if all(parent in builds for parent in stage.parents):
-                key = stage.key(stage.describe(_contents(builds)))
+                key = stage.key(stage.describe(_contents(builds), trainer))
                 if self._folder(stage, key).is_dir():
                     builds[stage] = self._open(stage, key, reused=True)
         return builds
@@ -88,7 +88,7 @@ class Store:
         """Build what is missing, in order. Every rank takes part, and the main one keeps the files."""
         builds: Builds = {}
         for stage in stages:
-            described = stage.describe(_contents(builds))
+            described = stage.describe(_contents(builds), trainer)
             key = stage.key(described)
             folder = self._folder(stage, key)
             with ExitStack() as held:

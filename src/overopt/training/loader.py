@@ -26,7 +26,8 @@ class Loader:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._dtype = trainer, DTYPES[trainer.precision]
         self._trained_dtype = None if trainer.zero_stage == 3 else self._dtype
-        self._frozen_dtype = self._trained_dtype if trainer.partition_frozen else self._dtype
+        self._partitions_frozen = trainer.zero_stage == 3 and trainer.partition_frozen
+        self._frozen_dtype = None if self._partitions_frozen else self._dtype
 
     def whole_policy(self, role: Role, temperature: float, saved: Checkpoint | None = None) -> Policy:
         if saved:
@@ -35,7 +36,7 @@ class Loader:
 
     def reference(self, role: Role, temperature: float) -> Policy:
         policy = load_policy(role, temperature, self._frozen_dtype).requires_grad_(False)
-        policy.shares_prompts &= self._frozen_dtype is not None  # a partitioned model runs in whole passes
+        policy.shares_prompts &= not self._partitions_frozen  # a partitioned model runs in whole passes
         self._freeze(policy.model, lambda model: model(torch.zeros(1, 1, dtype=torch.long, device=device())))
         return policy
 
@@ -43,7 +44,7 @@ class Loader:
         if isinstance(role, FunctionRole):
             return FunctionScorer(role)
         reward_model = load_reward_model(role, self._frozen_dtype)
-        reward_model.shares_prompts &= self._frozen_dtype is not None
+        reward_model.shares_prompts &= not self._partitions_frozen
         self._freeze(reward_model, lambda model: model([Encoded([0], [1], 0, 0, 0, 1)]))
         return ModelScorer(reward_model, role.name, self._trainer.micro_batch_tokens)
 
@@ -64,7 +65,7 @@ class Loader:
         return reward_model
 
     def _freeze(self, model: nn.Module, idle_pass: Any) -> None:
-        if self._frozen_dtype is None:
+        if self._partitions_frozen:
             from overopt.training.zero import partition_frozen
 
             partition_frozen(model, partial(idle_pass, model), self._trainer)

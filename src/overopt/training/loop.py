@@ -46,11 +46,9 @@ class Learner(Generic[Model]):
         """Of the parameters in `groups`, those that require a gradient are trained."""
         groups = [group | {"params": [own for own in group["params"] if own.requires_grad]} for group in groups]
         self._tokens, self._shares_prompts = trainer.micro_batch_tokens, False
-        # ZeRO-3 needs as many calls on every rank, and a layer that is computed again would add to its cache twice.
-        may_share = trainer.zero_stage != 3 and not trainer.gradient_checkpointing
         for part in model.modules():
             if isinstance(part, Policy | RewardModel):
-                part.shares_prompts = self._shares_prompts = part.shares_prompts and may_share
+                part.shares_prompts = self._shares_prompts = part.shares_prompts and _may_share_prompts(trainer)
         self._attention = nullcontext if trainer.precision == "bf16" and torch.cuda.is_available() else exact_attention
         self.engine: Engine[Model]
         if isinstance(trainer.zero_stage, int):
@@ -92,6 +90,15 @@ class Learner(Generic[Model]):
             yield [share[index] for index in indices], 1.0
         for _ in range(max(map(len, plans)) - len(plan)):
             yield [batch[0]], 0.0
+
+
+def _may_share_prompts(trainer: Trainer) -> bool:
+    """Each rank would decide by its own rows, and sharing changes the order in which gradients become ready. ZeRO-2
+    and `overlap_comm` add up the ranks' gradients in that order, whatever parameter they belong to. ZeRO-3 needs as
+    many calls on every rank. A layer that is computed again would add to its cache twice.
+    """
+    depends_on_order = ranks.count() > 1 and (trainer.zero_stage == 2 or bool(trainer.deepspeed))
+    return not (depends_on_order or trainer.zero_stage == 3 or trainer.gradient_checkpointing)
 
 
 def exact_attention() -> AbstractContextManager[Any]:

@@ -1,7 +1,7 @@
 """Saving an unfinished stage, so that the same command goes on from there.
 
-A stage only adds to its folder. A saved state lists the sizes of the files that were there, and going back to it
-cuts them to those sizes. Random numbers need no saving: each follows from the seed and from what it is for.
+A stage only adds to its folder, but for `discard`. A saved state lists the sizes of the files that were there, and
+going back to it cuts them to those sizes. Random numbers need no saving: each follows from the seed and its purpose.
 """
 
 import os
@@ -20,7 +20,7 @@ from overopt.interruption import on_sigterm
 from overopt.training.settings import Trainer
 
 FORMAT = 1
-STATES, _MANIFEST = ".states", "state.json"
+STATES, _MANIFEST, _DISCARDED = ".states", "state.json", "discarded"
 _KEPT = 2  # so that a damaged state has one to fall back on
 
 
@@ -42,15 +42,25 @@ class Resume:
         if self.facts:
             engine.load(self._state(self._number))
 
-    def reached(self, facts: Callable[[], Row], engine: Saveable | None = None) -> bool:
-        """A place to go on from, given `facts`. Returns whether it was saved."""
+    def reached(self, facts: Callable[[], Row], engine: Saveable | None = None) -> None:
+        """A place to go on from, given `facts`."""
         is_due = ranks.is_main() and time.monotonic() - self._saved_at >= self._trainer.save_every
         due, stopping = map(any, zip(*ranks.gather((is_due, self._must_stop)), strict=True))
         if due or stopping:
             self._save(facts(), engine)
         if stopping:
             raise KeyboardInterrupt
-        return due
+
+    def discard(self, folder: Path) -> None:
+        """Remove a folder of the stage. If the newest state lists it, that state keeps it for as long as it lasts."""
+        if not folder.exists():
+            return
+        state = self._state(self._number)
+        if self._number and any(name.startswith(f"{folder.name}/") for name in read_json(state / _MANIFEST)["stage"]):
+            (state / _DISCARDED).mkdir(exist_ok=True)
+            folder.rename(state / _DISCARDED / folder.name)
+        else:
+            shutil.rmtree(folder)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -81,6 +91,8 @@ class Resume:
         """To the newest state that is whole, or to the beginning."""
         states = sorted(self._folder.glob(f"{STATES}/[0-9]*"), key=lambda state: -int(state.name))
         for state in states:
+            for discarded in state.glob(f"{_DISCARDED}/*"):
+                discarded.rename(self._folder / discarded.name)
             if (manifest := self._whole(state)) is None:
                 note(f"{state} is incomplete, so the work goes on from before it.")
                 shutil.rmtree(state)

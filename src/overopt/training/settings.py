@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from overopt.models.settings import Batching, Lora
+from overopt.models.settings import Lora
 from overopt.settings import Settings
 
 # DeepSpeed's options for these would change the result, which no stage's key would notice, or undo ours.
@@ -14,21 +14,22 @@ _OUR_OPTIONS = (
 )
 
 
-class Trainer(Batching):
+class Trainer(Settings):
     zero_stage: Literal[1, 2, 3, "auto"] | None
     processes: PositiveInt | None
     offload: bool
     partition_frozen: bool
     precision: Literal["fp32", "bf16"]
     gradient_checkpointing: bool
+    micro_batch_tokens: PositiveInt
+    sampling_batch_size: PositiveInt
     save_every: NonNegativeFloat
     deepspeed: dict[str, Any]
 
     @property
     def layout(self) -> str:
         """What a saved optimizer's files depend on."""
-        engine = f"ZeRO-{self.zero_stage} on {self.processes} ranks" if self.zero_stage else "one plain process"
-        return f"{engine} in {self.precision}"
+        return f"ZeRO-{self.zero_stage} on {self.processes} ranks" if self.zero_stage else "one plain process"
 
     @field_validator("deepspeed")
     @classmethod

@@ -1,6 +1,5 @@
 """The loop that every trained method runs: step, now and then measure, and keep the policies that matter."""
 
-import shutil
 from functools import partial
 from typing import Any
 
@@ -33,11 +32,10 @@ def train_policy(
     if saved:
         job.resume.restore(optimizer.engine)
         optimizer.resume(saved)
-    needed: list[int | None] = saved.get("needed", [])  # the best at each state that the run could go back to
     start = saved.get("step", -1) + 1
 
     def facts(step: int) -> Row:
-        return {"step": step, "needed": [*needed[-1:], _best(evaluator)]} | optimizer.state() | evaluator.state()
+        return {"step": step} | optimizer.state() | evaluator.state()
 
     with progress(method.name, method.steps, "steps", max(0, start - 1)) as bar:
         for step in range(start, method.steps + 1):
@@ -52,13 +50,12 @@ def train_policy(
                         if schedule.keep or is_last or _best(evaluator) == step:
                             save_model(current.model, policy, policy_folder(job.folder, step))
                     if not schedule.keep:
-                        _discard_policies(job, evaluator, but=[_best(evaluator), *([step] if is_last else needed)])
+                        _discard_policies(job, evaluator, but=[_best(evaluator), step if is_last else None])
                     if is_last:
                         return
                     shown = {name: f"{row[name]:.2f}" for name in ("kl", "proxy", "gold") if row[name] is not None}
                     bar.set_postfix(shown, refresh=False)
-            if job.resume.reached(partial(facts, step), optimizer.engine):
-                needed = [*needed[-1:], _best(evaluator)]
+            job.resume.reached(partial(facts, step), optimizer.engine)
 
 
 def _must_stop(curve: Curve, row: Row, method: Trained, schedule: Schedule) -> bool:
@@ -79,4 +76,4 @@ def _best(evaluator: Evaluator) -> int | None:
 def _discard_policies(job: Job, evaluator: Evaluator, but: list[int | None]) -> None:
     for point in evaluator.curve.points:
         if point.position not in but:
-            shutil.rmtree(policy_folder(job.folder, point.position), ignore_errors=True)
+            job.resume.discard(policy_folder(job.folder, point.position))
