@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from overopt import ranks, seeds
 from overopt.console import progress
@@ -70,8 +71,6 @@ class Sampler:
         return in_batches(lambda group: self._sample_group(policy, group, bar), requests, groups)
 
     def _sample_group(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
-        from transformers import DynamicCache
-
         def choose(logits: Tensor, rows: list[Continuation]) -> tuple[Tensor, Tensor]:
             return draw(policy.tempered(logits), [row.stream for row in rows])
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from overopt.models.batches import attention_mask, padded, positions
 from overopt.models.caches import cache_name, context_of, has_plain_cache, may_pad_left
@@ -46,15 +47,13 @@ def read(model: Any, rows: Sequence[Masked], pad_id: int, share: bool) -> Readin
         whole = [row.ids for row in rows]
         inputs = {"input_ids": padded(whole, pad_id), "attention_mask": attention_mask(whole), "use_cache": False}
         return Reading(inputs, [0] * len(rows), 0.0)
-    from transformers import DynamicCache
-
-    cached = {cache_name(inspect.signature(model.forward).parameters): DynamicCache(config=model.config)}
+    cache = DynamicCache(config=model.config)
+    cached = {cache_name(inspect.signature(model.forward).parameters): cache}
     mask = attention_mask(list(places), left=True)
     first = _inputs(padded(list(places), pad_id, left=True), mask) | cached
     sums = (model.base_model(**first).last_hidden_state * mask[..., None]).sum(1, dtype=torch.float32)
     index = torch.tensor([places[head] for head in heads], device=mask.device)
-    for cache in cached.values():
-        cache.reorder_cache(index)
+    cache.reorder_cache(index)
     inputs = _inputs(padded(tails, pad_id), torch.cat([mask[index], attention_mask(tails)], dim=1)) | cached
     return Reading(inputs, list(map(len, heads)), sums[index])
 
