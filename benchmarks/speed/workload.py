@@ -122,8 +122,9 @@ class Laps:
 
 def serve(cases):
     if sys.platform == "linux":  # overopt's allocator settings, for both sides
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         libc = ctypes.CDLL(None)
-        libc.mallopt(-4, 0)
+        libc.mallopt(-3, 32 << 20)
         libc.mallopt(-1, 1 << 30)
     torch.manual_seed(0)
     cases[sys.argv[1]](Laps())
