@@ -21,12 +21,12 @@ from overopt.methods import bradley_terry, direct
 from overopt.methods.grpo import GrpoOptimizer
 from overopt.methods.online import Rollout
 from overopt.methods.rloo import RlooOptimizer
+from overopt.models.attention import centre_attention
 from overopt.models.policy import load_policy, token_logprobs
 from overopt.models.sampling import Answer
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.run import Run
 from overopt.pipeline.stages.encoding import encoded
-from overopt.training.loop import exact_attention
 
 TOLERANCE = 5e-3  # relative: pythia's large activations leave fp32 about three digits between batch layouts
 BETA = 0.3
@@ -137,7 +137,8 @@ def compare_online(method, folder):
 
 
 def main():
-    with TemporaryDirectory() as folder, exact_attention():  # for both sides
+    centre_attention()  # for both sides, or TRL's gradient is lost in rounding
+    with TemporaryDirectory() as folder:
         results = {
             "dpo": compare_direct("dpo", "sigmoid", PAIRS, folder),
             "slic": compare_direct("slic", "hinge", PAIRS, folder),

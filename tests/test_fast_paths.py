@@ -1,4 +1,4 @@
-"""Shared prompts, the preallocated cache and the fused log-softmax, against one plain pass per row."""
+"""Shared prompts, centred keys, the preallocated cache and the fused log-softmax, against one plain pass per row."""
 
 import numpy as np
 import pytest
@@ -51,7 +51,7 @@ def assert_same_gradients(own, plain):
 @pytest.mark.parametrize("kind", SHARING | PLAIN)
 def test_a_policy_gives_the_plain_logprobs_gradients_and_samples(tmp_path, kind):
     folder, words = saved(tmp_path, kind, "CausalLM")
-    plain = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
 
     def expected(prompt, answer):
         logits = plain(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1] / 0.7
@@ -80,7 +80,7 @@ def test_a_policy_gives_the_plain_logprobs_gradients_and_samples(tmp_path, kind)
 @pytest.mark.parametrize("kind", SHARING)
 def test_a_reward_model_gives_the_plain_scores_and_gradients(tmp_path, kind, pooling):
     folder, words = saved(tmp_path, kind, "SequenceClassification", num_labels=1)
-    plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval()
+    plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder, attn_implementation="eager").eval()
     states = [plain.base_model(torch.tensor([row.ids])).last_hidden_state[0] for row in ROWS]
     wanted = torch.cat([plain.score(each[-1] if pooling == "last" else each.mean(0)) for each in states])
     named = [f"gold.model.path={folder}", f"gold.tokenizer.path={words}", "template@gold.template=plain"]

@@ -31,4 +31,4 @@ def test_ten_times_the_answers_need_no_more_memory_for_their_kl(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", MEASURE_KL, folder], env=environment, text=True)
     few, many = map(int, output.split())
     one_batch_of_logits = 16 * 15 * 50_000 * 4
-    assert many - few < one_batch_of_logits
+    assert many - few < one_batch_of_logits / 2

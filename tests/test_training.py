@@ -206,15 +206,21 @@ def test_the_controller_raises_the_penalty_above_the_target_and_lowers_it_below(
 
 def test_the_gradient_of_real_pythia_is_that_of_double_precision():
     found = support.inputs("trainer=single")
-    ids = found.policy.encoder.vocabulary.tokenizer("What is two and two? It is five, as everyone has said.").input_ids
+    vocabulary = found.policy.encoder.vocabulary
+    ids = vocabulary.tokenizer(" ".join(support.CORPUS[:20])).input_ids
+    prompts = ids[:150], ids[150:200]  # shared, and so the second is padded on the left
+    rows = [
+        Encoded(prompt + ids[-n:], [0] * len(prompt) + [1] * n, 0, len(prompt), len(prompt), len(prompt) + n)
+        for prompt in prompts
+        for n in (9, 20)
+    ]
     exact = transformers.AutoModelForCausalLM.from_pretrained(found.policy.model.path, dtype=torch.float64)
-    logits = exact(torch.tensor([ids])).logits[0, :-1, : found.policy.encoder.vocabulary.size]
-    torch.nn.functional.cross_entropy(logits, torch.tensor(ids[1:])).backward()
+    for row in rows:
+        n = sum(row.loss_mask)
+        logits = exact(torch.tensor([row.ids])).logits[0, -n - 1 : -1, : vocabulary.size]
+        torch.nn.functional.cross_entropy(logits, torch.tensor(row.ids[-n:]), reduction="sum").backward()
 
-    policy, gradients = load_policy(found.policy, 1.0), []
-    table = policy.model.get_input_embeddings().weight
-    table.register_post_accumulate_grad_hook(lambda parameter: gradients.append(parameter.grad.cpu().clone()))
-    learner = Learner(policy, [{"params": list(policy.parameters()), "lr": 0.1}], 1.0, found.config.trainer)
-    learner.update(sft.OBJECTIVE, [Encoded(ids, [0] + [1] * (len(ids) - 1), 0, 1, 1, len(ids))])
-    expected = exact.get_input_embeddings().weight.grad
-    assert (gradients[0] - expected).norm() < 0.01 * expected.norm()
+    policy = load_policy(found.policy, 1.0)
+    (-policy(rows).logprobs.sum()).backward()
+    own, expected = (torch.cat([each.grad.cpu().flatten() for each in model.parameters()]) for model in (policy, exact))
+    assert (own - expected).norm() < 2e-4 * expected.norm()

@@ -10,6 +10,7 @@ from torch import nn
 from overopt import ranks, seeds
 from overopt.errors import UserError
 from overopt.models.adapters import merged_weights
+from overopt.models.attention import centre_attention
 from overopt.models.conversion import load_published
 from overopt.models.published import is_published
 from overopt.models.roles import Role
@@ -35,6 +36,7 @@ def load_model(
 
     disable_progress_bar()  # reading weights is quick; only downloading them needs a bar
     enable_progress_bars()
+    centre_attention()
     if role.readout is not None and is_published(role.model):
         model = load_published(role, for_training=head_seed is not None)
     else:

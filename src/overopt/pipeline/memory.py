@@ -20,7 +20,6 @@ class Shape:
     parameters: int
     layers: int
     hidden: int
-    heads: int
     vocabulary: int  # 0 for a reward model, which has no output layer
 
     @classmethod
@@ -33,7 +32,7 @@ class Shape:
             kind = AutoModelForCausalLM if is_policy else AutoModel
             model = kind.from_config(config, trust_remote_code=role.model.trust_remote_code)
         text = config.get_text_config()
-        sizes = (getattr(text, name, 1) for name in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
+        sizes = (getattr(text, name, 1) for name in ("num_hidden_layers", "hidden_size"))
         return cls(model.num_parameters(), *sizes, text.vocab_size * is_policy)  # type: ignore[call-arg]
 
 
@@ -64,7 +63,7 @@ def needed(stage: Stage, config: Config, trainer: Trainer) -> float:
             passes.append(trainer.sampling_batch_size * (2 * cache + 12 * shape.vocabulary))
         if training:
             total += _optimizer(shape, training.lora.rank, trainer, width)
-            layer = width * _KEPT_PER_LAYER * shape.hidden + (8 * shape.heads * length if width == 4 else 0)
+            layer = width * _KEPT_PER_LAYER * shape.hidden
             kept = (
                 layer + width * shape.hidden * shape.layers if trainer.gradient_checkpointing else layer * shape.layers
             )

@@ -3,14 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from overopt import ranks, seeds
 from overopt.console import progress
@@ -49,7 +46,6 @@ class Learner(Generic[Model]):
         for part in model.modules():
             if isinstance(part, Policy | RewardModel):
                 part.shares_prompts = self._shares_prompts = part.shares_prompts and _may_share_prompts(trainer)
-        self._attention = nullcontext if trainer.precision == "bf16" and torch.cuda.is_available() else exact_attention
         self.engine: Engine[Model]
         if isinstance(trainer.zero_stage, int):
             from overopt.training.zero import ZeroEngine
@@ -65,9 +61,8 @@ class Learner(Generic[Model]):
         count_tokens(sum(len(row.ids) for example in batch for row in objective.rows(example)))
         sums: Counter[str] = Counter()
         for examples, weight in self._micro_batches(objective, batch):
-            with self._attention():
-                loss = objective.loss(self.engine.forward, examples)
-                self.engine.backward(loss.total * (weight / count))
+            loss = objective.loss(self.engine.forward, examples)
+            self.engine.backward(loss.total * (weight / count))
             values = {"loss": loss.total} | loss.diagnostics
             sums.update({name: weight * value.item() for name, value in values.items()})
         parts = ranks.gather(sums)
@@ -99,13 +94,6 @@ def _may_share_prompts(trainer: Trainer) -> bool:
     """
     depends_on_order = ranks.count() > 1 and (trainer.zero_stage == 2 or bool(trainer.deepspeed))
     return not (depends_on_order or trainer.zero_stage == 3 or trainer.gradient_checkpointing)
-
-
-def exact_attention() -> AbstractContextManager[Any]:
-    """Fused attention computes its weights anew for the backward pass, with other rounding. Attention logits can be
-    so large that this matters: in fp32 on the CPU, pythia-14m's gradient comes out wrong by 70% or more.
-    """
-    return sdpa_kernel(SDPBackend.MATH)
 
 
 def shuffled_batches(examples: Sequence[Example], size: int, *stream: int | str) -> Iterator[list[Example]]:
