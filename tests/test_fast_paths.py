@@ -115,3 +115,19 @@ def test_every_row_is_in_one_batch_within_the_budget(sizes, tokens, share):
     ):
         shared = len(set(prompts)) * (max(prompts) - 1) + len(answers) * (max(answers) + 1)
         assert (shared if share else len(answers) * max(np.add(prompts, answers))) <= tokens
+
+
+@torch.no_grad()
+def test_real_pythia_samples_with_the_probabilities_of_double_precision():
+    """Rounding that depends on the batch would now and then draw another token on another number of ranks."""
+    role = support.inputs().policy
+    exact = transformers.AutoModelForCausalLM.from_pretrained(role.model.path, dtype=torch.float64)
+    prompts = role.encoder.vocabulary.tokenizer(["Why is the sky blue?", "Who was the first to sail round the world?"])
+    requests = [Request(ids, 8, seed) for seed, ids in enumerate(prompts.input_ids)]
+    errors = []
+    for group in Sampler(role.encoder, 20, 16).sample(load_policy(role, 1.0), requests):
+        for answer in group:
+            logits = exact(torch.tensor([answer.ids])).logits[0, len(answer.prompt_ids) - 1 : -1]
+            expected = logits[:, : role.encoder.vocabulary.size].log_softmax(-1)[range(len(logits)), answer.answer_ids]
+            errors += list(abs(answer.logprobs - expected.numpy()))
+    assert np.mean(errors) < 3e-5

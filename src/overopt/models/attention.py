@@ -15,7 +15,7 @@ def centre_attention() -> None:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     def attend(module: nn.Module, query: Tensor, key: Tensor, *more: Any, **named: Any) -> Any:
-        if query.shape[-2] > 1 or query.requires_grad:  # for one sampled token, the copy costs more than the rest
+        if query.shape[-2] > 1 or query.requires_grad:  # too dear for each sampled token: see caches.py
             key = key - key[..., :1, :].detach()
         return sdpa_attention_forward(module, query, key, *more, **named)
 

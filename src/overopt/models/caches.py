@@ -36,14 +36,16 @@ def context_of(model: Any) -> float:
     return getattr(model.config, "max_position_embeddings", None) or math.inf
 
 
-def selected(cache: Any, rows: Tensor, room: int) -> Any:
+def selected(model: Any, cache: Any, rows: Tensor, room: int) -> Any:
     """A cache of these rows, for `room` more tokens. The original stays as it is."""
     if not hasattr(cache, "layers") or any(type(layer) is not DynamicLayer for layer in cache.layers):
         chosen = copy.deepcopy(cache)
         chosen.reorder_cache(rows)
         return chosen
+    # Pythia needs centred keys (see attention.py). Not all models allow it here: some cap their attention logits.
+    roomy = _CentredLayer if model.config.model_type == "gpt_neox" else _RoomyLayer
     chosen = copy.copy(cache)
-    chosen.layers = [_RoomyLayer(layer, rows, room) if layer.is_initialized else layer for layer in cache.layers]
+    chosen.layers = [roomy(layer, rows, room) if layer.is_initialized else layer for layer in cache.layers]
     return chosen
 
 
@@ -83,3 +85,19 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
         self._length = length
         self.keys, self.values = (space[..., :length, :] for space in self._space)
         return self.keys, self.values
+
+
+class _CentredLayer(_RoomyLayer):
+    """It holds each key less its row's first."""
+
+    def __init__(self, layer: Any, rows: Tensor, room: int) -> None:
+        super().__init__(layer, rows, room)
+        self._first = self.keys[..., :1, :].clone()
+        self.keys -= self._first
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return super().update(keys - self._first, values)
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        super().reorder_cache(rows)
+        self._first = self._first[rows]

@@ -69,7 +69,7 @@ def complete(
     for start in range(0, len(rows), batch_size):
         active = batch = rows[start : start + batch_size]
         index = torch.tensor([row.prompt for row in batch], device=prompts.mask.device)
-        state = _select(prompts, selected(prompts.cache, index, max(row.limit for row in batch)), index)
+        state = _select(prompts, selected(model, prompts.cache, index, max(row.limit for row in batch)), index)
         while True:
             tokens, logprobs = choose(state.logits, active)
             unfinished = []
