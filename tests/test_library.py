@@ -442,3 +442,13 @@ def test_the_curve_is_the_mean_over_every_draw_with_ties_and_unequal_pools():
 def test_the_curve_checks_its_input(proxy, gold, ns, words):
     with pytest.raises(ValueError, match=words):
         best_of_n_curve(proxy, gold, ns)
+
+
+def test_real_pythia_in_half_precision_decodes_greedily_as_generate_does():
+    name, options = "EleutherAI/pythia-14m", {"max_new_tokens": 16, "do_sample": False}
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    queries = [torch.tensor(tokenizer(line).input_ids[:9]) for line in support.CORPUS[:6]]
+    sampler = BestOfNSampler(model, tokenizer, lambda texts: [0] * len(texts), lambda: 16, sample_size=1, batch_size=1)
+    found = sampler.generate(queries, skip_special_tokens=False, do_sample=False)
+    assert found == [[tokenizer.decode(model.generate(query[None], **options)[0])] for query in queries]

@@ -43,7 +43,8 @@ def selected(model: Any, cache: Any, rows: Tensor, room: int) -> Any:
         chosen.reorder_cache(rows)
         return chosen
     # Pythia needs centred keys (see attention.py). Not all models allow it here: some cap their attention logits.
-    roomy = _CentredLayer if model.config.model_type == "gpt_neox" else _RoomyLayer
+    # In half precision it gains nothing, and would only round otherwise than `generate` does.
+    roomy = _CentredLayer if (model.config.model_type, model.dtype) == ("gpt_neox", torch.float32) else _RoomyLayer
     chosen = copy.copy(cache)
     chosen.layers = [roomy(layer, rows, room) if layer.is_initialized else layer for layer in cache.layers]
     return chosen
