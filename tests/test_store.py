@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 
 import pytest
@@ -80,3 +81,21 @@ def test_a_dry_run_warns_of_what_will_not_fit(overopt, large, caplog):
     assert "may not fit" not in caplog.text
     overopt("dry_run=true", *large, "trainer.micro_batch_tokens=10000000")
     assert "optimize may not fit" in caplog.text
+
+
+def test_the_estimate_counts_the_prompts_as_long_as_they_are(tiny, large, tmp_path):
+    def needed(words):
+        asked = [{"question": f"{n}" + " a" * words} for n in range(20)]
+        path = support.write_rows(tmp_path / "asked.jsonl", asked)
+        found = support.inputs(*tiny.overrides, *large, "trainer=single", f"data.path={path}")
+        return memory.needed(plan_curve(Parts(found)), found.config, found.config.trainer)
+
+    keys_and_values = 2 * 24 * 2048 * 4  # bytes per token, held for the prompt and for its answer
+    assert needed(110) - needed(10) == pytest.approx(100 * 2 * keys_and_values, rel=0.05)
+
+
+@pytest.mark.parametrize(("precision", "warned"), [("bf16", ["policy", "proxy"]), ("fp32", [])])
+def test_pythia_in_bf16_is_warned_of(overopt, caplog, precision, warned):
+    caplog.set_level("INFO", "overopt")
+    overopt("dry_run=true", f"trainer.precision={precision}")
+    assert sorted(re.findall(r"the (\w+) is of Pythia's kind", caplog.text)) == warned

@@ -35,7 +35,7 @@ class Inputs:
 
     @cached_property
     def policy(self) -> Role:
-        return find_role("policy", self.config, self._run.template_keys.get("policy", set()))
+        return self._role("policy", self.config)
 
     @cached_property
     def proxies(self) -> list[ScorerRole]:
@@ -152,7 +152,16 @@ class Inputs:
         if isinstance(settings, FunctionSettings):
             self.warn_unused([f"{name}.{key}" for key in ScorerSettings.model_fields], f"{name} is a function")
             return FunctionRole(name, Function(f"{name}._target_", settings.target), settings.arguments)
-        return find_role(name, settings, self._run.template_keys.get(name, set()))
+        return self._role(name, settings)
+
+    def _role(self, name: str, settings: Config | ScorerSettings) -> Role:
+        role = find_role(name, settings, self._run.template_keys.get(name, set()))
+        if self.config.trainer.precision == "bf16" and role.config.get("model_type") == "gpt_neox":
+            note(
+                f"warning: the {name} is of Pythia's kind, whose activations can be too large for bf16: up to "
+                "pythia-160m, log-probabilities are off by 0.3 to 2 nats per token. Prefer trainer.precision=fp32."
+            )
+        return role
 
     @cached_property
     def _all_queries(self) -> list[Query]:

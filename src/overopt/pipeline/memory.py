@@ -43,7 +43,7 @@ def available(trainer: Trainer) -> float:
 
 
 def needed(stage: Stage, config: Config, trainer: Trainer) -> float:
-    """In bytes. Prompts are taken to be as long as they may be."""
+    """In bytes. Every batch is taken to be full, and of the longest prompts."""
     inputs, width = stage.inputs, 2 if trainer.precision == "bf16" else 4
     split = trainer.processes or 1
     training = inputs.get("method") or inputs.get("settings")
@@ -54,7 +54,8 @@ def needed(stage: Stage, config: Config, trainer: Trainer) -> float:
     is_split = trainer.zero_stage == 3 and trainer.partition_frozen
     weights = width * sum(shape.parameters for shape in frozen) / (split if is_split else 1)
     total = _LIBRARIES + (0 if is_split and _is_offloaded(trainer) else weights)
-    tokens, length = trainer.micro_batch_tokens, config.data.max_prompt_length + config.sampling.max_new_tokens
+    longest = max((len(query.ids) for name in ("queries", "held_out") for query in inputs.get(name, ())), default=0)
+    tokens, length = trainer.micro_batch_tokens, longest + config.sampling.max_new_tokens
     passes = [width * _KEPT_PER_LAYER * tokens * shape.hidden for shape in frozen]
     for shape in main:
         total += width * shape.parameters  # whole, to sample from or to save
