@@ -1,10 +1,13 @@
 """Other launchers' ranks, parallel sweeps, and the studies."""
 
+import re
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import support
 import torch
@@ -13,9 +16,20 @@ from support import ROOT, command, document, reused, rows
 
 from overopt import cli
 from overopt.pipeline.sharing import share_of
+from overopt.pipeline.store import DRAFTS
+from overopt.training.resume import STATES
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 TOOLS = Path(sys.executable).parent
+FATES = """
+import os, pathlib
+
+def reward(prompts, answers, fate):
+    if fate == "killed":
+        os.kill(os.getpid(), 9)
+    pathlib.Path(f"{os.getpid()}.pid").touch()
+    return [len(answer) for answer in answers]
+"""
 
 
 def free_port():
@@ -64,6 +78,46 @@ def test_joined_ranks_draw_the_plain_curve_into_one_folder_and_one_wandb_run(ove
     (run,) = work.glob("outputs/2*/*")
     assert len(list(work.rglob("offline-run-*"))) == 1
     assert rows(run / "curve.jsonl") == [pytest.approx(row, abs=1e-3) for row in rows(plain / "curve.jsonl")]
+
+
+def test_a_file_that_one_node_lacks_ends_both_with_that_error(tiny, tmp_path):
+    nodes = [tmp_path / name for name in "ab"]
+    for folder in nodes:
+        folder.mkdir()
+    support.write_rows(nodes[0] / "asked.jsonl", [{"question": f"{n}?"} for n in range(30)])
+    settings = [*tiny.overrides, "data.path=asked.jsonl", f"store={tmp_path / 'store'}"]
+    started = [
+        subprocess.Popen(
+            [*start, *settings], cwd=folder, env=support.environment(**more), stderr=subprocess.PIPE, text=True
+        )
+        for folder, (start, more) in zip(nodes, deepspeed_ranks(free_port()), strict=True)
+    ]
+    try:
+        said = [process.communicate(timeout=300)[1] for process in started]
+    finally:
+        for process in started:
+            process.kill()
+    assert [process.returncode for process in started] == [1, 1]
+    assert re.search("rank 1 could not start: .*asked.jsonl", said[0])
+    assert "Traceback" not in "".join(said)
+
+
+def test_a_parallel_sweep_outlives_a_killed_job_and_saves_on_sigterm(tiny, tmp_path):
+    (tmp_path / "fates.py").write_text(FATES)
+    sweep = ["-m", "hydra/launcher=parallel", "+proxy.arguments.fate=killed,slow,long", "proxy._target_=fates.reward"]
+    settings = [*tiny.overrides, "method.steps=10000", "wandb.mode=disabled"]
+    with (tmp_path / "log").open("w") as log:
+        process = subprocess.Popen([sys.executable, "-m", "overopt", *sweep, *settings], cwd=tmp_path, stderr=log)
+    try:
+        while process.poll() is None and len(list(tmp_path.glob("*.pid"))) < 2:
+            time.sleep(0.1)
+        process.terminate()
+        assert process.wait(timeout=120) == 130
+    finally:
+        process.kill()
+    assert "error in job 0: rank 0 was killed by signal 9" in (tmp_path / "log").read_text()
+    assert len({path.parent.parent for path in tmp_path.glob(f"outputs/store/{DRAFTS}/*/{STATES}/*/*.json")}) == 2
+    assert not any(psutil.pid_exists(int(path.stem)) for path in tmp_path.glob("*.pid"))
 
 
 def test_a_parallel_sweep_trains_its_proxy_once_and_outlives_a_failed_job(tiny, tmp_path):

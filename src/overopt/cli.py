@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, get_args
@@ -25,6 +26,7 @@ from overopt.errors import UserError, first_line, release_frames
 from overopt.interruption import STOPPED, interrupt, on_sigterm
 from overopt.methods.settings import METHODS
 from overopt.pipeline.joining import Place, given_place
+from overopt.pipeline.launch import stop_workers_ranks
 from overopt.pipeline.process import prepare_process
 from overopt.pipeline.run import Run, key_of
 from overopt.pipeline.sharing import take_share
@@ -44,7 +46,7 @@ _DEFAULT_TEMPLATES = {
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # hands errors to the lines below
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, on_sigterm(stop_workers_ranks):
         try:
             if place := given_place():
                 sys.argv[1:] = _for_rank(sys.argv[1:], place, scratch)
@@ -55,6 +57,8 @@ def main() -> None:
             _fail(_explain_composition(error))
         except OSError as error:
             _fail(f"{error}\nCheck the path, its permissions and the free disk space.")
+        except BrokenExecutor:
+            _fail("a worker of the sweep was killed. Lower hydra.launcher.n_jobs if memory ran out, and repeat it.")
         except KeyboardInterrupt:
             print("Interrupted. The same command goes on from the last saved state.", file=sys.stderr)
             sys.exit(STOPPED)

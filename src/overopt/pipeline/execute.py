@@ -13,9 +13,10 @@ from overopt.config import Config
 from overopt.console import note
 from overopt.files import Row, write_json
 from overopt.pipeline.dry_run import list_stages
-from overopt.pipeline.joining import given_place, rendezvous
+from overopt.pipeline.joining import given_place, join, on_all_ranks
 from overopt.pipeline.launch import launch, settle, settle_among
 from overopt.pipeline.run import Run
+from overopt.pipeline.sharing import is_shared
 from overopt.pipeline.stage import Log, Stage
 from overopt.pipeline.store import JOBS, Builds, Store
 from overopt.reporting.tracking import Tracker
@@ -31,6 +32,9 @@ def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], N
         list_stages(plan, config)
         return
     store = Store(config.store)
+    if place := given_place():
+        join(place, store.root / JOBS)
+        plan = partial(on_all_ranks, plan)
     if not ranks.is_main():
         _execute(plan(), store, config, lambda *_: None)
         return
@@ -84,10 +88,9 @@ def _execute(final: Stage, store: Store, config: Config, log: Log) -> Builds:
         trainer = settle_among(trainer, place.count, gpus) if place else settle(trainer, gpus)
         if trainer.zero_stage is not None:
             note(f"DeepSpeed ZeRO-{trainer.zero_stage}, ranks: {trainer.processes}")
-        if place:
-            ranks.connect(rendezvous(place, store.root / JOBS, gpus))
     work = partial(store.build, stages, trainer)
-    if loads_models and trainer.zero_stage is not None and not place:
+    # A parallel sweep's worker must outlive a job that is killed for its memory, or all the other jobs end too.
+    if loads_models and not place and (trainer.zero_stage is not None or is_shared()):
         builds = launch(work, trainer.processes or 1, log)
     else:
         builds = work(log)

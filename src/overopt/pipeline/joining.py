@@ -1,8 +1,15 @@
 """Being one of the ranks that torchrun, deepspeed or srun started."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
+
+from overopt import ranks
+from overopt.errors import UserError
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -22,7 +29,26 @@ def given_place() -> Place | None:
     return None
 
 
-def rendezvous(place: Place, shared: Path, gpus: int) -> str:
+def join(place: Place, shared: Path) -> None:
+    import torch
+
+    ranks.connect(_rendezvous(place, shared, torch.cuda.device_count()))
+
+
+def on_all_ranks(work: Callable[[], Result]) -> Result:
+    """If it fails on one node, as when a file is missing there, the others end too and don't wait for it."""
+    try:
+        result = work()
+    except Exception as error:
+        ranks.gather(str(error))
+        raise
+    for rank, problem in enumerate(ranks.gather(None)):
+        if problem is not None:
+            raise UserError(f"rank {rank} could not start: {problem}")
+    return result
+
+
+def _rendezvous(place: Place, shared: Path, gpus: int) -> str:
     """Slurm names no address to meet at, so its tasks meet in a file. It also sets what DeepSpeed looks for."""
     if not place.is_slurm:
         return "env://"

@@ -8,10 +8,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO, TypeVar
+
+import psutil
 
 from overopt.errors import UserError
 from overopt.interruption import STOPPED, on_sigterm
@@ -23,6 +26,7 @@ Result = TypeVar("Result")
 
 # Files in the private folder through which launcher and ranks talk. Only our own pickles are ever there.
 WORK, RESULT, EVENTS, RENDEZVOUS = "work.pickle", "result.pickle", "events.jsonl", "rendezvous"
+_PROGRAM = "overopt.pipeline.rank"
 
 
 def settle(trainer: Trainer, gpus: int) -> Trainer:
@@ -78,12 +82,24 @@ def launch(work: Callable[[Log], Result], processes: int, log: Log) -> Result:
                 process.communicate()
 
 
+def stop_workers_ranks() -> None:
+    """SIGTERM to a parallel sweep: all of its jobs' ranks save their state before it ends the workers."""
+    stopping = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):  # it has ended meanwhile
+            if _PROGRAM in process.cmdline():
+                process.terminate()
+                stopping.append(process)
+    psutil.wait_procs(stopping)
+    raise KeyboardInterrupt
+
+
 def _start(folder: Path, rank: int, processes: int) -> subprocess.Popen[bytes]:
     threads = str(max(1, cores() // processes))  # ranks that each take every core run several times slower
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": processes, "LOCAL_SIZE": processes}
     environment = {**os.environ, "OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads}
     return subprocess.Popen(
-        [sys.executable, "-m", "overopt.pipeline.rank", str(folder)],
+        [sys.executable, "-m", _PROGRAM, str(folder)],
         env=environment | {name: str(value) for name, value in place.items()},
         stdin=subprocess.PIPE,  # a rank ends when this closes, even if the launcher was killed
         start_new_session=True,  # Ctrl-C goes to the launcher alone

@@ -35,6 +35,11 @@ def take_share(jobs: int, folder: Path) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_of(visible, number, jobs))
 
 
+def is_shared() -> bool:
+    """Whether this process is a worker of a parallel sweep."""
+    return _slot is not None
+
+
 def share_of(gpus: list[str], slot: int, jobs: int) -> list[str]:
     """Equally many for each job. With more jobs than GPUs, they take turns at being given one."""
     each = max(1, len(gpus) // jobs)
