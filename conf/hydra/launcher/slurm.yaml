@@ -8,6 +8,6 @@ gpus_per_node: 1
 cpus_per_task: 8
 mem_gb: 64
 timeout_min: 720
-max_num_timeout: 20  # a job that runs out of time is queued again, and goes on from its saved state
+max_num_timeout: 20  # a job that runs out of time is queued again, and loses at most trainer.save_every
 setup:
   - export SLURM_KILL_BAD_EXIT=1  # when one task fails, end the others
