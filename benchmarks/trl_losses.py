@@ -28,7 +28,7 @@ from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.run import Run
 from overopt.pipeline.stages.encoding import encoded
 
-TOLERANCE = 5e-3  # relative: pythia's large activations leave fp32 about three digits between batch layouts
+TOLERANCE = 5e-4  # relative
 BETA = 0.3
 PAIRS = [
     ("Why is the sky blue?", " Air scatters blue light more.", " No."),
