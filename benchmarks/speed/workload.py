@@ -121,11 +121,14 @@ class Laps:
 
 
 def serve(cases):
-    if sys.platform == "linux":  # overopt's allocator settings, for both sides
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if sys.platform == "linux":
         libc = ctypes.CDLL(None)
-        libc.mallopt(-3, 32 << 20)
         libc.mallopt(-1, 1 << 30)
+        if Path(sys.argv[0]).stem == "peers" and sys.argv[1] in ("dpo", "grpo", "ppo"):
+            libc.mallopt(-4, 0)  # with their many large logits, they are faster if all freed memory is kept
+        else:  # overopt's allocator settings
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+            libc.mallopt(-3, 32 << 20)
     torch.manual_seed(0)
     cases[sys.argv[1]](Laps())
 
