@@ -38,6 +38,15 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+def finished(started, timeout):
+    """Each process's output and errors. None is left running."""
+    try:
+        return [process.communicate(timeout=timeout) for process in started]
+    finally:
+        for process in started:
+            process.kill()
+
+
 def torchrun_nodes(port):
     meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
     return [([TOOLS / "torchrun", *meeting, f"--node-rank={node}", "-m", "overopt"], {}) for node in (0, 1)]
@@ -67,11 +76,7 @@ def test_joined_ranks_draw_the_plain_curve_into_one_folder_and_one_wandb_run(ove
         )
         for start, more in launcher(free_port())
     ]
-    try:
-        said = [process.communicate(timeout=600)[0] for process in started]
-    finally:
-        for process in started:
-            process.kill()
+    said = [output for output, _ in finished(started, timeout=600)]
     assert [process.returncode for process in started] == [0, 0]
     assert "ZeRO-2, ranks: 2" in said[0]
     assert "Verdict" not in said[1]
@@ -92,11 +97,7 @@ def test_a_file_that_one_node_lacks_ends_both_with_that_error(tiny, tmp_path):
         )
         for folder, (start, more) in zip(nodes, deepspeed_ranks(free_port()), strict=True)
     ]
-    try:
-        said = [process.communicate(timeout=300)[1] for process in started]
-    finally:
-        for process in started:
-            process.kill()
+    said = [errors for _, errors in finished(started, timeout=300)]
     assert [process.returncode for process in started] == [1, 1]
     assert re.search("rank 1 could not start: .*asked.jsonl", said[0])
     assert "Traceback" not in "".join(said)
