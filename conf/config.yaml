@@ -16,7 +16,7 @@ defaults:
   - _self_
   - model: pythia-14m
   - tokenizer: auto
-  - template: qa
+  - template: auto
   - trainer: auto
   - method: ppo
   - proxy: pythia-14m
@@ -34,6 +34,9 @@ dry_run: false        # list the stages that would be built or reused, and stop
 sampling:             # the same for labelling, optimizing and evaluating
   max_new_tokens: 20  # longest answer, with its end marker
   temperature: 1.0    # KL is measured at this temperature too
+  top_p: null         # draw from the likeliest tokens that hold this share of the probability; null: from all
+  top_k: null         # draw from this many of the likeliest tokens; null: from all
+  stop: null          # a text, or a list of texts, at which an answer ends; scorers don't see it
 
 labels:
   source: gold            # gold: it compares answers of the initial policy; given: the file's own preferences

@@ -1,5 +1,6 @@
 path: null              # a file, a folder or a hub data set id; null: the built-in questions
 eval_path: null         # held-out data; null: held out from `path`
+prompt_tokens: null     # make a prompt of the first so many tokens of each plain text
 min_length: 0           # drop records of fewer tokens
 max_length: 2048        # most tokens in a prompt and its answer; never more than the model reads
 max_prompt_length: 512  # what a prompt is cut to, for sampling or when its record is too long

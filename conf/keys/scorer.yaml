@@ -6,6 +6,7 @@ defaults:
 
 _target_: null  # a Python function, MODULE.FUNCTION, that scores in the model's place
 arguments: {}   # further arguments of that function
+reasoning: null  # show or hide an answer's reasoning; null: as the model was trained, or show
 model:
   path: null  # a hub id or a folder
 

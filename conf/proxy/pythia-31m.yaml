@@ -1,5 +1,5 @@
 defaults:
   - /model@model: pythia-31m
   - /tokenizer@tokenizer: auto
-  - /template@template: qa
+  - /template@template: auto
   - _self_

@@ -134,8 +134,12 @@ def _chosen_template_keys(composed: DictConfig, overrides: tuple[str, ...]) -> d
     typed_keys = set(map(key_of, overrides))
     chosen = {}
     for role, (key, default) in _DEFAULT_TEMPLATES.items():
-        whole = key in typed_keys or OmegaConf.select(composed, f"{key}.name") != default
-        chosen[role] = {name for name in Template.model_fields if whole or f"{key}.{name}" in typed_keys}
+        name = OmegaConf.select(composed, f"{key}.name")
+        whole = name != "auto" and (key in typed_keys or name != default)
+        typed_parts = {
+            each.removeprefix(f"{key}.").partition(".")[0] for each in typed_keys if each.startswith(f"{key}.")
+        }
+        chosen[role] = {part for part in Template.model_fields if whole or part in typed_parts}
     return chosen
 
 

@@ -14,8 +14,9 @@ from pydantic import (
 
 from overopt.analysis.settings import Rule
 from overopt.data.settings import Cleaning, ReadSettings
+from overopt.functions import FunctionSettings
 from overopt.methods.settings import METHODS, BestOfN, Direct, Method, RewardTraining, SftTraining, Share
-from overopt.models.settings import FunctionSettings, ReaderSettings, Sampling, ScorerSettings
+from overopt.models.settings import ReaderSettings, Sampling, ScorerSettings
 from overopt.reporting.settings import Dashboard, Report, Tracking
 from overopt.settings import Filled, Settings
 from overopt.text.settings import Limits
@@ -29,6 +30,7 @@ _MOST_MEMBERS = 256
 class Data(ReadSettings, Cleaning, Limits):
     path: Filled | None
     eval_path: Filled | None
+    prompt_tokens: PositiveInt | None = None
 
 
 class Labels(Settings):

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,10 +11,36 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from traceback import extract_tb
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import Field, field_serializer
 
 from overopt.errors import UserError, first_line
 from overopt.files import Row
+from overopt.settings import Filled, Settings
+
+_SECRET = re.compile(r"(key|token|secret|password|authorization|credentials)$", re.IGNORECASE)
+
+
+class FunctionSettings(Settings):
+    target: Filled = Field(alias="_target_")
+    arguments: dict[str, Any]
+    reasoning: Literal["show", "hide"] | None = None
+
+    @property
+    def title(self) -> str:
+        return self.target
+
+    @field_serializer("arguments")
+    def _without_secrets(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: "(hidden)"
+            if _SECRET.search(name)
+            else self._without_secrets(value)
+            if isinstance(value, dict)
+            else value
+            for name, value in arguments.items()
+        }
 
 
 @dataclass(frozen=True)

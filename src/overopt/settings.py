@@ -1,7 +1,8 @@
 """The base of all typed settings.
 
 Each package keeps its settings in a `settings.py` that imports no model library, so that a mistyped value is
-answered at once. Defaults and comments live in `conf/` alone.
+answered at once. Defaults and comments live in `conf/`. A setting that format 1 lacked repeats its default in Python,
+where it stands for what that release did, and stays out of stage keys.
 """
 
 from typing import Annotated, Any

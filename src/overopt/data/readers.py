@@ -14,7 +14,11 @@ from overopt.errors import UserError
 
 
 def read_records(
-    source: str, settings: ReadSettings, setting: str = "data.path", tally: Counter[str] | None = None
+    source: str,
+    settings: ReadSettings,
+    setting: str = "data.path",
+    tally: Counter[str] | None = None,
+    needs_prompts: bool = False,
 ) -> Iterator[Record]:
     """Stream the records in `source`. `setting` is the key that named it: errors quote it, and
     `data.eval_path` takes the evaluation split where there are several. `tally` receives the rows that gave no record.

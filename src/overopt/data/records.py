@@ -1,7 +1,8 @@
 """What every file layout is turned into. Nothing past `data/` knows a layout."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 Speaker = Literal["system", "user", "assistant"]
 Kind = Literal["prompt", "demonstration", "pair", "candidates", "text"]
@@ -37,3 +38,4 @@ class Record:
     origin: str = ""  # for messages, such as "prompts.jsonl, line 3"
     references: tuple[str, ...] = ()  # of a demonstration with several right answers: all of them
     finished: tuple[bool, ...] = ()  # of sampled answers: whether each ended by itself
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's other ones, as JSON values

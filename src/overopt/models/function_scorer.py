@@ -11,11 +11,12 @@ import numpy as np
 
 from overopt import ranks
 from overopt.console import progress
+from overopt.data.reasoning import reply_of
 from overopt.data.records import Prompt
 from overopt.data.splits import prompt_key
 from overopt.errors import NotFinite, UserError
 from overopt.files import Row
-from overopt.functions import Function
+from overopt.functions import Function, FunctionSettings
 from overopt.models.roles import Role
 from overopt.text.examples import chunks
 from overopt.text.fitting import Tally
@@ -28,12 +29,19 @@ class FunctionRole:
     function: Function
     arguments: Row
     references: Mapping[bytes, Sequence[str]] | None = None  # by prompt key, if the function takes them
+    hides_reasoning: bool = False
+
+    @classmethod
+    def of(cls, name: str, settings: FunctionSettings) -> Self:
+        function = Function(f"{name}._target_", settings.target)
+        return cls(name, function, settings.arguments, hides_reasoning=settings.reasoning == "hide")
 
     @property
     def identity(self) -> Row:
         references = sorted((key.hex(), answers) for key, answers in (self.references or {}).items())
         given = json.dumps([self.arguments, references], sort_keys=True)  # hashed, since an argument may be secret
-        return self.function.identity | {"given": hashlib.sha256(given.encode()).hexdigest()}
+        hidden = {"reasoning": "hide"} if self.hides_reasoning else {}
+        return self.function.identity | {"given": hashlib.sha256(given.encode()).hexdigest()} | hidden
 
     def takes(self, parameter: str) -> bool:
         return parameter in inspect.signature(self.function.load()).parameters
@@ -71,6 +79,7 @@ class FunctionScorer:
 
     def _scores(self, prompts: list[Prompt], answers: list[str]) -> list[float]:
         role, optional = self._role, dict[str, Any]()
+        answers = list(map(reply_of, answers)) if role.hides_reasoning else answers
         if role.references is not None:
             optional["references"] = [list(role.references.get(prompt_key(prompt), ())) for prompt in prompts]
             if [] in optional["references"]:

@@ -5,12 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError
-
 from overopt.console import note
 from overopt.errors import UserError
 from overopt.files import Row, read_json, write_json
 from overopt.models import published
+from overopt.models.conventions import choose_template, end_ids
 from overopt.models.settings import ReaderSettings, Readout, ScorerSettings
 from overopt.sources import ModelSettings, Source, locate
 from overopt.text.encoder import Encoder
@@ -30,16 +29,19 @@ class Role:
     template: Template
     readout: Readout | None  # None for a policy
     backbone: Source | None = None  # of an AlpacaFarm checkpoint
+    hides_reasoning: bool = False
+    passed_over: str | None = None  # the model's own template, if it is read through another
 
     @property
     def identity(self) -> Row:
-        return {
+        released = {
             "model": self.model.identity,
             "tokenizer": self.tokenizer.identity,
             "tokens": self.tokens.model_dump(exclude={"path"}),
-            "template": self.template.model_dump(exclude={"name", "file"}),
+            "template": self.template.model_dump(exclude={"name", "file"}, exclude_defaults=True),
             "readout": self.readout,
-        } | ({"backbone": self.backbone.identity} if self.backbone else {})
+        }
+        return released | ({"backbone": self.backbone.identity} if self.backbone else {}) | self.encoder.identity
 
     @property
     def is_classifier(self) -> bool:
@@ -66,6 +68,8 @@ class Role:
             for_scorer=self.readout is not None,
             add_bos=self.tokens.add_bos,
             setting=_key(self.name, "template"),
+            end_ids=end_ids(self.model) if self.model.path == self.tokenizer.path else (),
+            hides_reasoning=self.hides_reasoning,
         )
 
     def remember(self, folder: Path) -> None:
@@ -73,10 +77,10 @@ class Role:
         self.encoder.vocabulary.tokenizer.save_pretrained(folder)
         memory = {
             "format": MEMORY_FORMAT,
-            "template": self.template.model_dump() | {"file": None},
+            "template": self.template.model_dump(exclude_defaults=True) | {"file": None},
             "add_bos": self.tokens.add_bos,
             "pooling": self.readout.pooling if self.readout else None,
-        }
+        } | ({"reasoning": "hide"} if self.hides_reasoning else {})
         write_json(folder / MEMORY_FILE, memory)
 
     def saved_in(self, folder: Path) -> Self:
@@ -97,31 +101,28 @@ class Role:
 def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str]) -> Role:
     """A model's own template, remembered or published, applies, but for the keys that the user has chosen."""
     model = tokenizer = locate(settings.model, _key(name, "model.path"))
-    tokens, template = settings.tokenizer, settings.template
+    tokens = settings.tokenizer
     if tokens.path is not None:
         named = settings.model.model_copy(update={"path": tokens.path, "revision": None})
         tokenizer = locate(named, _key(name, "tokenizer.path"), marker="tokenizer_config.json")
     is_published = published.is_published(model)
     memory = published.conventions(model) if is_published else _read_memory(model)
-    if remembered := {key: value for key, value in memory.get("template", {}).items() if key not in chosen_keys}:
-        try:
-            template = Template.model_validate(template.model_dump() | remembered)
-        except ValidationError as error:
-            problem = error.errors()[0]["msg"].removeprefix("Value error, ")
-            raise UserError(f"{_key(name, 'template')}, as saved with the model: {problem}.") from None
-        origin = "the model was trained with" if is_published else "was saved with the model"
-        note(f"{name}: using the {template.name} template that {origin}")
+    template, reason, passed_over = choose_template(
+        settings.template, chosen_keys, memory.get("template", {}), tokenizer, _key(name, "template")
+    )
+    note(f"{name}: reading {settings.model.path} through the {template.name} template, {reason}")
     if template.file is not None:
         template = template.model_copy(update={"jinja": _read_jinja(template.file, name)})
     if tokens.add_bos is None:
         tokens = tokens.model_copy(update={"add_bos": True if tokens.bos_token else memory.get("add_bos")})
-    readout = backbone = None
+    readout = backbone = reasoning = None
     if isinstance(settings, ScorerSettings):
         is_language_model = _is_a(model, "ForCausalLM", "LMHeadModel")  # so its head is still to be trained
         pooling = settings.pooling or memory.get("pooling") or ("mean" if is_language_model else "last")
         readout = Readout(pooling=pooling, label=settings.label, versus=settings.versus)
         backbone = published.find_backbone(model, settings.backbone, f"{name}.backbone.path")
-    return Role(name, model, tokenizer, tokens, template, readout, backbone)
+        reasoning = settings.reasoning or memory.get("reasoning")
+    return Role(name, model, tokenizer, tokens, template, readout, backbone, reasoning == "hide", passed_over)
 
 
 def check_scorer(role: Role) -> None:

@@ -1,20 +1,25 @@
 """Settings of sampling, of adapters and of reward models."""
 
-import re
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_serializer
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from overopt.settings import Filled, Settings
 from overopt.sources import ModelSettings
 from overopt.text.settings import Template, TokenizerSettings
 
-_SECRET = re.compile(r"(key|token|secret|password|authorization|credentials)$", re.IGNORECASE)
-
 
 class Sampling(Settings):
     max_new_tokens: PositiveInt
     temperature: PositiveFloat
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: PositiveInt | None = None
+    stop: tuple[Filled, ...] | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_text_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str | int | float) else value or None
 
 
 class Lora(Settings):
@@ -49,27 +54,8 @@ class Backbone(Settings):
 
 class ScorerSettings(ReaderSettings, Readout):
     backbone: Backbone
+    reasoning: Literal["show", "hide"] | None = None
 
     @property
     def title(self) -> str:
         return self.model.path
-
-
-class FunctionSettings(Settings):
-    target: Filled = Field(alias="_target_")
-    arguments: dict[str, Any]
-
-    @property
-    def title(self) -> str:
-        return self.target
-
-    @field_serializer("arguments")
-    def _without_secrets(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: "(hidden)"
-            if _SECRET.search(name)
-            else self._without_secrets(value)
-            if isinstance(value, dict)
-            else value
-            for name, value in arguments.items()
-        }

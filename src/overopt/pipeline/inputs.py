@@ -11,11 +11,12 @@ from overopt.data.records import Record
 from overopt.data.settings import ReadSettings
 from overopt.data.splits import QUESTIONS, distinct, excluding, prompt_key
 from overopt.errors import UserError
-from overopt.functions import Function
+from overopt.files import Row
+from overopt.functions import FunctionSettings
 from overopt.methods.settings import BestOfN
 from overopt.models.function_scorer import FunctionRole, ScorerRole
 from overopt.models.roles import Role, find_role
-from overopt.models.settings import FunctionSettings, ScorerSettings
+from overopt.models.settings import ScorerSettings
 from overopt.pipeline.run import Run
 from overopt.text.examples import Query, queries
 from overopt.text.fitting import Tally, describe
@@ -32,6 +33,8 @@ class Inputs:
         self.config, self._run = config, run
         self.limits = part(config.data, Limits)
         self.counts: dict[str, Tally] = {}
+        self.warnings: list[Row] = []
+        self.templates: dict[str, Row] = {}  # by role, as they are in effect
 
     @cached_property
     def policy(self) -> Role:
@@ -62,7 +65,8 @@ class Inputs:
             return read_records(QUESTIONS, settings.model_copy(update={"columns": unmapped, "layout": None}))
         if settings.layout == "prompts" and not setting.startswith("data."):  # such files are read for their answers
             settings = settings.model_copy(update={"layout": None})
-        return read_records(source, settings, setting, tally)
+        needs_prompts = setting.startswith("data.") and self.config.task not in ("sft", "lengths", "tokenize")
+        return read_records(source, settings, setting, tally, needs_prompts and not self.config.data.prompt_tokens)
 
     @cached_property
     def records(self) -> list[Record]:
@@ -138,6 +142,12 @@ class Inputs:
         note(f"{len(rest):,} of {len(self._all_queries):,} prompts are for training; {len(held_out):,} are held out")
         return rest
 
+    def warn(self, code: str, message: str) -> None:
+        """A reason to doubt the result, said now and kept for the summary."""
+        if (warning := {"code": code, "message": message}) not in self.warnings:
+            self.warnings.append(warning)
+            note(f"warning: {message}")
+
     def warn_unused(self, groups: Sequence[str], reason: str) -> None:
         """No error, so that a sweep may mix jobs that a setting applies to with others."""
         if keys := self._run.typed(*groups):
@@ -150,12 +160,21 @@ class Inputs:
 
     def _scorer(self, name: str, settings: ScorerSettings | FunctionSettings) -> ScorerRole:
         if isinstance(settings, FunctionSettings):
-            self.warn_unused([f"{name}.{key}" for key in ScorerSettings.model_fields], f"{name} is a function")
-            return FunctionRole(name, Function(f"{name}._target_", settings.target), settings.arguments)
+            of_models = [key for key in ScorerSettings.model_fields if key not in FunctionSettings.model_fields]
+            self.warn_unused([f"{name}.{key}" for key in of_models], f"{name} is a function")
+            return FunctionRole.of(name, settings)
         return self._role(name, settings)
 
     def _role(self, name: str, settings: Config | ScorerSettings) -> Role:
         role = find_role(name, settings, self._run.template_keys.get(name, set()))
+        self.templates.setdefault(name, role.template.model_dump(mode="json"))
+        if role.passed_over:
+            key = "template" if name == "policy" else f"template@{name}.template"
+            self.warn(
+                "template",
+                f"The {name} is read through the {role.template.name} template, but {role.model.path} has its own: "
+                f"{role.passed_over}. Unless you mean that, set {key}=auto.",
+            )
         if self.config.trainer.precision == "bf16" and role.config.get("model_type") == "gpt_neox":
             note(
                 f"warning: the {name} is of Pythia's kind, whose activations can be too large for bf16: up to "

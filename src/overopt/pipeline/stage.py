@@ -95,8 +95,8 @@ def _plain(value: Any) -> Any:
     if hasattr(type(value), "identity"):  # it stands for files, and knows their content
         return value.identity
     if isinstance(value, Settings):
-        return value.model_dump()
+        return value.model_dump(exclude_defaults=True)
     if is_dataclass(value):
-        place = "origin" if isinstance(value, Record) else None  # a path, which must not matter
-        return {field.name: getattr(value, field.name) for field in fields(value) if field.name != place}
+        unread = ("origin", "fields") if isinstance(value, Record) else ()  # by any stage
+        return {field.name: getattr(value, field.name) for field in fields(value) if field.name not in unread}
     raise TypeError(f"{type(value).__name__} can't be part of a stage's key")

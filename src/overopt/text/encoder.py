@@ -1,14 +1,16 @@
 """The one encoder: every model input of every task is made here."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Self
 
+from overopt.data.reasoning import reply_of
 from overopt.data.records import Message, Prompt, question
 from overopt.errors import UserError
+from overopt.files import Row
 from overopt.text.rendering import ChatRenderer, Rendered, Renderer, Span, TextRenderer
 from overopt.text.settings import Template
 from overopt.text.vocabulary import Tokens, Vocabulary
@@ -58,7 +60,10 @@ class Encoder:
         for_scorer: bool,
         add_bos: bool | None = None,
         setting: str = "template",
+        end_ids: Iterable[int] = (),
+        hides_reasoning: bool = False,
     ) -> None:
+        self.hides_reasoning = hides_reasoning
         self.vocabulary, self.template = vocabulary, template
         self.context, self.for_scorer = context, for_scorer
         self._renderer: Renderer = (
@@ -80,6 +85,15 @@ class Encoder:
                 f"isn't one.\nChoose the template it was trained with, such as {choice}=chat, qa or alpaca."
             )
         self.stop_ids = self._find_stop_ids(setting)
+        self._further_ends = set() if for_scorer else {each for each in end_ids if 0 <= each < vocabulary.size}
+        self._further_ends -= self.stop_ids
+        self.stop_ids |= self._further_ends
+
+    @property
+    def identity(self) -> Row:
+        """What changes a result beside the template and the tokenizer. Empty where format 1 read the same."""
+        found = {"ends": sorted(self._further_ends), "hides_reasoning": self.hides_reasoning}
+        return {name: value for name, value in found.items() if value}
 
     @cached_property
     def cue_length(self) -> int:
@@ -97,6 +111,8 @@ class Encoder:
 
     def answers(self, items: Sequence[tuple[Prompt, Sequence[str]]], every_turn: bool = False) -> list[list[Encoded]]:
         """Each prompt with each of its answers, whole. An empty prompt makes its answer plain text."""
+        if self.hides_reasoning:
+            items = [(prompt, list(map(reply_of, answers))) for prompt, answers in items]
         if self.template.kind == "pair":
             return self._as_segments(items)
         groups = [self._render(prompt, answers, every_turn) for prompt, answers in items]
