@@ -24,6 +24,7 @@ class Continuation:
     stream: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    stopped: bool = False  # `Choose` sets it to make the token that it returns the last
 
 
 class Source(NamedTuple):
@@ -78,7 +79,7 @@ def complete(
                     raise NotFinite("the policy's probabilities")
                 row.tokens.append(token)
                 row.logprobs.append(logprob)
-                if token not in stop_ids and len(row.tokens) < row.limit:
+                if not row.stopped and token not in stop_ids and len(row.tokens) < row.limit:
                     unfinished.append(place)
             if not unfinished:
                 break
