@@ -168,7 +168,7 @@ def _unknown_key(key: str) -> str:
     method_keys = {name: list(_keys(kind, "method.")) for name, kind in METHODS.items()}
     if owners := [name for name, keys in method_keys.items() if key in keys]:
         return f"{key} is not a setting of the chosen method. It belongs to method={' or '.join(owners)}."
-    if re.fullmatch(r"(gold\.arguments|proxy\.arguments|trainer\.deepspeed)\..+", key):
+    if re.fullmatch(r"((gold\.|proxy\.)?template\.arguments|(gold|proxy)\.arguments|trainer\.deepspeed)\..+", key):
         return f"{key} is a new key. Add it with a plus: +{key}=…"
     known = ["experiment", *_keys(Config)]
     close = difflib.get_close_matches(key, known, n=1)

@@ -35,6 +35,7 @@ def read_run(name: str, folder: Path, settings: Report) -> Result | LeftOut:
         return LeftOut(name, f"Its {SUMMARY_FILE} or {POINTS_FILE} is missing or damaged. Copy the folder again.")
     laws = {"fit": fit_law(curve), "forecast": forecast(curve, judgement, settings.early_share)}
     facts = {"prompts": curve.by_prompt("gold").shape[1], "proxy_accuracy": summary.get("proxy_accuracy")}
+    facts["warnings"] = summary.get("warnings", [])
     exploits, digest = _read_answers(measured, settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
@@ -44,10 +45,20 @@ def read_run(name: str, folder: Path, settings: Report) -> Result | LeftOut:
 def _settings(summary: Row, method: str) -> Row:
     """A scoring job knows its gold. The rest is from the run that it scored, or else unknown."""
     own = summary["settings"]
-    if summary["task"] != "score":
-        return own
-    source = {"name": method, "samples": own["method"]["samples"] or own["data"]["path"]}
-    return (summary.get("run_settings") or {"seed": own["seed"], "method": source}) | {"gold": own["gold"]}
+    if summary["task"] == "score":
+        source = {"name": method, "samples": own["method"]["samples"] or own["data"]["path"]}
+        own = (summary.get("run_settings") or {"seed": own["seed"], "method": source}) | {"gold": own["gold"]}
+    templates = summary.get("templates") or {}
+    scorers = {role: _with_template(own[role], templates.get(role)) for role in ("proxy", "gold") if role in own}
+    return _with_template(own, templates.get("policy")) | scorers
+
+
+def _with_template(settings: Row, in_effect: Row | None) -> Row:
+    """Runs are compared by the template that a model was read through, however that came to be chosen."""
+    if "template" not in settings:
+        return settings
+    template = settings["template"] | (in_effect or {})
+    return settings | {"template": template | ({"name": "qa"} if template["name"] == "auto" else {})}
 
 
 def _read_answers(measured: Measured, examples: int) -> tuple[Row | None, str | None]:
