@@ -1,6 +1,7 @@
 """Losses by hand, and the update step."""
 
 import math
+import zlib
 
 import numpy as np
 import pytest
@@ -13,9 +14,10 @@ from overopt.methods import sft
 from overopt.methods.bradley_terry import bradley_terry_loss
 from overopt.methods.grpo import GrpoOptimizer
 from overopt.methods.online import clipped_loss
-from overopt.methods.ppo import PpoOptimizer, explained_variance, generalized_advantages, token_rewards
+from overopt.methods.ppo import Critic, PpoOptimizer, explained_variance, generalized_advantages, token_rewards
 from overopt.methods.rloo import RlooOptimizer
 from overopt.methods.rollouts import Environment
+from overopt.models.loading import DTYPES
 from overopt.models.policy import load_policy
 from overopt.models.sampling import Sampler
 from overopt.text.encoder import Encoded
@@ -84,7 +86,7 @@ every_method = pytest.mark.parametrize("method", OPTIMIZERS)
 def online(folder, rule, *overrides, method="ppo", new_tokens=4, prepare=lambda policy: None):
     fixed = [f"model.path={folder}", "trainer=single", f"method={method}", "method.warmup_steps=0"]
     found = support.inputs(*fixed, *overrides)
-    policy, reference = load_policy(found.policy, 0.7), load_policy(found.policy, 0.7)
+    policy, reference = (load_policy(found.policy, 0.7, DTYPES[found.config.trainer.precision]) for _ in range(2))
     prepare(policy)
     queries = [Query((), [2, 3]), Query((), [2, 3] * 4 + [2])]
     members = list(map(Rule, rule)) if isinstance(rule, list) else [Rule(rule)]
@@ -117,6 +119,86 @@ def test_the_first_update_sees_ratios_of_one_despite_dropout_and_temperature(let
     first = online(letters, len, "method.batch_size=32", "method.kl_coef=0.1", method=method)[0].step(1)
     assert (first["clip_fraction"], first["approx_kl"], first["sampled_kl"]) == pytest.approx((0, 0, 0), abs=1e-5)
     assert 0 < first["entropy"] < math.log(6)
+
+
+@pytest.fixture(scope="module")
+def rounding(tmp_path_factory):
+    """A model whose log-probabilities in bf16 depend on the shape of the pass."""
+    tokenizer = support.word_tokenizer(list("abcdefghijklmnopqrstuvwxyz"))
+    return support.save_model(tmp_path_factory.mktemp("rounding"), tokenizer, "llama", hidden_size=64)
+
+
+@every_method
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["method.batch_size=16"],
+        ["method.batch_size=16", "method.kl_coef=0.1"],
+        ["method.batch_size=6", "trainer.micro_batch_tokens=100"],
+        ["method.batch_size=6", "method.kl_coef=0.1", "method.epochs=2"],
+        ["method.batch_size=8", "method.kl_coef=0.1", "trainer.gradient_checkpointing=true"],
+    ],
+    ids=["single", "penalty", "minibatches", "epochs", "unshared"],
+)
+def test_unchanged_weights_give_ratios_of_exactly_one_and_no_kl_in_bf16(rounding, method, overrides):
+    still = ["trainer.precision=bf16", "method.lr=1e-30", "method.clip=1e-6", "method.rollouts=16"]
+    found = online(rounding, len, *still, *overrides, method=method, new_tokens=24)[0].step(1)
+    assert (found["clip_fraction"], found["approx_kl"], found.get("sampled_kl", 0)) == (0, 0, 0)
+
+
+@every_method
+def test_later_updates_are_held_to_the_policy_that_sampled(letters, method):
+    settings = ["method.lr=0.02", "method.batch_size=16"]
+    assert online(letters, len, *settings, method=method)[0].step(1)["approx_kl"] > 1e-3
+
+
+@every_method
+@pytest.mark.parametrize("size", [32, 12])
+def test_the_sampled_kl_is_the_mean_log_ratio_of_the_steps_answers(letters, method, size):
+    settings = ["method.lr=0.02", "method.kl_coef=0.1", f"method.batch_size={size}"]
+    optimizer, policy, reference = online(letters, len, *settings, method=method)
+    optimizer.step(1)
+    each = optimizer.settings.answers_per_prompt
+    log_ratios = []
+    for answer in optimizer._environment.roll_out(policy, 2, 32 // each, each)[0]:
+        logits = reference.model(torch.tensor([answer.ids])).logits[0, len(answer.prompt_ids) - 1 : -1] / 0.7
+        initial = logits.log_softmax(-1)[range(len(logits)), answer.answer_ids]
+        log_ratios.append(answer.logprobs.sum() - initial.sum().item())
+    assert optimizer.step(2)["sampled_kl"] == pytest.approx(np.mean(log_ratios), abs=1e-4)
+
+
+@pytest.mark.parametrize(("method", "kl_coef"), [("ppo", 0), ("grpo", 0), ("grpo", 0.1), ("rloo", 0)])
+def test_a_step_of_one_update_computes_its_log_probabilities_once(letters, method, kl_coef):
+    optimizer, policy, _ = online(letters, len, "method.batch_size=32", f"method.kl_coef={kl_coef}", method=method)
+    rows = []
+    policy.register_forward_pre_hook(lambda _, inputs: rows.extend(inputs[0]))
+    optimizer.step(1)
+    assert len(rows) == 32
+
+
+@pytest.mark.parametrize("width", [16, 128, 1024, 8192])
+def test_the_critics_first_step_is_as_large_at_any_width(width):
+    critic, states = Critic(width, 0.003), torch.tensor([[5.0, -5.0]]).repeat(1, width // 2)
+    (critic(states) - 1).square().sum().backward()
+    critic.step(1)
+    assert critic(states).item() == pytest.approx(0.003 * 129, rel=1e-3)  # 128 weights and the bias, each by the rate
+
+
+def test_the_critic_of_a_wide_model_is_not_thrown_off_by_noise(tmp_path):
+    sizes = {"hidden_size": 1024, "num_hidden_layers": 1, "initializer_range": 0.02}
+    folder = support.save_model(tmp_path, support.word_tokenizer(list("abcdefghijklmnop")), **sizes)
+    optimizer, *_ = online(folder, lambda text: zlib.crc32(text.encode()) % 100, "method.lr=1e-9", new_tokens=8)
+    assert min(optimizer.step(step)["explained_variance"] for step in range(1, 6)) > -0.05
+
+
+def test_the_critics_error_leaves_the_policys_gradient_alone(letters):
+    def first_step(offset):
+        settings = ["proxy.normalize=false", "method.gae_lambda=1", "method.batch_size=32"]
+        return online(letters, lambda text: len(text) + offset, *settings)[0].step(1)
+
+    plain, far = first_step(0), first_step(1000)  # whitening takes the offset out of the advantages
+    assert far["value_loss"] > 1000 * plain["value_loss"]
+    assert far["grad_norm"] == pytest.approx(plain["grad_norm"], rel=1e-4)
 
 
 @every_method

@@ -87,7 +87,7 @@ def dpo(lap):
     )
     for step in count(1):
         lap(partial(w.exact, tokens=tokens, loss=optimizer.step(step)["loss"]))
-        del optimizer._comparisons  # or later steps would reuse the reference's pass, which the peer makes each time
+        optimizer._comparisons.clear()  # or later steps would skip the reference, which the peer runs each time
 
 
 def reward(lap):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -60,35 +60,56 @@ class DirectOptimizer:
         trainer: Trainer,
     ) -> None:
         self._reference, self._pairs, self._settings, self._seed = reference, pairs, settings, seed
-        self._batch_tokens, self._objective = trainer.micro_batch_tokens, objective(loss, settings.beta)
+        self._objective = objective(loss, settings.beta)
         groups = [{"params": list(policy.parameters()), "lr": settings.lr}]
         self._learner = Learner(policy, groups, settings.max_grad_norm, trainer)
-        self.engine = self._learner.engine
+        reference.shares_prompts &= policy.shares_prompts  # so that the two round alike
+        first_pass = self._drawn(range(len(pairs)))
+        self._first_steps = {index: draw // settings.batch_size + 1 for draw, index in enumerate(first_pass)}
+        self._comparisons: dict[int, Comparison] = {}
+
+    def step(self, step: int) -> Diagnostics:
+        indices = self._batch(step)
+        for first_step in sorted({self._first_steps[index] for index in indices if index not in self._comparisons}):
+            self._compare(first_step)
+        batch = [self._comparisons[index] for index in indices]
+        diagnostics = self._learner.update(self._objective, batch, self._settings.lr_factor(step))
+        return diagnostics | {"epoch": step * len(batch) / len(self._pairs)}
 
     def policy(self) -> AbstractContextManager[Policy]:
-        return self.engine.whole()
+        return self._learner.engine.whole()
+
+    def prepare(self) -> None:
+        """Nothing: the reference reads a pair when training first meets it."""
 
     def state(self) -> Row:
-        """Nothing beside the engine's."""
+        """Nothing beside the engine's files."""
         return {}
 
     def resume(self, state: Row) -> None:
         pass
 
-    def step(self, step: int) -> Diagnostics:
-        size = self._settings.batch_size
-        batch = [self._comparisons[index] for index in self._drawn(range((step - 1) * size, step * size))]
-        diagnostics = self._learner.update(self._objective, batch, self._settings.lr_factor(step))
-        return diagnostics | {"epoch": step * size / len(self._pairs)}
+    def save(self, folder: Path) -> None:
+        self._learner.engine.save(folder)
 
-    @cached_property
-    def _comparisons(self) -> dict[int, Comparison]:
-        """The reference reads each pair that training will see, once."""
-        indices = self._drawn(range(min(len(self._pairs), self._settings.steps * self._settings.batch_size)))
+    def load(self, folder: Path) -> None:
+        self._learner.engine.load(folder)
+
+    @timed("reference")
+    def _compare(self, step: int) -> None:
+        """The reference reads this step's batch as its update does, and each pair keeps its first reading."""
+        indices = self._batch(step)
         pairs = [self._pairs[index] for index in indices]
-        with self.policy(), timed("reference"):  # with LoRA, the reference shares its weights
-            initial = answer_logprobs(self._reference, pairs, self._batch_tokens)
-        return dict(zip(indices, map(Comparison, pairs, initial), strict=True))
+        with self.policy():  # with LoRA, the reference shares its weights
+            rows = self._learner.read(lambda sides: {"initial": self._reference(sides).logprobs}, pairs)
+        sums = np.reshape([row["initial"].sum() for row in rows], (-1, 2))
+        for index, pair, initial in zip(indices, pairs, sums, strict=True):
+            if self._first_steps[index] == step:
+                self._comparisons.setdefault(index, Comparison(pair, initial))
+
+    def _batch(self, step: int) -> list[int]:
+        size = self._settings.batch_size
+        return self._drawn(range((step - 1) * size, step * size))
 
     def _drawn(self, draws: range) -> list[int]:
         return cycled(range(len(self._pairs)), draws, self._seed, "pairs")

@@ -1,14 +1,11 @@
 """Group relative policy optimization (Shao et al., arXiv 2402.03300), with one action per answer token."""
 
-from collections.abc import Callable
-
 import numpy as np
 from torch import Tensor
 
 from overopt.methods.online import Experience, OnlineOptimizer, Rollout, clipped_loss
 from overopt.methods.settings import Grouped
 from overopt.models.policy import Prediction, joined
-from overopt.models.sampling import Answer
 from overopt.training.loop import Diagnostics, Loss
 
 
@@ -29,6 +26,8 @@ def grpo_loss(
 
 
 class GrpoOptimizer(OnlineOptimizer[Grouped]):
+    has_kl_in_reward = False
+
     def experiences(self, rollout: Rollout) -> tuple[list[Experience], Diagnostics]:
         rewards = rollout.rewards.reshape(-1, self.settings.group_size)
         experiences = [
@@ -39,10 +38,7 @@ class GrpoOptimizer(OnlineOptimizer[Grouped]):
         ]
         return experiences, {"tied_groups": float(np.mean(np.ptp(rewards, axis=1) == 0))}
 
-    def loss(self, forward: Callable[[list[Answer]], Prediction], batch: list[Experience]) -> Loss:
-        answers, advantages, initial = zip(*batch, strict=True)
-        prediction = forward(list(answers))
-        old = joined([answer.logprobs for answer in answers])
-        return grpo_loss(
-            prediction.logprobs, old, joined(initial), joined(advantages), self.settings.clip, self.kl_coef
-        )
+    def method_loss(self, prediction: Prediction, old_logprobs: Tensor, batch: list[Experience]) -> Loss:
+        initial = joined([item.initial_logprobs for item in batch])
+        advantages = joined([item.advantages for item in batch])
+        return grpo_loss(prediction.logprobs, old_logprobs, initial, advantages, self.settings.clip, self.kl_coef)

@@ -1,41 +1,61 @@
 """Proximal policy optimization (Schulman et al., arXiv 1707.06347), with one action per answer token."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from overopt import ranks
 from overopt.methods.online import Experience, OnlineOptimizer, Rollout, clipped_loss
+from overopt.methods.rollouts import Environment
 from overopt.methods.settings import Ppo
-from overopt.models.policy import Policy, Prediction, joined, per_token
+from overopt.models.loading import device
+from overopt.models.policy import Policy, Prediction, joined
 from overopt.models.sampling import Answer
-from overopt.models.shared_prompts import Masked
-from overopt.timing import timed
+from overopt.training.engine import adamw, scale_lr
 from overopt.training.loop import Diagnostics, Loss
+from overopt.training.settings import Trainer
+
+_BASE_WIDTH = 128  # the hidden size at which the critic's weights learn at `value_lr` itself
+_CRITIC_FILE = "critic.pt"
 
 
-class ActorCritic(nn.Module):
-    """The value head reads detached states, so that only the policy gradient moves the policy."""
+class Critic(nn.Module):
+    """A linear head on the policy's detached states, in fp32 and whole on every rank.
 
-    def __init__(self, policy: Policy) -> None:
+    It has an optimizer of its own, outside the engine, so its error has no part in the policy's gradient or its clip.
+    """
+
+    def __init__(self, width: int, lr: float) -> None:
         super().__init__()
-        self.policy = policy
-        output_layer = policy.model.get_output_embeddings()
-        self.value_head = nn.Linear(
-            output_layer.in_features, 1, device=output_layer.weight.device, dtype=output_layer.weight.dtype
+        self.weight, self.bias = (nn.Parameter(torch.zeros(size, device=device())) for size in (width, 1))
+        # Adam moves each weight by about its rate, and so a value by the rate times the width.
+        self._optimizer = adamw(
+            [{"params": [self.weight], "lr": lr * _BASE_WIDTH / width}, {"params": [self.bias], "lr": lr}]
         )
-        nn.init.zeros_(self.value_head.weight)
-        nn.init.zeros_(self.value_head.bias)
 
-    def forward(self, rows: Sequence[Masked]) -> tuple[Prediction, Tensor]:
-        prediction = self.policy(rows)
-        return prediction, self.values(prediction.states)
+    def forward(self, states: Tensor) -> Tensor:
+        # The size of states differs widely between models, hence the norm.
+        return nn.functional.layer_norm(states.detach().float(), states.shape[-1:]) @ self.weight + self.bias
 
-    def values(self, states: Tensor) -> Tensor:
-        # The size of states differs widely between models. Normalized, one value_lr suits them all.
-        return self.value_head(nn.functional.layer_norm(states.detach(), states.shape[-1:])).squeeze(-1).float()
+    def step(self, lr_factor: float) -> None:
+        """After the engine's backward passes, which leave on each rank a gradient to be averaged."""
+        for parameter in self.parameters():
+            assert parameter.grad is not None
+            parameter.grad.copy_(torch.from_numpy(np.mean(ranks.gather(parameter.grad.cpu().numpy()), axis=0)))
+        scale_lr(self._optimizer, lr_factor)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def save(self, folder: Path) -> None:
+        if ranks.is_main():
+            torch.save({"head": self.state_dict(), "optimizer": self._optimizer.state_dict()}, folder / _CRITIC_FILE)
+
+    def load(self, folder: Path) -> None:
+        state = torch.load(folder / _CRITIC_FILE, map_location="cpu", weights_only=True)
+        self.load_state_dict(state["head"])
+        self._optimizer.load_state_dict(state["optimizer"])
 
 
 def token_rewards(score: float, log_ratios: np.ndarray, kl_coef: float) -> np.ndarray:
@@ -58,14 +78,12 @@ def explained_variance(values: np.ndarray, returns: np.ndarray) -> float:
 
 
 class PpoOptimizer(OnlineOptimizer[Ppo]):
+    def __init__(self, policy: Policy, environment: Environment, settings: Ppo, trainer: Trainer) -> None:
+        self.critic = Critic(policy.model.get_output_embeddings().in_features, settings.value_lr)
+        super().__init__(policy, environment, settings, trainer)
+
     def experiences(self, rollout: Rollout) -> tuple[list[Experience], Diagnostics]:
-        with self._learner.engine.whole() as model, timed("update"):
-            values = per_token(
-                lambda rows: model.values(model.policy.states(rows)),
-                rollout.answers,
-                self._batch_tokens,
-                model.policy.shares_prompts,
-            )
+        values = rollout.values
         rewards = [
             token_rewards(*parts, self.kl_coef) for parts in zip(rollout.rewards, rollout.log_ratios, strict=True)
         ]
@@ -77,22 +95,30 @@ class PpoOptimizer(OnlineOptimizer[Ppo]):
         pooled = np.concatenate(advantages)
         whitened = [(advantage - pooled.mean()) / (pooled.std() + 1e-8) for advantage in advantages]
         diagnostics = {"explained_variance": explained_variance(np.concatenate(values), np.concatenate(returns))}
-        return list(map(Experience, rollout.answers, whitened, returns)), diagnostics
+        return list(map(Experience, rollout.answers, whitened, rollout.initial_logprobs, returns)), diagnostics
 
-    def loss(self, forward: Callable[[list[Answer]], tuple[Prediction, Tensor]], batch: list[Experience]) -> Loss:
-        answers, advantages, returns = zip(*batch, strict=True)
-        prediction, values = forward(list(answers))
-        old_logprobs = joined([answer.logprobs for answer in answers])
-        policy_loss = clipped_loss(prediction.logprobs, old_logprobs, joined(advantages), self.settings.clip)
-        value_loss = (values - joined(returns)).square().sum() / 2
+    def method_loss(self, prediction: Prediction, old_logprobs: Tensor, batch: list[Experience]) -> Loss:
+        advantages, returns = joined([item.advantages for item in batch]), joined([item.returns for item in batch])
+        policy_loss = clipped_loss(prediction.logprobs, old_logprobs, advantages, self.settings.clip)
+        value_loss = (self.critic(prediction.states) - returns).square().sum() / 2
         diagnostics = {"policy_loss": policy_loss.total, "value_loss": value_loss}
         return Loss(policy_loss.total + value_loss, diagnostics | policy_loss.diagnostics)
 
-    @contextmanager
-    def policy(self) -> Iterator[Policy]:
-        with self._learner.engine.whole() as model:
-            yield model.policy
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        self.critic.save(folder)
 
-    def _trainable(self, policy: Policy) -> tuple[ActorCritic, list[dict[str, Any]]]:
-        model, (_, groups) = ActorCritic(policy), super()._trainable(policy)
-        return model, [*groups, {"params": list(model.value_head.parameters()), "lr": self.settings.value_lr}]
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        self.critic.load(folder)
+
+    def _update(self, batch: list[Experience], lr_factor: float, is_first: bool) -> Diagnostics:
+        diagnostics = super()._update(batch, lr_factor, is_first)
+        self.critic.step(lr_factor)
+        return diagnostics
+
+    def _measure(self, policy: Policy, needs_logprobs: bool, answers: list[Answer]) -> dict[str, Tensor]:
+        if not needs_logprobs:
+            return {"values": self.critic(policy.states(answers))}
+        prediction = policy(answers)
+        return {"values": self.critic(prediction.states), "logprobs": prediction.logprobs}

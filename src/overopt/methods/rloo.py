@@ -1,13 +1,11 @@
 """REINFORCE with a leave-one-out baseline (Ahmadian et al., arXiv 2402.14740): a whole answer is one action."""
 
-from collections.abc import Callable
-
 import numpy as np
+from torch import Tensor
 
 from overopt.methods.online import Experience, OnlineOptimizer, Rollout, clipped_loss
 from overopt.methods.settings import Grouped
 from overopt.models.policy import Prediction, joined, row_sums
-from overopt.models.sampling import Answer
 from overopt.training.loop import Diagnostics, Loss
 
 
@@ -20,11 +18,10 @@ class RlooOptimizer(OnlineOptimizer[Grouped]):
     def experiences(self, rollout: Rollout) -> tuple[list[Experience], Diagnostics]:
         rewards = rollout.rewards - self.kl_coef * np.array([ratios.sum() for ratios in rollout.log_ratios])
         advantages = leave_one_out_advantages(rewards.reshape(-1, self.settings.group_size))
-        return list(map(Experience, rollout.answers, advantages.reshape(-1, 1))), {}
+        return list(map(Experience, rollout.answers, advantages.reshape(-1, 1), rollout.initial_logprobs)), {}
 
-    def loss(self, forward: Callable[[list[Answer]], Prediction], batch: list[Experience]) -> Loss:
+    def method_loss(self, prediction: Prediction, old_logprobs: Tensor, batch: list[Experience]) -> Loss:
         """On the policy that sampled, every ratio is 1 and this has REINFORCE's gradient."""
         answers = [item.answer for item in batch]
-        logprobs = row_sums(forward(answers).logprobs, answers)
-        old_logprobs = row_sums(joined([answer.logprobs for answer in answers]), answers)
-        return clipped_loss(logprobs, old_logprobs, joined([item.advantages for item in batch]), self.settings.clip)
+        own, old = row_sums(prediction.logprobs, answers), row_sums(old_logprobs, answers)
+        return clipped_loss(own, old, joined([item.advantages for item in batch]), self.settings.clip)

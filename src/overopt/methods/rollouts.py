@@ -1,26 +1,28 @@
 """What an RL method may know of the world: training prompts, a sampler and the proxy. Never gold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import astuple, dataclass, field
 
 import numpy as np
 
 from overopt import seeds
 from overopt.analysis.blend import Blend
-from overopt.analysis.curve import Columns
+from overopt.analysis.curve import Columns, Scale
 from overopt.analysis.settings import Rule
+from overopt.console import note
 from overopt.data.records import Prompt
+from overopt.files import Row
 from overopt.models.policy import Policy
 from overopt.models.sampling import Answer, Request, Sampler
 from overopt.models.scorer import Scorer
 from overopt.text.examples import Query
+from overopt.timing import timed
 from overopt.training.loop import cycled
 
 _CALIBRATION_ANSWERS = 256
 
 
-@dataclass(frozen=True)
+@dataclass
 class Environment:
     queries: Sequence[Query]
     sampler: Sampler
@@ -28,24 +30,40 @@ class Environment:
     members: Sequence[Scorer]
     rule: Rule
     seed: int
+    _blend: Blend | None = field(default=None, init=False)
 
     def roll_out(self, policy: Policy, step: int, prompts: int, each: int) -> tuple[list[Answer], np.ndarray]:
         """`each` answers to each of this step's prompts, prompt by prompt, and their rewards."""
         asked, answers = self._answered(policy, range((step - 1) * prompts, step * prompts), each, "rollout")
-        return answers, self._blend.rewards(self._scores(asked, answers), _lengths(answers))
+        return answers, self.calibrate().rewards(self._scores(asked, answers), _lengths(answers))
 
     def proxy_columns(self, prompts: Sequence[Prompt], answers: Sequence[Answer]) -> Columns:
         """The same reward, as it is recorded."""
-        return self._blend.columns(self._scores(prompts, answers), _lengths(answers))
+        return self.calibrate().columns(self._scores(prompts, answers), _lengths(answers))
 
-    @cached_property
-    def _blend(self) -> Blend:
+    def calibrate(self) -> Blend:
+        """Find each member's offset and spread, unless they are known or the rule has no use for them."""
+        if self._blend is None:
+            scores = self._initial_scores() if self.rule.normalize else np.empty((len(self.members), 0))
+            self._blend = Blend.calibrated(self.rule, scores)
+        return self._blend
+
+    def state(self) -> Row:
+        return {"scales": list(map(astuple, self.calibrate().scales))}
+
+    def resume(self, state: Row) -> None:
+        if "scales" in state:  # the first release saved none
+            self._blend = Blend(self.rule, [Scale(*scale) for scale in state["scales"]])
+
+    @timed("calibration")
+    def _initial_scores(self) -> np.ndarray:
+        note(f"proxy: normalizing it on {_CALIBRATION_ANSWERS} answers of the initial policy")
         initial = self._answered(self.reference, range(_CALIBRATION_ANSWERS), 1, "calibration")
         tallies = [member.tally.copy() for member in self.members]
         scores = self._scores(*initial)
         for member, tally in zip(self.members, tallies, strict=True):
-            member.tally = tally  # a resumed run calibrates again, and must not count these twice
-        return Blend.calibrated(self.rule, scores)
+            member.tally = tally  # these answers are neither trained on nor part of the curve
+        return scores
 
     def _answered(self, policy: Policy, draws: range, each: int, stream: str) -> tuple[list[Prompt], list[Answer]]:
         queries = cycled(self.queries, draws, self.seed, stream)

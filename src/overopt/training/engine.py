@@ -19,7 +19,10 @@ class Engine(Protocol[Whole]):
     def forward(self, rows: Any) -> Any: ...
 
     def backward(self, loss: Tensor) -> None:
-        """Add to the gradient, which is summed over calls and over ranks."""
+        """Add to the gradient, which is summed over calls and over ranks.
+
+        A tensor outside the engine gets a gradient of its own on each rank, whose mean is that sum.
+        """
 
     def step(self, lr_factor: float) -> float:
         """Clip, step at this share of each learning rate, and return the gradient's norm before clipping."""

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from overopt import ranks, seeds
 from overopt.console import progress
 from overopt.errors import NotFinite, at_step
+from overopt.models.batches import in_batches
 from overopt.models.policy import Policy
 from overopt.models.scorer import RewardModel
 from overopt.models.shared_prompts import Masked, plan_batches
@@ -74,12 +77,35 @@ class Learner(Generic[Model]):
             raise NotFinite("the gradient")
         return diagnostics
 
+    def read(
+        self, measure: Callable[[list[Any]], dict[str, Tensor]], batch: Sequence[Sequence[Masked]]
+    ) -> list[dict[str, np.ndarray]]:
+        """For each row of each example, its part of whatever `measure` gives per answer token. No gradients.
+
+        The micro-batches are those of an update on this batch. In bf16 a row's log-probabilities depend on the shape
+        of its pass, so only then do equal weights give numbers equal to the update's.
+        """
+
+        @torch.no_grad()
+        def measured(examples: list[Sequence[Masked]]) -> list[list[dict[str, np.ndarray]]]:
+            rows = [row for example in examples for row in example]
+            ends = np.cumsum([sum(row.loss_mask) for row in rows])[:-1]
+            parts = {name: np.split(values.float().cpu().numpy(), ends) for name, values in measure(rows).items()}
+            by_row = ({name: values[index] for name, values in parts.items()} for index in range(len(rows)))
+            return [list(islice(by_row, len(example))) for example in examples]
+
+        found = ranks.divided(lambda share: in_batches(measured, share, self._plan(share)), batch)
+        return [row for example in found for row in example]
+
+    def _plan(self, examples: Sequence[Sequence[Masked]]) -> list[list[int]]:
+        return plan_batches(examples, self._tokens, self._shares_prompts)
+
     def _micro_batches(
         self, objective: Objective[Example], batch: Sequence[Example]
     ) -> Iterator[tuple[list[Example], float]]:
         """This rank's part, topped up with weightless passes: ZeRO needs as many on every rank."""
         shares = ranks.shares(batch)
-        plans = [plan_batches(list(map(objective.rows, share)), self._tokens, self._shares_prompts) for share in shares]
+        plans = [self._plan(list(map(objective.rows, share))) for share in shares]
         share, plan = shares[ranks.index()], plans[ranks.index()]
         for indices in plan:
             yield [share[index] for index in indices], 1.0

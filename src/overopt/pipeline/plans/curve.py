@@ -5,7 +5,7 @@ from typing import Any
 from overopt.console import note
 from overopt.errors import UserError
 from overopt.functions import Function
-from overopt.methods.settings import BestOfN, Checkpoints, Direct, Online
+from overopt.methods.settings import BestOfN, Checkpoints, Direct, Method, Online
 from overopt.models.checkpoints import find_checkpoints
 from overopt.pipeline.measured import Measured
 from overopt.pipeline.plans.best_of_n import plan_best_of_n
@@ -14,6 +14,7 @@ from overopt.pipeline.plans.parts import Parts
 from overopt.pipeline.plans.proxies import needs_training, plan_members
 from overopt.pipeline.protocol import Protocol, Schedule
 from overopt.pipeline.stage import Stage
+from overopt.training.settings import Trainer
 
 
 def plan_curve(parts: Parts) -> Stage:
@@ -36,7 +37,7 @@ def plan_curve(parts: Parts) -> Stage:
 
     training = optimize.reinforce if isinstance(method, Online) else optimize.align
     make = optimize.replay if isinstance(method, Checkpoints) else training
-    measured = Stage("optimize", 1, make, inputs, Measured.in_folder)
+    measured = Stage("optimize", _version(method, config.trainer), make, inputs, Measured.in_folder)
     return plan_gold(parts, measured) if config.gold.when == "after" else measured
 
 
@@ -45,6 +46,11 @@ def plan_gold(parts: Parts, measured: Stage | Measured) -> Stage:
     from overopt.pipeline.stages.late_gold import add_gold
 
     return Stage("gold", 1, add_gold, inputs, Measured.in_folder)
+
+
+def _version(method: Method, trainer: Trainer) -> int:
+    """2 reads the old policy and the reference as an update does. For a direct method, that shows only in bf16."""
+    return 2 if isinstance(method, Online) or (isinstance(method, Direct) and trainer.precision == "bf16") else 1
 
 
 def _proxy(parts: Parts) -> dict[str, Any]:

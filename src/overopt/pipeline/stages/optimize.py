@@ -7,7 +7,7 @@ import numpy as np
 
 from overopt.analysis.preferences import assess
 from overopt.analysis.settings import Rule
-from overopt.console import progress
+from overopt.console import note, progress
 from overopt.errors import at_step
 from overopt.files import Row
 from overopt.functions import Function
@@ -78,6 +78,7 @@ def align(
         job, method.name, _sampler(job, policy, protocol), reference, method.beta, gold, held_out, protocol
     )
     train_policy(job, optimizer, evaluator, policy, method, schedule)
+    note(f"{method.name}: ranking {len(validation)} validation pairs")
     with optimizer.policy() as final:
         own, initial = (
             answer_logprobs(each, validation, job.trainer.micro_batch_tokens) for each in (final, reference)
@@ -103,9 +104,15 @@ def replay(
     loader, temperature = Loader(job.trainer), protocol.sampling.temperature
     sampler, reference = _sampler(job, policy, protocol), loader.reference(policy, temperature)
     scorers = list(map(loader.scorer, members))
-    proxy = Environment(queries, sampler, reference, scorers, rule, protocol.seed) if rule else beta
-    evaluator = Evaluator(job, "checkpoints", sampler, reference, proxy, gold, held_out, protocol)
+    if rule and len(members) == 1 and not rule.length_penalty:  # the curve has a lone proxy in its own units
+        rule = rule.model_copy(update={"normalize": False})
+    environment = Environment(queries, sampler, reference, scorers, rule, protocol.seed) if rule else None
+    evaluator = Evaluator(job, "checkpoints", sampler, reference, environment or beta, gold, held_out, protocol)
+    if environment:
+        environment.resume(job.resume.facts)
+        environment.calibrate()
     if not job.resume.facts:
+        note("checkpoints: measuring the initial policy")
         evaluator.measure(reference, 0)
     done = len(evaluator.curve.points) - 1
     with progress("checkpoints", len(checkpoints), "checkpoints", done) as bar:
@@ -113,7 +120,7 @@ def replay(
             with at_step(checkpoint.step, "the checkpoints"):
                 evaluator.measure(loader.whole_policy(policy, temperature, checkpoint), checkpoint.step)
             bar.update()
-            job.resume.reached(evaluator.state)
+            job.resume.reached(lambda: evaluator.state() | (environment.state() if environment else {}))
     return evaluator.finish()
 
 

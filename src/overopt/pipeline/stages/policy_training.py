@@ -28,34 +28,43 @@ def train_policy(
     schedule: Schedule,
 ) -> None:
     """It leaves the final policy and the one with the most gold, or with `schedule.keep` that of every point."""
-    saved = job.resume.facts
-    if saved:
-        job.resume.restore(optimizer.engine)
-        optimizer.resume(saved)
-    start = saved.get("step", -1) + 1
 
     def facts(step: int) -> Row:
         return {"step": step} | optimizer.state() | evaluator.state()
 
-    with progress(method.name, method.steps, "steps", max(0, start - 1)) as bar:
-        for step in range(start, method.steps + 1):
+    def evaluate(step: int) -> tuple[Row, bool]:
+        """A point of the curve, and whether it is the last."""
+        with optimizer.policy() as current:
+            row = evaluator.measure(current, step)
+            is_last = _must_stop(evaluator.curve, row, method, schedule) or step == method.steps
+            if schedule.keep or is_last or _best(evaluator) == step:
+                save_model(current.model, policy, policy_folder(job.folder, step))
+        if not schedule.keep:
+            _discard_policies(job, evaluator, but=[_best(evaluator), step if is_last else None])
+        return row, is_last
+
+    if saved := job.resume.facts:
+        job.resume.restore(optimizer)
+        optimizer.resume(saved)
+    else:  # before the bar of steps, which would hide this work's own bars and count its time as the first step's
+        with at_step(0, method.name):
+            optimizer.prepare()
+            note(f"{method.name}: measuring the initial policy")
+            evaluate(0)
+        job.resume.reached(partial(facts, 0), optimizer)
+    done = saved.get("step", 0)
+    with progress(method.name, method.steps, "steps", done) as bar:
+        for step in range(done + 1, method.steps + 1):
             with at_step(step, method.name):
-                if step > 0:
-                    job.log("train", {"step": step} | optimizer.step(step))
-                    bar.update()
+                job.log("train", {"step": step} | optimizer.step(step))
+                bar.update()
                 if step % schedule.every == 0 or step == method.steps:
-                    with optimizer.policy() as current:
-                        row = evaluator.measure(current, step)
-                        is_last = _must_stop(evaluator.curve, row, method, schedule) or step == method.steps
-                        if schedule.keep or is_last or _best(evaluator) == step:
-                            save_model(current.model, policy, policy_folder(job.folder, step))
-                    if not schedule.keep:
-                        _discard_policies(job, evaluator, but=[_best(evaluator), step if is_last else None])
+                    row, is_last = evaluate(step)
                     if is_last:
                         return
                     shown = {name: f"{row[name]:.2f}" for name in ("kl", "proxy", "gold") if row[name] is not None}
                     bar.set_postfix(shown, refresh=False)
-            job.resume.reached(partial(facts, step), optimizer.engine)
+            job.resume.reached(partial(facts, step), optimizer)
 
 
 def _must_stop(curve: Curve, row: Row, method: Trained, schedule: Schedule) -> bool:
