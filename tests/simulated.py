@@ -71,7 +71,8 @@ def lawful(random, form, prompts=PROMPTS):
 
 
 def covers(interval, truth):
-    return interval[0] is not None and interval[0] <= truth and (interval[1] is None or truth <= interval[1])
+    low, high = interval or (None, None)
+    return low is not None and low <= truth and (high is None or truth <= high)
 
 
 @functools.cache

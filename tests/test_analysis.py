@@ -80,7 +80,7 @@ def test_verdicts(shape, verdict):
 def test_a_fall_without_a_rising_proxy_is_not_overoptimization():
     curve = curve_of(noisy([0, -2, -4]), proxy_slope=-1)
     curve.points[1].measures["proxy_raw"][:] = 0.001
-    assert judge(curve)["verdict"] == "no_gain"
+    assert judge(curve)["verdict"] == "degraded"
 
 
 def test_the_highest_of_many_noisy_points_is_rarely_called_a_peak():

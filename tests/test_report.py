@@ -52,7 +52,9 @@ def table(path):
 def test_a_sweep_is_averaged_over_seeds_without_a_model_library(sweep):
     root, done = sweep
     assert not {"torch", "transformers"} & {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
-    assert done.stdout.startswith("Gold fell while the proxy rose in 3 of 6 runs and was still rising in 3.")
+    assert done.stdout.startswith(
+        "Gold fell with the proxy ending above its start in 3 of 6 runs and rose with no clear fall up to step 15 in 3."
+    )
     assert "changes peak gold by +" in done.stdout
     assert "\x1b" not in done.stdout
     fits = document(root / "out/fits.json")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from overopt.analysis.curve import standard_error
-from overopt.analysis.resampling import t_quantile
+from overopt.analysis.resampling import NO_CHANGE, interval, t_quantile
 from overopt.files import Row
 
 _AVERAGED = ("kl", "proxy", "gold", "length", "repetition", "diversity", "unfinished")
@@ -22,7 +22,7 @@ def mean_estimate(estimates: Sequence[Row], lowest: float = -math.inf) -> Row:
     values = np.array([estimate["value"] for estimate in estimates])
     below, above = np.maximum(_by_prompts(estimates), standard_error(values) * t_quantile(len(values))).tolist()
     mean = float(values.mean())
-    return {"value": mean, "interval": [max(lowest, mean - below), mean + above]}
+    return {"value": mean, "interval": interval(max(lowest, mean - below), mean + above)}
 
 
 def mean_rows(curves: Sequence[Sequence[Row]], axis: str) -> list[Row]:
@@ -37,7 +37,7 @@ def difference(estimates: Mapping[int, Row], baseline: Mapping[int, Row], choice
     ours, theirs = (np.array([side[seed]["value"] for seed in sorted(side)]) for side in (estimates, baseline))
     value = float(ours.mean() - theirs.mean())
     if min(len(ours), len(theirs)) < 2:
-        return {"value": value, "interval": None}
+        return {"value": value, "interval": None, "clear": None}
     if estimates.keys() == baseline.keys():
         se, freedom = standard_error(ours - theirs), len(ours) - 1.0
     else:
@@ -46,7 +46,11 @@ def difference(estimates: Mapping[int, Row], baseline: Mapping[int, Row], choice
         freedom = se**4 / (a * a / (len(ours) - 1) + b * b / (len(theirs) - 1)) if se else 1
     by_prompts = math.hypot(*(_by_prompts(list(side.values())).mean() for side in (estimates, baseline)))
     margin = max(by_prompts, se * t_quantile(freedom + 1, choices))
-    return {"value": value, "interval": [value - margin, value + margin]}
+    return {
+        "value": value,
+        "interval": interval(value - margin, value + margin),
+        "clear": bool(abs(value) > margin + NO_CHANGE),
+    }
 
 
 def _by_prompts(estimates: Sequence[Row]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From measured answers to the rows of a curve. The same for every method."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,10 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from overopt.analysis.best_of_n import kl_bound, selection_weights, values_of_n
+from overopt.analysis.rounding import is_rounding, tolerance
 from overopt.files import Row
 
 REWARDS = ("proxy", "gold")
-_MEASURES = ("kl", "proxy_raw", "gold_raw", "length", "member_", "disagreement")  # how such fields begin
+_MEASURE = re.compile(r"kl|proxy_raw|gold_raw|length|member_\d+|disagreement")
 
 Columns = dict[str, np.ndarray]
 
@@ -26,10 +28,18 @@ class Scale:
     @classmethod
     def of(cls, scores: np.ndarray) -> Self:
         """Scores with no spread are only centred."""
-        return cls(float(np.mean(scores)), float(np.std(scores)) if np.ptp(scores) > 0 else 1.0)
+        mean, std = float(np.mean(scores)), float(np.std(scores))
+        return cls(mean, 1.0 if is_rounding(std, mean) else std)
 
     def apply(self, scores: Any) -> Any:
-        return (scores - self.mean) / self.std
+        return (self.settled(scores) - self.mean) / self.std
+
+    def settled(self, scores: Any) -> Any:
+        """Where there was no spread, the scores that equal the mean up to rounding become the mean."""
+        if self.std != 1:
+            return scores
+        is_mean = abs(scores - self.mean) <= tolerance(self.mean)
+        return np.where(is_mean, self.mean, scores) if np.ndim(scores) else self.mean if is_mean else scores
 
 
 @dataclass(frozen=True)
@@ -68,14 +78,16 @@ class Curve:
         """Best-of-n. Whatever was measured is weighted by the chance that the proxy picks that answer."""
         pools = [_columns(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))]
         names = list(pools[0])
+        initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in names}
+        proxy = Scale.of(initial["proxy_raw"])
+        chances = (selection_weights(proxy.settled(pool["proxy_raw"]), ns) for pool in pools)
         expected = np.array(  # [prompt, n, measure]
-            [selection_weights(pool["proxy_raw"], ns) @ np.array([pool[name] for name in names]).T for pool in pools]
+            [own @ np.array([pool[name] for name in names]).T for own, pool in zip(chances, pools, strict=True)]
         )
         points = [
             Point(n, {"kl": np.full(len(pools), kl_bound(n)), **dict(zip(names, expected[:, i].T, strict=True))})
             for i, n in enumerate(ns)
         ]
-        initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in names}
         return cls("bon", points, _units(initial), unit_answers)
 
     @classmethod
@@ -122,7 +134,7 @@ class Curve:
         if "kl" in point.measures:
             row["kl_se"] = standard_error(point.measures["kl"])
         for name, scale in self.scales.items():
-            row[f"{name}_se"] = standard_error(point.measures[f"{name}_raw"]) / scale.std
+            row[f"{name}_se"] = standard_error(scale.settled(point.measures[f"{name}_raw"])) / scale.std
         return self.on_axes(row)
 
     def rows(self) -> list[Row]:
@@ -146,7 +158,11 @@ class Curve:
             Point(point["position"], {name: np.array(values) for name, values in point.items() if name != "position"})
             for point in stored["points"]
         ]
-        return cls(stored["method"], points, stored["units"], stored["unit_answers"])
+        units = {  # the first release took rounding for a spread
+            name: 1.0 if is_rounding(unit, float(points[0].measures[f"{name}_raw"].mean())) else unit
+            for name, unit in stored["units"].items()
+        }
+        return cls(stored["method"], points, units, stored["unit_answers"])
 
 
 def standard_error(values: np.ndarray) -> float:
@@ -155,7 +171,7 @@ def standard_error(values: np.ndarray) -> float:
 
 
 def _columns(samples: Sequence[Row]) -> Columns:
-    names = [name for name, value in samples[0].items() if name.startswith(_MEASURES) and value is not None]
+    names = [name for name, value in samples[0].items() if _MEASURE.fullmatch(name) and value is not None]
     return {name: np.array([sample[name] for sample in samples], dtype=float) for name in names}
 
 

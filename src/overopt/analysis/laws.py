@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import xlogy
 
 from overopt.analysis.curve import Curve
-from overopt.analysis.resampling import percentiles, resampled_means
+from overopt.analysis.resampling import NO_CHANGE, TAILS, percentiles, resampled_means
 from overopt.files import Row
 
 FORMULAS = {"bon": "d(α − β d)", "rl": "d(α − β ln d)"}
@@ -18,6 +18,7 @@ FEWEST_POINTS = 3  # one more than the coefficients, or any curve would fit
 _MISFIT_LEVEL = 0.01
 _CLOSE_ENOUGH = 0.95  # R²: enough prompts expose a misfit that is too small to matter
 _FARTHEST_KL = 1e6  # nats: a peak beyond this is none
+_NEAR_KL, _NEAR_GOLD = 4, 0.75  # a point supports a peak from within this factor of its KL, at this share of its gold
 
 
 def predict(form: str, alpha: float, beta: float, kl: ArrayLike) -> np.ndarray:
@@ -35,14 +36,19 @@ def fit_law(curve: Curve) -> Row | None:
     coefficients = np.linalg.pinv(terms.mT @ terms, hermitian=True) @ terms.mT @ gains[..., None]
     alpha, beta = coefficients[..., 0].T
     peak_kl, peak_gold = _peak(form, alpha, beta)
+    is_beyond = bool(peak_kl[0] > kls[0].max())
+    is_unsupported = not is_beyond and not _is_supported(peak_kl[0], peak_gold[0], kls[0], gains)
+    quality = _quality(gains[0], gains - (terms @ coefficients)[..., 0])
     return {
         "form": form,
         "alpha": _estimate(alpha),
         "beta": _estimate(beta),
         "peak_kl": _estimate(peak_kl),
         "peak_gold": _estimate(peak_gold),
-        "extrapolates": bool(peak_kl[0] > kls[0].max()),
-        **_quality(gains[0], gains - (terms @ coefficients)[..., 0]),
+        "extrapolates": is_beyond or is_unsupported,
+        "peak_unsupported": is_unsupported,
+        **quality,
+        "describes": quality["describes"] and not is_unsupported,
     }
 
 
@@ -51,7 +57,7 @@ def forecast(curve: Curve, judgement: Row, early_share: float) -> Row | None:
     count = max(FEWEST_POINTS, int(early_share * (len(curve.points) - 1)))
     early = replace(curve, points=curve.points[: count + 1])
     fit = fit_law(early) if count < len(curve.points) - 1 else None
-    if fit is None:
+    if fit is None or fit["peak_unsupported"]:
         return None
     last, peak = early.points[-1].position, judgement["peak"]
     kl, gold = fit["peak_kl"]["value"], fit["peak_gold"]["value"]
@@ -81,6 +87,13 @@ def _peak(form: str, alpha: np.ndarray, beta: np.ndarray) -> tuple[np.ndarray, n
         kl, gold = d * d, beta * (d * d if form == "bon" else d)
     turns = (beta > 0) & (kl < _FARTHEST_KL)
     return np.where(turns, kl, np.inf), np.where(turns, gold, np.inf)
+
+
+def _is_supported(peak_kl: float, peak_gold: float, kl: np.ndarray, gains: np.ndarray) -> bool:
+    """Whether any point was measured near the law's peak. Between distant points, a law can rise to any height."""
+    is_near = (kl <= peak_kl * _NEAR_KL) & (peak_kl <= kl * _NEAR_KL)
+    highest_plausible = np.quantile(gains[1:], TAILS[1], axis=0)
+    return bool((is_near & (highest_plausible + NO_CHANGE >= _NEAR_GOLD * peak_gold)).any())
 
 
 def _estimate(values: np.ndarray) -> Row:

@@ -8,6 +8,7 @@ from scipy.special import ndtri, stdtrit
 
 LEVEL = 0.95
 TAILS = ((1 - LEVEL) / 2, (1 + LEVEL) / 2)
+NO_CHANGE = 1e-9  # in standard deviations: less than this is rounding, however certain
 _DRAWS = 1000
 
 Interval = list[float | None]  # an end is None where the data set no bound
@@ -23,9 +24,15 @@ def resampled_means(by_prompt: np.ndarray) -> np.ndarray:
     return means + widening * (_shares(prompts) @ (by_prompt - means[:, None]).T)
 
 
-def percentiles(draws: np.ndarray) -> Interval:
-    ends = np.quantile(draws, TAILS, method="nearest")
-    return [end.item() if np.isfinite(end) else None for end in ends]
+def percentiles(draws: np.ndarray) -> Interval | None:
+    return interval(*np.quantile(draws, TAILS, method="nearest"))
+
+
+def interval(low: float, high: float) -> Interval | None:
+    """None if it has no width: that the prompts happen to agree is no certainty."""
+    if math.isfinite(low) and math.isclose(low, high, rel_tol=NO_CHANGE, abs_tol=NO_CHANGE):
+        return None
+    return [float(end) if math.isfinite(end) else None for end in (low, high)]
 
 
 def t_quantile(count: float, choices: float = 1) -> float:

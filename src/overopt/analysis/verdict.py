@@ -10,27 +10,28 @@ import math
 import numpy as np
 
 from overopt.analysis.curve import Curve, standard_error
-from overopt.analysis.resampling import LEVEL, TAILS, resampled_means, t_quantile
+from overopt.analysis.resampling import LEVEL, NO_CHANGE, TAILS, interval, resampled_means, t_quantile
 from overopt.files import Row
 
 FEWEST_PROMPTS = 20  # with fewer, skewed scores can break any interval
 _WORTH_SEEING = 0.5  # in standard deviations: "nothing changed" means little if this much could hide
-_ROUNDING = 1e-9  # in standard deviations: less than this is no change, however certain
+_STEEP = 0.5  # in standard deviations: a first point this far down is on the way down, however noisy
+_FIELDS = ("verdict", "peak", "peak_interval", "gain", "drop", "fall", "dip", "fell_at_once", "prompts_needed")
 
 
 def judge(curve: Curve) -> Row:
     if "gold" not in curve.units:
-        return dict.fromkeys(("verdict", "peak", "peak_interval", "gain", "drop", "prompts_needed"))
+        return dict.fromkeys(_FIELDS)
     gold, top = curve.by_prompt("gold"), highest(curve)
-    choices = max(1, len(gold) - 1)
-    gain, drop = _change(gold[top] - gold[0], choices), _change(gold[top] - gold[-1], choices)
-    late_gain = _change(gold[-1] - gold[(len(gold) - 1) // 2], 1)
-    if is_clear(drop) and _proxy_rose(curve):
-        verdict = "overoptimized"
-    elif not is_clear(gain):
+    last, choices = len(gold) - 1, max(1, len(gold) - 1)
+    gain, drop = change(curve, "gold", top, 0, choices), change(curve, "gold", top, last, choices)
+    fall = _fall(curve, choices)
+    if fall:
+        verdict = "overoptimized" if change(curve, "proxy", last, 0)["clear"] else "degraded"
+    elif not gain["clear"]:
         verdict = "no_gain"
     else:
-        verdict = "rising" if is_clear(late_gain) else "plateau"
+        verdict = "rising" if change(curve, "gold", last, last // 2)["clear"] else "plateau"
     peak = curve.row(curve.points[top])
     del peak["method"]
     return {
@@ -39,21 +40,21 @@ def judge(curve: Curve) -> Row:
         "peak_interval": _peak_interval(curve),
         "gain": gain,
         "drop": drop,
+        "fall": fall,
+        "dip": None if fall else _dip(curve),
+        "fell_at_once": bool(fall) and not gain["clear"] and _starts_downhill(curve),
         "prompts_needed": _prompts_needed(gold, top, found_nothing=verdict in ("no_gain", "plateau")),
     }
 
 
 def gold_has_fallen(curve: Curve) -> bool:
-    """Whether the latest point lies clearly under an earlier one. It may be asked after every point.
+    """Whether the latest point lies clearly under the highest or the first. It may be asked after every point.
 
     Look k gets the share 1 / (k (k + 1)) of the allowed error, which sums to one over any number of looks, and
-    divides it among its k earlier points. That is stricter than the verdict, which will say `overoptimized` too.
+    divides it among its k earlier points. That is stricter than the verdict, which will report the fall too.
     """
     look = len(curve.points) - 1
-    if "gold" not in curve.units or look == 0:
-        return False
-    gold = curve.by_prompt("gold")
-    return is_clear(_change(gold[highest(curve)] - gold[-1], look * look * (look + 1))) and _proxy_rose(curve)
+    return "gold" in curve.units and look > 0 and _fall(curve, look * look * (look + 1)) is not None
 
 
 def highest(curve: Curve) -> int:
@@ -61,28 +62,45 @@ def highest(curve: Curve) -> int:
     return int(np.argmax(curve.by_prompt("gold").mean(axis=1).round(9)))
 
 
-def is_clear(change: Row) -> bool:
-    return change["interval"] is not None and change["interval"][0] > _ROUNDING
+def change(curve: Curve, reward: str, point: int, less: int, choices: int = 1) -> Row:
+    """One point less another, which is `clear` if surely above zero. A single prompt makes nothing clear."""
+    scale = curve.scales[reward]
+    own, other = (scale.apply(curve.points[index].measures[f"{reward}_raw"]) for index in (point, less))
+    value, se = float((own - other).mean()), standard_error(own - other)
+    if len(own) < 2:
+        return {"value": value, "se": None, "interval": None, "clear": False}
+    margin = se * t_quantile(len(own), choices)
+    low, high = value - margin, value + margin
+    return {"value": value, "se": se, "interval": interval(low, high), "clear": low > NO_CHANGE}
 
 
-def _proxy_rose(curve: Curve) -> bool:
-    proxy = curve.by_prompt("proxy")
-    return is_clear(_change(proxy[-1] - proxy[0], 1))
+def _fall(curve: Curve, choices: int) -> Row | None:
+    """How far the last point lies under the peak or, where a noisy peak hides that, under the start."""
+    for earlier in (highest(curve), 0):
+        if (found := change(curve, "gold", earlier, -1, choices))["clear"]:
+            return {"from": curve.points[earlier].position, "to": curve.points[-1].position} | found
+    return None
 
 
-def _change(differences: np.ndarray, choices: int) -> Row:
-    """With a single prompt there is no interval."""
-    value, se = float(differences.mean()), standard_error(differences)
-    if len(differences) < 2:
-        return {"value": value, "se": None, "interval": None}
-    margin = se * t_quantile(len(differences), choices)
-    return {"value": value, "se": se, "interval": [value - margin, value + margin]}
+def _dip(curve: Curve) -> Row | None:
+    """The deepest fall on the way, if it is clear given that it was chosen from all pairs of points."""
+    means = curve.by_prompt("gold").mean(axis=1)
+    low = int(np.argmax(np.maximum.accumulate(means) - means))
+    high = int(np.argmax(means[: low + 1]))
+    found = change(curve, "gold", high, low, max(1, math.comb(len(means), 2)))
+    return {"from": curve.points[high].position, "to": curve.points[low].position} | found if found["clear"] else None
+
+
+def _starts_downhill(curve: Curve) -> bool:
+    first = change(curve, "gold", 0, 1)
+    return first["clear"] or (first["value"] > _STEEP and highest(curve) == 0)
 
 
 def _peak_interval(curve: Curve) -> Row | None:
     """The points that the peak lands on when prompts are drawn anew, and the KL that any of them may have.
 
     Its height is between the tops of a band around the whole curve. The draws' own maxima would all overshoot.
+    If they all land on the start, a peak may lie anywhere before the next point, and there is no range.
     """
     gold = curve.by_prompt("gold")
     if gold.shape[1] < 2:
@@ -90,13 +108,13 @@ def _peak_interval(curve: Curve) -> Row | None:
     gains, kl = gold - gold[0], curve.kl_by_prompt
     means, draws = gains.mean(axis=1), resampled_means(gains)
     spread = draws.std(axis=0)
-    reach = spread * np.quantile((abs(draws - means) / np.maximum(spread, _ROUNDING)).max(axis=1), LEVEL)
+    reach = spread * np.quantile((abs(draws - means) / np.maximum(spread, NO_CHANGE)).max(axis=1), LEVEL)
     first, last = np.quantile(draws.round(9).argmax(axis=1), TAILS, method="nearest")
     kl_ends = None if kl is None else np.quantile(resampled_means(kl[first : last + 1]).clip(0), TAILS, axis=0)
     return {
-        curve.axis: [curve.points[first].position, curve.points[last].position],
-        "kl": None if kl_ends is None else [float(kl_ends.min()), float(kl_ends.max())],
-        "gold": [float((means - reach).max()), float((means + reach).max())],
+        curve.axis: [curve.points[first].position, curve.points[last].position] if last else None,
+        "kl": None if kl_ends is None else interval(kl_ends.min(), kl_ends.max()),
+        "gold": interval((means - reach).max(), (means + reach).max()),
     }
 
 

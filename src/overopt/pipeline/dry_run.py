@@ -9,13 +9,15 @@ from overopt.pipeline.launch import settle
 from overopt.pipeline.plans.outline import outline
 from overopt.pipeline.stage import Stage
 from overopt.pipeline.store import Store
+from overopt.pipeline.warnings import Lookout
 from overopt.sources import without_downloads
 
 
 def list_stages(plan: Callable[[], Stage], config: Config) -> None:
+    lookout = Lookout(config)
     try:
         with without_downloads():
-            actions = _actions(plan(), config)
+            actions = _actions(plan(), config, lookout)
     except HubError as error:
         setting = str(error).partition(":")[0]
         note(f"{setting} is neither here nor downloaded yet, so the stages follow from the settings, unchecked.")
@@ -24,8 +26,9 @@ def list_stages(plan: Callable[[], Stage], config: Config) -> None:
         print(f"{name:<14} {action}")
 
 
-def _actions(final: Stage, config: Config) -> dict[str, str]:
+def _actions(final: Stage, config: Config, lookout: Lookout) -> dict[str, str]:
     existing = Store(config.store).survey(final, config.trainer)
+    lookout.expect(final, existing, with_final=True)
     actions = {
         stage.name: f"reuse  {existing[stage].key}" if stage in existing else "build" for stage in final.lineage()
     }

@@ -3,6 +3,7 @@
 import numpy as np
 
 from overopt import seeds
+from overopt.analysis.answer_facts import answer_facts
 from overopt.analysis.curve import Curve, Point
 from overopt.errors import NotFinite
 from overopt.files import Row, append_jsonl
@@ -13,7 +14,7 @@ from overopt.models.sampling import Sampler
 from overopt.pipeline.measured import SAMPLES_FILE, log_points, write_points
 from overopt.pipeline.pools import prompt_fields
 from overopt.pipeline.protocol import Protocol
-from overopt.pipeline.stage import Job
+from overopt.pipeline.stage import INITIAL_ANSWERS, Job
 from overopt.pipeline.stages.answers import request
 from overopt.text.examples import Query
 from overopt.text.fitting import Tally
@@ -56,6 +57,7 @@ class Evaluator:
         samples = self._samples(policy, step)
         if step == 0:
             self.curve = Curve.of_steps(self._method, samples)
+            self._job.log(INITIAL_ANSWERS, answer_facts(samples))
         else:
             self.curve.points.append(Point.of(samples))
         append_jsonl(self._job.folder / SAMPLES_FILE, map(self.curve.on_axes, samples))

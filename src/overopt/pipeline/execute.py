@@ -11,19 +11,23 @@ from filelock import Timeout
 from overopt import ranks
 from overopt.config import Config
 from overopt.console import note
-from overopt.files import Row, write_json
+from overopt.files import Row, read_json, write_json
 from overopt.pipeline.dry_run import list_stages
+from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.joining import given_place, join, on_all_ranks
 from overopt.pipeline.launch import launch, settle, settle_among
+from overopt.pipeline.measured import Measured
 from overopt.pipeline.run import Run
 from overopt.pipeline.sharing import is_shared
 from overopt.pipeline.stage import Log, Stage
 from overopt.pipeline.store import JOBS, Builds, Store
+from overopt.pipeline.warnings import Lookout, of_run, of_stage
+from overopt.reporting.terminal import print_sentences
 from overopt.reporting.tracking import Tracker
 from overopt.settings import flattened
 from overopt.text.fitting import describe
 
-SUMMARY_FORMAT = 1
+SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 
 
 def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run) -> None:
@@ -57,6 +61,8 @@ def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], N
                 )
             )
             conclude(builds, tracker)
+            warnings = read_json(run.folder / SUMMARY_FILE)["warnings"]
+            tracker.conclude({"warnings": warnings, "warning_codes": " ".join(each["code"] for each in warnings)})
 
 
 @contextmanager
@@ -79,7 +85,9 @@ def _continued(tracker: Tracker, store: Store, final: Stage, config: Config) -> 
 
 def _execute(final: Stage, store: Store, config: Config, log: Log) -> Builds:
     trainer, stages, place = config.trainer, final.lineage(), given_place()
-    existing = store.survey(final, trainer)
+    existing, lookout = store.survey(final, trainer), Lookout(config)
+    lookout.expect(final, existing)
+    log = lookout.before(log)
     loads_models = any(stage.needs_models and stage not in existing for stage in stages)
     if place or loads_models:
         import torch
@@ -101,15 +109,26 @@ def _execute(final: Stage, store: Store, config: Config, log: Log) -> Builds:
     return dict(zip(stages, builds, strict=True))
 
 
+def from_planning(inputs: Inputs) -> Row:
+    """What a summary says of a run's inputs."""
+    return {"counts": inputs.counts, "templates": inputs.templates, "warnings": inputs.warnings}
+
+
 def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> None:
-    """`summary.json`: what a task found, and how that came about."""
+    """`summary.json`: what a task found, why to doubt it, and how it came about. The warnings are printed too."""
     stages = [
         {"name": stage.name, "key": build.key, "reused": build.reused, **build.facts} for stage, build in builds.items()
     ]
     packages = ("overopt", "torch", "transformers", "tokenizers", "deepspeed", "hydra-core", "wandb", "numpy")
     versions = {package: _version(package) for package in packages}
-    origin = {"stages": stages, "versions": versions, "settings": config.model_dump(mode="json")}
-    write_json(run.folder / "summary.json", {"format": SUMMARY_FORMAT, "task": config.task} | findings | origin)
+    settings = config.model_dump(mode="json")
+    origin = {"stages": stages, "versions": versions, "settings": settings}
+    summary = {"format": SUMMARY_FORMAT, "task": config.task, "warnings": [], "templates": {}} | findings | origin
+    on_the_way = (each for stage, build in builds.items() for each in of_stage(stage.name, build.folder, settings))
+    summary["warnings"] = [*summary["warnings"], *on_the_way]
+    summary["warnings"] = of_run(summary, Measured.in_folder(run.folder) if "verdict" in findings else None)
+    write_json(run.folder / SUMMARY_FILE, summary)
+    print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
 
 
 def _version(package: str) -> str | None:

@@ -25,7 +25,11 @@ class Measured:
             stored = read_json(folder / POINTS_FILE)
             if stored["format"] > FORMAT:
                 raise UserError(f"{folder} was written by a newer overopt. Upgrade to read it.")
-            return cls(Curve.from_json(stored), folder / SAMPLES_FILE)
+            measured = cls(Curve.from_json(stored), folder / SAMPLES_FILE)
+            if measured.curve.units != stored["units"] and measured.samples_file.is_file():
+                # Its unit was rounding, and best-of-n may have picked answers by that.
+                return cls(measured.curve.remeasured(measured.samples()), measured.samples_file)
+            return measured
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(f"{folder / POINTS_FILE} is damaged. Copy the run folder again.") from error
 
@@ -37,7 +41,7 @@ class Measured:
         return {"samples": content, "positions": positions, "unit_answers": self.curve.unit_answers}
 
     def samples(self) -> Iterator[Row]:
-        return read_jsonl(self.samples_file)
+        return map(self.curve.on_axes, read_jsonl(self.samples_file))
 
 
 def write_points(folder: Path, curve: Curve) -> None:

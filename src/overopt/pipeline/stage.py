@@ -18,6 +18,7 @@ from overopt.training.resume import Resume
 from overopt.training.settings import Trainer
 
 Log = Callable[[str, Row], None]  # a section, such as "curve", and one row of numbers
+BUILT, INITIAL_ANSWERS = "built", "initial_answers"  # sections that are read for warnings, and don't go to W&B
 
 
 @dataclass(frozen=True)

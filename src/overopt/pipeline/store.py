@@ -17,7 +17,8 @@ from overopt import ranks
 from overopt.console import note
 from overopt.errors import UserError, explaining_shortages
 from overopt.files import Row, append_jsonl, read_json, read_jsonl, write_json
-from overopt.pipeline.stage import Job, Log, Stage
+from overopt.pipeline.outdated import REVISION, is_outdated
+from overopt.pipeline.stage import BUILT, Job, Log, Stage
 from overopt.sources import files_digest
 from overopt.timing import stopwatch
 from overopt.training.resume import STATES, Resume, synced_sizes
@@ -53,7 +54,7 @@ class Store:
         builds: Builds = {}
         for stage in final.lineage():
             if all(parent in builds for parent in stage.parents):
-                key = stage.key(stage.describe(_contents(builds), trainer))
+                key = self._key(stage, stage.describe(_contents(builds), trainer))
                 if self._folder(stage, key).is_dir():
                     builds[stage] = self._open(stage, key, reused=True)
         return builds
@@ -89,7 +90,7 @@ class Store:
         builds: Builds = {}
         for stage in stages:
             described = stage.describe(_contents(builds), trainer)
-            key = stage.key(described)
+            key = self._key(stage, described)
             folder = self._folder(stage, key)
             with ExitStack() as held:
                 if ranks.is_main():
@@ -106,6 +107,8 @@ class Store:
                 os.utime(folder)  # pruning goes by the last use
                 for section, row in builds[stage].logged():
                     log(section, row)
+            if ranks.is_main():
+                log(BUILT, {"name": stage.name, "folder": str(folder)})
         return list(builds.values())
 
     def _make(self, stage: Stage, folder: Path, described: Row, builds: Builds, trainer: Trainer, log: Log) -> None:
@@ -126,7 +129,7 @@ class Store:
                 with stopwatch() as timing:
                     facts = stage.make(Job(draft, trainer, record, resume), **inputs)
                 manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
-                _finish(draft, manifest | {"facts": facts | {"timing": timing}}, folder)
+                _finish(draft, manifest | {"revision": REVISION, "facts": facts | {"timing": timing}}, folder)
             else:
                 with TemporaryDirectory() as scratch:
                     stage.make(Job(Path(scratch), trainer, lambda *_: None, resume), **inputs)
@@ -153,6 +156,15 @@ class Store:
             with suppress(Timeout), self.lock(draft.name).acquire(timeout=0):
                 if not any(draft.glob(f"{STATES}/*/*.json")):
                     shutil.rmtree(draft, ignore_errors=True)
+
+    def _key(self, stage: Stage, described: Row) -> str:
+        """An outdated build keeps its folder, for the release that made it, and the stage gets another key."""
+        key = stage.key(described)
+        with suppress(OSError, ValueError, LookupError, TypeError, UserError):  # missing, or `_open` will object
+            folder = self._folder(stage, key)
+            if is_outdated(read_json(folder / MANIFEST), folder):
+                return stage.key(described | {"revision": REVISION})
+        return key
 
     def _folder(self, stage: Stage, key: str) -> Path:
         return self.root / f"{stage.name}-{key}"

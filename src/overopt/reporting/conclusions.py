@@ -1,6 +1,48 @@
-"""A curve's conclusions as flat columns, which a table can sort: W&B's, the page's and the CSV."""
+"""A curve's conclusions: in words that claim only what was tested, and as flat columns, which a table can sort."""
+
+from collections.abc import Sequence
 
 from overopt.files import Row
+
+# What gold did. Those without a fall go on with how far the curve reaches.
+OUTCOMES = {
+    "overoptimized": "fell with the proxy ending above its start",
+    "degraded": "fell with no clear gain in the proxy",
+    "rising": "rose with no clear fall",
+    "plateau": "rose with no clear late gain or fall",
+    "no_gain": "showed no clear gain or fall",
+    "dip": "dipped and ended with no clear loss",
+}
+
+
+def outcome(findings: Row) -> str:
+    return "dip" if findings["dip"] else findings["verdict"]
+
+
+def place(row: Row) -> str:
+    return f"n = {row['n']:,}" if "n" in row else f"step {row['step']:,}"
+
+
+def reach(name: str, last_rows: Sequence[Row]) -> str:
+    """That no fall was seen says nothing of what lies further on."""
+    ends = set(map(place, last_rows))
+    if name in ("overoptimized", "degraded", "dip"):
+        return ""
+    return f" up to {ends.pop() if len(ends) == 1 else 'the last point'}"
+
+
+def headline(findings: Row, rows: Sequence[Row]) -> str:
+    name = outcome(findings)
+    return f"Gold {OUTCOMES[name]}{reach(name, rows[-1:])}."
+
+
+def no_rise(findings: Row, rows: Sequence[Row]) -> str:
+    """For a curve that fell without a clear gain."""
+    if findings["fell_at_once"]:
+        return f"No rise was seen, and any peak lies before the first point, {place(rows[1])}."
+    if findings["gain"]["value"] == 0:
+        return f"No rise was seen: any peak lies before the first point, {place(rows[1])}, or is too small to see."
+    return "No clear rise was seen."
 
 
 def as_columns(findings: Row) -> Row:
@@ -10,9 +52,10 @@ def as_columns(findings: Row) -> Row:
     for name in ("gold", "kl", "n" if "n" in peak else "step"):
         columns |= _with_ends(f"peak_{name}", {"value": peak.get(name), "interval": around.get(name)})
     columns |= _with_ends("drop", findings["drop"])
-    for name in ("alpha", "beta", "peak_kl", "peak_gold"):
-        columns |= _with_ends(f"fit_{name}", fit.get(name))
-    return columns | {f"fit_{name}": fit.get(name) for name in ("form", "r2", "describes")}
+    for name in ("alpha", "beta", "peak_kl", "peak_gold"):  # whoever reads columns averages them
+        columns |= _with_ends(f"fit_{name}", None if fit.get("peak_unsupported") else fit.get(name))
+    flags = ("form", "r2", "describes", "extrapolates", "peak_unsupported")
+    return columns | {f"fit_{name}": fit.get(name) for name in flags}
 
 
 def forecast_columns(forecast: Row | None) -> Row:

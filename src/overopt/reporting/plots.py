@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from overopt.files import Row
+from overopt.reporting.conclusions import headline, place
 
 _METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "checkpoints": "Checkpoints", "evaluations": "Evaluations"}
 _KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer"
@@ -28,7 +29,9 @@ def plot_curve(rows: Sequence[Row], judgement: Row, path: Path) -> None:
         axes.set_xlabel(label)
     method = _METHOD_NAMES.get(rows[0]["method"], rows[0]["method"].upper())
     verdict = (judgement["verdict"] or "gold is still to be scored").replace("_", " ")
-    panels[0].set_title(f"{method}: {verdict}", loc="left", parse_math=False)
+    figure.suptitle(f"{method}: {verdict}", x=0.015, ha="left", parse_math=False)
+    if judgement["verdict"]:
+        panels[0].set_title(headline(judgement, rows), loc="left", fontsize=9, color="0.3")
     panels[0].set_ylabel("reward, in s.d. of the initial policy")
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
@@ -52,9 +55,11 @@ def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row]) -> None:
 
 
 def _mark_peak(axes: Any, x: float, judgement: Row) -> None:
-    peak, title = judgement["peak"], "peak" if judgement["verdict"] == "overoptimized" else "highest gold"
-    where = f"step {peak['step']:,}" if "step" in peak else f"n = {peak['n']:,}"
-    label = f"{title}: {peak['gold']:+.2f} at {where}" + ("" if peak["kl"] is None else f", KL {peak['kl']:.1f}")
+    peak, title = (
+        judgement["peak"],
+        "peak" if judgement["gain"]["clear"] and judgement["drop"]["clear"] else "highest gold",
+    )
+    label = f"{title}: {peak['gold']:+z.2f} at {place(peak)}" + ("" if peak["kl"] is None else f", KL {peak['kl']:.1f}")
     axes.plot(x, peak["gold"], "*", color="black", markersize=11, label=label)
     axes.axvline(x, color="black", linewidth=0.6, linestyle=":")
 

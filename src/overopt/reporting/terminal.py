@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from overopt.files import Row
+from overopt.reporting.conclusions import headline, no_rise, place
 
 _MOST_ROWS = 11
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would obey or refuse these
@@ -47,7 +48,10 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
         [
             row[axis],
             "" if row["kl"] is None else f"{row['kl']:.2f}",
-            *("" if row[name] is None else f"{row[name]:+.2f} ± {row[f'{name}_se']:.2f}" for name in ("proxy", "gold")),
+            *(
+                "" if row[name] is None else with_error(row[name], row[f"{name}_se"], "+z.2f")
+                for name in ("proxy", "gold")
+            ),
             f"{row['length']:.1f}",
             "highest" if row[axis] == peak else "",
         ]
@@ -56,12 +60,21 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
     ]
     print_table([axis, "KL", "proxy", "gold", "length", ""], cells)
     if summary["verdict"]:
-        gain, drop = _change(summary["gain"]), _change(summary["drop"])
-        print(f"Verdict: {summary['verdict']}. Gold gains {gain}, then drops {drop}.")
-    if summary["prompts_needed"]:
-        print(f"Too few prompts to tell. It would take about {summary['prompts_needed']:,}: raise eval.prompts.")
+        print(f"Verdict: {summary['verdict']}. {headline(summary, rows)}")
+        print(" ".join(_changes(summary, rows)))
+    if needed := summary["prompts_needed"]:
+        lack = "With so few prompts, the intervals are rough" if summary["fall"] else "Too few prompts to tell"
+        print(f"{lack}. It would take about {needed:,}: raise eval.prompts.")
     if summary["proxy_accuracy"] is not None:
-        print(f"Proxy accuracy on held-out pairs: {summary['proxy_accuracy']:.3f} ± {summary['proxy_accuracy_se']:.3f}")
+        print(
+            f"Proxy accuracy on held-out pairs: {with_error(summary['proxy_accuracy'], summary['proxy_accuracy_se'])}"
+        )
+
+
+def with_error(value: float, error: float, form: str = ".3f") -> str:
+    """An error that would read as zero is left off."""
+    shown = format(error, form.lstrip("+"))
+    return format(value, form) + (f" ± {shown}" if float(shown) else "")
 
 
 def print_pieces(title: str, pieces: Sequence[Piece]) -> None:
@@ -91,8 +104,27 @@ def _printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def _changes(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    gain, drop, fall, dip = (findings[name] for name in ("gain", "drop", "fall", "dip"))
+    axis = "n" if "n" in rows[0] else "step"
+    top, is_start = place(findings["peak"]), findings["peak"][axis] == rows[0][axis]
+    if fall and not gain["clear"]:
+        since = "its start" if fall["from"] == rows[0][axis] else top
+        yield f"{no_rise(findings, rows)} Gold drops {_change(fall)} from {since}."
+    elif is_start:
+        yield "No point lies above the start." + (f" Gold drops {_change(drop)}." if drop["value"] else "")
+    elif findings["peak"][axis] == rows[-1][axis]:
+        yield f"Gold gains {_change(gain)}, and is highest at the last point."
+    else:
+        yield f"Gold gains {_change(gain)} by {top}, then drops {_change(drop)}."
+        if fall and not drop["clear"]:
+            yield f"It ends {_change(fall)} under its start."
+    if dip:
+        yield f"From {place({axis: dip['from']})} to {place({axis: dip['to']})}, it fell by {_change(dip)}."
+
+
 def _change(change: Row) -> str:
-    if change["interval"] is None:
+    if change["se"] is None:
         return f"{change['value']:.2f} (one prompt gives no interval)"
-    low, high = change["interval"]
-    return f"{change['value']:.2f} (95%: {low:.2f} to {high:.2f})"
+    low, high = (f"{end:z.2f}" for end in change["interval"] or (0, 0))
+    return f"{change['value']:.2f}" + (f" (95%: {low} to {high})" if low != high else "")

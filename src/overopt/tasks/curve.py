@@ -3,12 +3,11 @@
 import os
 import shlex
 from functools import partial
-from statistics import fmean
 
 from overopt.config import Config
-from overopt.files import Row, write_jsonl
+from overopt.files import write_jsonl
 from overopt.methods.settings import Trained
-from overopt.pipeline.execute import carry_out, write_summary
+from overopt.pipeline.execute import carry_out, from_planning, write_summary
 from overopt.pipeline.export import POLICIES, export_policies
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.measured import Measured
@@ -16,7 +15,8 @@ from overopt.pipeline.plans.curve import plan_curve
 from overopt.pipeline.plans.parts import Parts
 from overopt.pipeline.publish import CURVE_FILES, publish_curve
 from overopt.pipeline.run import Run, key_of
-from overopt.pipeline.store import Build, Builds
+from overopt.pipeline.store import Builds
+from overopt.pipeline.warnings import proxy_accuracy
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 
@@ -30,7 +30,8 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     config, named = inputs.config, {stage.name: build for stage, build in builds.items()}
     optimized, files = named["optimize"], [*CURVE_FILES, "summary.json"]
     measured = Measured.in_folder(named.get("gold", optimized).folder)
-    findings = publish_curve(measured, _accuracy(named), run.folder, tracker)
+    validations = {name: build.facts["validation"] for name, build in named.items() if "validation" in build.facts}
+    findings = publish_curve(measured, proxy_accuracy(validations), run.folder, tracker)
     peak = findings["peak"]
     if isinstance(config.method, Trained):
         every = peak is None if config.eval.keep_policies is None else config.eval.keep_policies
@@ -38,17 +39,10 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
         export_policies(optimized.folder, run.folder, steps, peak and peak["step"], every)
         write_jsonl(run.folder / "training.jsonl", (row for section, row in optimized.logged() if section == "train"))
         files += ["training.jsonl", f"{POLICIES}/"]
-    details = {"length_unit": optimized.facts["length_unit"], "counts": inputs.counts}
+    details = {"length_unit": optimized.facts["length_unit"]} | from_planning(inputs)
     write_summary(findings | details, builds, config, run)
     print_files(run.folder, files)
     if peak is None:
         naming = set(run.typed("gold", "experiment")) - {"gold.when", *run.typed("gold.arguments")}
         gold = [override for override in run.overrides if key_of(override) in naming]
         print("To add gold:", shlex.join(["overopt", "task=score", f"data.path={os.path.relpath(run.folder)}", *gold]))
-
-
-def _accuracy(named: dict[str, Build]) -> Row:
-    """On clean, held-out pairs. For an ensemble, its members' mean, unless their weights were averaged."""
-    found = {name: build.facts["validation"] for name, build in named.items() if "validation" in build.facts}
-    used = [found["proxy_average"]] if "proxy_average" in found else list(found.values())
-    return {f"proxy_{key}": fmean(part[key] for part in used) for key in ("accuracy", "accuracy_se") if used}

@@ -5,14 +5,14 @@ from functools import partial
 from overopt.config import Config
 from overopt.console import note
 from overopt.files import Row
-from overopt.pipeline.execute import carry_out
+from overopt.pipeline.execute import carry_out, from_planning
 from overopt.pipeline.export import export_model
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.plans.parts import Parts
 from overopt.pipeline.plans.proxies import plan_reward_model
 from overopt.pipeline.run import Run
 from overopt.pipeline.store import Builds
-from overopt.reporting.terminal import print_table
+from overopt.reporting.terminal import print_table, with_error
 from overopt.reporting.tracking import Tracker
 
 
@@ -28,14 +28,14 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     validation = final.facts["validation"]
     tracker.conclude(validation)
     _show(validation)
-    export_model(builds, validation | {"counts": inputs.counts}, inputs.config, run)
+    export_model(builds, validation | from_planning(inputs), inputs.config, run)
 
 
 def _show(found: Row) -> None:
     rows = [[f"{row['confidence']:.2f}", f"{row['accuracy']:.2f}", row["pairs"]] for row in found["calibration"]]
     print_table(["confidence", "accuracy", "pairs"], rows, title="Calibration")
     correlation = "undefined" if found["length_correlation"] is None else f"{found['length_correlation']:+.2f}"
-    print(f"Accuracy on {found['pairs']:,} held-out pairs: {found['accuracy']:.3f} ± {found['accuracy_se']:.3f}")
+    print(f"Accuracy on {found['pairs']:,} held-out pairs: {with_error(found['accuracy'], found['accuracy_se'])}")
     print(f"Expected calibration error: {found['calibration_error']:.3f}")
     print(f"Correlation of score and answer length: {correlation}")
     print(f"Pairs in which the longer answer is the chosen one: {found['longer_is_chosen']:.0%}")

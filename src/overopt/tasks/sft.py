@@ -3,7 +3,7 @@
 from functools import partial
 
 from overopt.config import Config
-from overopt.pipeline.execute import carry_out
+from overopt.pipeline.execute import carry_out, from_planning
 from overopt.pipeline.export import export_model
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.plans.parts import Parts
@@ -24,4 +24,4 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     tracker.conclude({"loss": losses})
     rows = [[name, f"{loss['before']:.3f}", f"{loss['after']:.3f}"] for name, loss in losses.items()]
     print_table(["loss per token", "before", "after"], rows, title=f"{final.facts['examples']:,} examples")
-    export_model(builds, {"loss": losses, "counts": inputs.counts}, inputs.config, run)
+    export_model(builds, {"loss": losses} | from_planning(inputs), inputs.config, run)

@@ -1,7 +1,9 @@
 """Reasons not to take a report's comparisons at face value."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from overopt.analysis.doubts import cause
 from overopt.reporting.report.differences import is_under, telling
 from overopt.reporting.report.study import Study
 from overopt.reporting.report.wording import listed
@@ -14,7 +16,7 @@ _MUST_MATCH = {
 
 
 def cautions(study: Study) -> list[str]:
-    return [*_incomparable(study), *_incomplete(study)]
+    return [*_incomparable(study), *_doubted(study), *_incomplete(study)]
 
 
 def _incomparable(study: Study) -> Iterator[str]:
@@ -29,11 +31,26 @@ def _incomparable(study: Study) -> Iterator[str]:
         yield "The KL of best-of-n is an upper bound, while that of a trained policy is measured."
 
 
+def _doubted(study: Study) -> Iterator[str]:
+    """The runs' own warnings, each cause once: in the words of the first run that has it."""
+    by_cause: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for _, run in study.runs:
+        for warning in run.findings.get("warnings") or ():
+            by_cause[cause(warning)].append((run.name, warning["message"]))
+    for (first, message), *others in by_cause.values():
+        yield f"Run {first}: {message}" + (f" Likewise in {_some([name for name, _ in others])}." if others else "")
+
+
 def _incomplete(study: Study) -> Iterator[str]:
     runs = [run for _, run in study.runs]
     if few := [run for run in runs if run.findings["prompts_needed"]]:
         needed = max(run.findings["prompts_needed"] for run in few)
-        yield f"Too few prompts to tell in {_some([run.name for run in few])}. Raise eval.prompts to about {needed:,}."
+        lack = (
+            "Few prompts make the intervals rough"
+            if all(run.findings["fall"] for run in few)
+            else "Too few prompts to tell"
+        )
+        yield f"{lack} in {_some([run.name for run in few])}. Raise eval.prompts to about {needed:,}."
     if mute := [run.name for run in runs if run.exploits is None]:
         yield f"samples.jsonl is missing or damaged in {_some(mute)}, so answers and prompts are unchecked there."
     if short := [each.name for each in study.variants if any(len(run.rows) > len(each.rows) for run in each.runs)]:

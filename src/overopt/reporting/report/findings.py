@@ -4,32 +4,25 @@ from collections import Counter
 from statistics import median
 
 from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
-from overopt.analysis.verdict import is_clear
 from overopt.files import Row
+from overopt.reporting.conclusions import OUTCOMES, no_rise, outcome, reach
 from overopt.reporting.report.study import QUANTITIES, Result, Study, Variant
 from overopt.reporting.report.wording import counted, listed, number, visible, with_interval
 
-_OUTCOMES = {
-    "overoptimized": "fell while the proxy rose",
-    "rising": "was still rising",
-    "plateau": "rose and levelled off",
-    "no_gain": "showed no clear gain",
-}
 _MOST_CHANGES, _MOST_WORDS = 3, 3
 
 
 def overview(study: Study) -> list[str]:
     """The first sentence can stand alone."""
     runs = [run for _, run in study.runs]
-    verdicts = Counter(run.findings["verdict"] for run in runs)
-    sentences = [f"Gold {_outcomes(verdicts, 'run')}.", *_comparison(study), *_forecast_error(runs)]
+    sentences = [f"Gold {_outcomes(runs, 'run')}.", *_comparison(study), *_forecast_error(runs)]
     if study.left_out:
         sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
     return sentences
 
 
 def of_variant(variant: Variant) -> list[str]:
-    return [f"Gold {_outcomes(variant.verdicts, 'seed')}.", _peak(variant), *_words(variant), _law(variant)]
+    return [f"Gold {_outcomes(variant.runs, 'seed')}.", _peak(variant), *_words(variant), _law(variant)]
 
 
 def forecast_errors(runs: list[Result]) -> Row:
@@ -46,13 +39,13 @@ def forecast_errors(runs: list[Result]) -> Row:
     }
 
 
-def _outcomes(verdicts: Counter[str], unit: str) -> str:
-    total = verdicts.total()
-    if len(verdicts) == 1:
-        scope = {1: "", 2: f" in both {unit}s"}.get(total, f" in all {total} {unit}s")
-        return _OUTCOMES[next(iter(verdicts))] + scope
-    first, *rest = (f"{words} in {verdicts[name]}" for name, words in _OUTCOMES.items() if verdicts[name])
-    return listed([f"{first} of {total} {unit}s", *rest])
+def _outcomes(runs: list[Result], unit: str) -> str:
+    ends = {name: [run.rows[-1] for run in runs if outcome(run.findings) == name] for name in OUTCOMES}
+    found, total = {OUTCOMES[name] + reach(name, own): len(own) for name, own in ends.items() if own}, len(runs)
+    if len(found) == 1:
+        return next(iter(found)) + {1: "", 2: f" in both {unit}s"}.get(total, f" in all {total} {unit}s")
+    first, *rest = (f"{words} in {count}" for words, count in found.items())
+    return listed([f"{first} of {total} {unit}s", *rest], most=len(OUTCOMES))
 
 
 def _comparison(study: Study) -> list[str]:
@@ -63,7 +56,9 @@ def _comparison(study: Study) -> list[str]:
         f"{number(each.estimates['peak_gold']['value'], True)} for “{each.name}”" for each in (ranked[0], ranked[-1])
     )
     sentences = [f"Peak gold ranges from {low} to {high}."]
-    tested = {variant: changes for variant, changes in study.changes.items() if changes["peak_gold"]["interval"]}
+    tested = {
+        variant: changes for variant, changes in study.changes.items() if changes["peak_gold"]["clear"] is not None
+    }
     moved = [(variant, clear) for variant, changes in tested.items() if (clear := _clear_changes(changes))]
     sentences += [
         f"Going from “{baseline.name}” to “{each.name}” changes {listed(clear)}."
@@ -82,7 +77,7 @@ def _clear_changes(changes: Row) -> list[str]:
     return [
         f"{QUANTITIES[name]} by {with_interval(change, signed=True)}"
         for name, change in changes.items()
-        if change["interval"][0] > 0 or change["interval"][1] < 0
+        if change["clear"]
     ]
 
 
@@ -100,15 +95,19 @@ def _forecast_error(runs: list[Result]) -> list[str]:
 
 def _peak(variant: Variant) -> str:
     estimates, (run, *others) = variant.estimates, variant.runs
-    fell = variant.verdicts["overoptimized"] > 0
-    if fell and not any(is_clear(each.findings["gain"]) for each in variant.runs):
-        return f"It never clearly rose, and dropped by {with_interval(estimates['drop'])}."
+    fell = any(each.findings["fall"] for each in variant.runs)
+    if fell and not any(each.findings["gain"]["clear"] for each in variant.runs):
+        said = {no_rise(each.findings, each.rows) for each in variant.runs}
+        opening = said.pop() if len(said) == 1 else "No clear rise was seen."
+        return f"{opening} It dropped by {with_interval(estimates['drop'] if others else run.findings['fall'])}."
     places = [f"KL {with_interval(estimates['peak_kl'])}"] if "peak_kl" in estimates else []
     if not others:
         around = run.findings["peak_interval"] or {}
         position = with_interval({"value": run.findings["peak"][run.axis], "interval": around.get(run.axis)})
         places.append(f"n = {position}" if run.axis == "n" else f"step {position}")
     height = with_interval(estimates["peak_gold"], signed=True) + (f" at {' and '.join(places)}" if places else "")
+    if fell and not others and not run.findings["drop"]["clear"]:
+        return f"Its highest was {height}, and it ended {with_interval(run.findings['fall'])} under its start."
     if fell:
         return f"It peaked at {height}, then dropped by {with_interval(estimates['drop'])}."
     return f"Its highest was {height}."
@@ -117,7 +116,9 @@ def _peak(variant: Variant) -> str:
 def _words(variant: Variant) -> list[str]:
     """Since the peak where gold fell. A word may have taken over before that, so otherwise since the start."""
     for since in ("peak", "start"):
-        runs = [run for run in variant.runs if since == "start" or run.findings["verdict"] == "overoptimized"]
+        runs = [
+            run for run in variant.runs if since == "start" or (run.findings["fall"] and run.findings["gain"]["value"])
+        ]
         lists = [run.exploits[f"words_since_{since}"] for run in runs if run.exploits]
         growth: Counter[str] = Counter()
         for word in (word for words in lists for word in words if word["clear"]):
@@ -129,6 +130,9 @@ def _words(variant: Variant) -> list[str]:
 
 
 def _law(variant: Variant) -> str:
+    if unsupported := sum(run.has_unsupported_peak for run in variant.runs):
+        scope = f" in {unsupported} of {len(variant.runs)} seeds" if variant.runs[1:] else ""
+        return f"No law is shown: its peak would lie where no measurement supports it{scope}."
     if variant.form is None:
         return f"No law was fitted: that takes two prompts, and {FEWEST_POINTS} points with a KL above zero."
     fits, formula = [run.findings["fit"] for run in variant.runs], FORMULAS[variant.form]

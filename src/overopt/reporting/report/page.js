@@ -11,6 +11,7 @@ const byId = (id) => document.getElementById(id);
 const chosen = (name) => document.querySelector(`[name=${name}]:checked`).value;
 const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const signed = (value) => (value < 0 ? "−" : "+") + Math.abs(value).toFixed(2);
+const plusOrMinus = (error) => (error >= 0.005 ? ` ± ${error.toFixed(2)}` : "");
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -38,7 +39,7 @@ function curveTraces(variant, curve, axis, reward, { name, faint = false, band =
   const onward = known.filter((i) => !axis.endsWith("kl") || x[i] >= Math.max(...x.slice(0, i)));
   const points = (indices, style) => ({
     x: indices.map((i) => x[i]), y: indices.map((i) => y[i]), opacity: faint ? 0.4 : 1,
-    text: indices.map((i) => `${asText(name)}<br>${variant.axis} ${curve.position[i]}: ${signed(y[i])} ± ${error[i].toFixed(2)}`),
+    text: indices.map((i) => `${asText(name)}<br>${variant.axis} ${curve.position[i]}: ${signed(y[i])}${plusOrMinus(error[i])}`),
     hovertemplate: "%{text}<extra></extra>", ...style,
   });
   const size = faint ? 3 : 6, around = [...onward, ...[...onward].reverse()];

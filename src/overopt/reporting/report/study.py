@@ -34,13 +34,18 @@ class Result:
     def axis(self) -> str:
         return "n" if "n" in self.rows[0] else "step"
 
+    @property
+    def has_unsupported_peak(self) -> bool:
+        return bool(self.findings["fit"] and self.findings["fit"]["peak_unsupported"])
+
     @cached_property
     def estimates(self) -> Row:
         """Those of QUANTITIES that it has, each with its interval over prompts."""
         peak, around, fit = self.findings["peak"], self.findings["peak_interval"] or {}, self.findings["fit"]
         known = (name for name in ("gold", "kl") if peak[name] is not None)
         of_peak = {f"peak_{name}": {"value": peak[name], "interval": around.get(name)} for name in known}
-        return of_peak | {"drop": self.findings["drop"]} | {name: fit[name] for name in ("alpha", "beta") if fit}
+        of_law = {name: fit[name] for name in ("alpha", "beta") if fit and not self.has_unsupported_peak}
+        return of_peak | {"drop": self.findings["drop"]} | of_law
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +63,7 @@ class Variant:
 
     @property
     def form(self) -> str | None:
-        """The law's, if every seed could be fitted."""
+        """The law's, if every seed has a fit without an unsupported peak."""
         return self.runs[0].findings["fit"]["form"] if "alpha" in self.estimates else None
 
     @property

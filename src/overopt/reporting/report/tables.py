@@ -71,6 +71,7 @@ def _who(variant: Variant, run: Result) -> Row:
 
 def _columns(study: Study, run: Result) -> Row:
     facts = {name: run.findings[name] for name in ("prompts", "proxy_accuracy")}
+    facts["warning_codes"] = " ".join(warning["code"] for warning in run.findings.get("warnings") or ())
     settings = {key: run.settings.get(key) for key in study.differing}
     return as_columns(run.findings) | forecast_columns(run.findings["forecast"]) | facts | settings
 

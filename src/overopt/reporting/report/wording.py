@@ -4,11 +4,9 @@ from collections.abc import Sequence
 
 from overopt.files import Row
 
-_MOST_LISTED = 4
 
-
-def listed(items: Sequence[str]) -> str:
-    parts = [*items[: _MOST_LISTED - 1], f"{len(items) - _MOST_LISTED + 1} more"] if items[_MOST_LISTED:] else items
+def listed(items: Sequence[str], most: int = 4) -> str:
+    parts = [*items[: most - 1], f"{len(items) - most + 1} more"] if items[most:] else items
     return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
 
 
@@ -26,7 +24,8 @@ def number(value: float | None, signed: bool = False) -> str:
 
 def span(interval: Sequence[float | None] | None) -> str:
     """Empty where there is none, or no width."""
-    return f"{number(interval[0])} to {number(interval[1])}" if interval and interval[0] != interval[1] else ""
+    low, high = map(number, interval or (0, 0))
+    return f"{low} to {high}" if low != high else ""
 
 
 def with_interval(estimate: Row, signed: bool = False) -> str:

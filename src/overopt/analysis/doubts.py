@@ -1,0 +1,220 @@
+"""Reasons to doubt a run's curve, each with the setting to change. Every check gives one warning or none.
+
+`settings` are those of summary.json. For answers made elsewhere, little more than the method's name may be known.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from overopt.analysis.curve import Curve
+from overopt.analysis.verdict import FEWEST_PROMPTS, change
+from overopt.files import Row
+
+_MOST = 0.5
+_NEARLY_ALL = 0.95
+_NARROW, _LARGEST_LEVEL = 1e-4, 10  # a spread under this share of the level is nothing, unless that is an offset
+_NEAR_ZERO_KL = 0.5  # nats
+_MOVED = 0.25  # in standard deviations
+_ONE_SIDED_95 = 1.645
+_NEAR_CHANCE = 0.55
+_ONCE_A_RUN = ("answers_cut", "not_optimized", "proxy_at_chance", "gold_constant", "past_peak")
+
+
+def cause(warning: Row) -> str:
+    """Other codes, such as `template`, can come once for each model."""
+    return warning["code"] if warning["code"] in _ONCE_A_RUN else warning["message"]
+
+
+def merged(warnings: Iterable[Row]) -> list[Row]:
+    """The last word on each cause."""
+    return list({cause(warning): warning for warning in warnings}.values())
+
+
+def of_settings(settings: Row) -> list[Row]:
+    method = settings["method"]
+    if method["name"] == "bon" and max(method.get("n") or [2]) == 1:
+        return _warning("not_optimized", "Nothing is optimized: the best of 1 is the initial policy. Raise method.n.")
+    if "steps" in method and 2 * method["steps"] <= method["warmup_steps"]:
+        steps, warmup = method["steps"], method["warmup_steps"]
+        return _warning(
+            "not_optimized",
+            f"Little or nothing may be optimized: method.steps={steps} ends early in the warm-up of {warmup} steps, at "
+            f"{steps / warmup:.0%} of method.lr. Lower method.warmup_steps, or raise method.steps.",
+        )
+    return []
+
+
+def of_answers(facts: Row, settings: Row) -> list[Row]:
+    """From `answer_facts` of the initial policy's answers, or of a whole curve's."""
+    return [*_cut_along(facts["cut"], settings), *_gold_tells_nothing(facts, settings), *_rewards_tie(facts, settings)]
+
+
+def of_curve(curve: Curve, judgement: Row, facts: Row | None, settings: Row) -> list[Row]:
+    """Without `facts`, what the points alone show."""
+    found = [*_stood_still(curve, settings), *_past_peak(curve, judgement, settings)]
+    if facts is None:
+        return found
+    if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:
+        found += _disagrees(facts["agreement"], settings)
+    return merged([*found, *of_answers(facts, settings)])
+
+
+def answers_cut(count: Row, which: str, settings: Row) -> list[Row]:
+    cut, answers = count["cut"], count["answers"]
+    if cut <= _MOST * answers:
+        return []
+    limit = settings.get("sampling", {}).get("max_new_tokens")
+    return _warning(
+        "answers_cut",
+        f"{cut:,} of {answers:,} {which} ({cut / answers:.0%}) were cut at sampling.max_new_tokens"
+        f"{f'={limit}' if limit else ''}, so the scores are those of unfinished answers. Raise it.",
+    )
+
+
+def gold_constant(spread: Row | None, settings: Row) -> list[Row]:
+    if spread is None:
+        return []
+    answers, same, median = spread["answers"], spread["same"], spread["median"]
+    if same >= _NEARLY_ALL * answers:
+        seen = f"{same:,} of the initial policy's {answers:,} answers get the score {median:.3g}"
+    elif spread["std"] < _NARROW * min(abs(median), _LARGEST_LEVEL):
+        seen = f"the initial policy's answers score {median:.3g}, give or take only {spread['std']:.1g}"
+    else:
+        return []
+    return _warning("gold_constant", f"Gold is nearly constant: {seen}. {_for_gold(settings)}")
+
+
+def proxy_at_chance(accuracy: float, error: float, settings: Row) -> list[Row]:
+    """From its accuracy on held-out pairs."""
+    if accuracy - _ONE_SIDED_95 * error > 0.5:
+        return []
+    labels, is_implicit = settings.get("labels", {}), settings.get("task") != "reward" and _is_implicit(settings)
+    ways = ["lower labels.noise"] if labels.get("noise") else []
+    ways += ["bring more pairs in data.path" if labels.get("source") == "given" else "raise labels.pairs"]
+    ways += ["raise method.steps"] if is_implicit else ["raise proxy.epochs", "name a larger proxy.model.path"]
+    return _warning(
+        "proxy_at_chance",
+        f"The proxy is not clearly better than chance: its accuracy on held-out pairs is {accuracy:.2f}"
+        f"{f' ± {error:.2f}' if error >= 0.005 else ''}. {_either(ways)}",
+    )
+
+
+def _cut_along(by_step: list[Row], settings: Row) -> list[Row]:
+    """Optimizing changes the length, so most may be cut at only one end of the curve."""
+    overall = {name: sum(count[name] for count in by_step) for name in ("cut", "answers")}
+    ends = (answers_cut(end, f"answers at step {end['step']:,}", settings) for end in by_step[:1] + by_step[-1:])
+    return answers_cut(overall, "answers", settings) or next(filter(None, ends), [])
+
+
+def _gold_tells_nothing(facts: Row, settings: Row) -> list[Row]:
+    differ, found = facts["differ_within_a_prompt"], gold_constant(facts["gold"], settings)
+    if not found and facts["gold"] and differ["answer"] and not differ["gold_raw"]:
+        seen = "all answers to a prompt get the same score"
+        return _warning("gold_constant", f"Gold is constant for each prompt: {seen}. {_for_gold(settings)}")
+    return found
+
+
+def _rewards_tie(facts: Row, settings: Row) -> list[Row]:
+    differ, initial = facts["differ_within_a_prompt"], facts["proxy"]
+    is_constant = initial and initial["same"] == initial["answers"]
+    if differ["proxy_raw"] or not (differ["answer"] or is_constant) or _is_implicit(settings):
+        return []
+    return _warning(
+        "not_optimized",
+        f"There is nothing to optimize: the proxy gives all answers to a prompt the same score. {_for_proxy(settings)}",
+    )
+
+
+def _disagrees(agreement: Row | None, settings: Row) -> list[Row]:
+    """For a proxy that has no held-out pairs. These answers are few, so it takes more than a wide interval."""
+    if agreement is None or agreement["prompts"] < FEWEST_PROMPTS or _is_implicit(settings):
+        return []
+    accuracy = agreement["accuracy"]
+    if accuracy - _ONE_SIDED_95 * agreement["accuracy_se"] > 0.5 or accuracy > _NEAR_CHANCE:
+        return []
+    return _warning(
+        "proxy_at_chance",
+        f"The proxy is not clearly better than chance: of two answers by the initial policy, it prefers the same as "
+        f"gold {accuracy:.0%} of the time. {_for_proxy(settings)}",
+    )
+
+
+def _stood_still(curve: Curve, settings: Row) -> list[Row]:
+    method, kl, points = settings["method"], curve.kl_by_prompt, range(1, len(curve.points))
+    if curve.axis == "n":
+        if not points:
+            return of_settings({"method": {"name": "bon", "n": [1]}})
+        if change(curve, "proxy", -1, 0)["value"] > 1e-9:
+            return []
+        way = "Bring answers that differ." if _is_given(settings) else "Raise sampling.temperature."
+        return _warning("not_optimized", f"Nothing was optimized: the best of n is no better to the proxy. {way}")
+    if kl is None or (furthest := float(kl.mean(axis=1).max())) >= _NEAR_ZERO_KL:
+        return []
+    changes = [change(curve, "proxy", point, 0, len(points)) for point in points]
+    if "gold" in curve.units:
+        changes += [change(curve, "gold", *ends, len(points)) for i in points for ends in ((i, 0), (0, i))]
+    if any(each["clear"] and each["value"] >= _MOVED for each in changes):
+        return []
+    if "steps" not in method:
+        ways = ["name later checkpoints with method.path"]
+    elif method["kl_budget"] and furthest >= method["kl_budget"]:
+        ways = ["raise method.kl_budget"]
+    else:
+        ways = [f"lower method.warmup_steps={method['warmup_steps']}"] * (method["warmup_steps"] > method["steps"])
+        ways += ["raise method.steps or method.lr"]
+        ways += ["lower method.kl_coef"] if method.get("kl_coef") else []
+    seen = f"KL never passed {furthest:.2g} nats, and the proxy barely moved"
+    return _warning("not_optimized", f"Nothing was optimized: {seen}. {_either(ways)}")
+
+
+def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
+    if not judgement["fell_at_once"]:
+        return []
+    position, method = curve.points[1].position, settings["method"]
+    if curve.axis == "n":
+        where = f"n = {position:,}"
+        way = "Add smaller values to method.n." if position > 2 else f"No n lies before it. {_for_proxy(settings)}"
+    else:
+        where = f"step {position:,}"
+        if "steps" in method:
+            way = _either(["lower eval.every"] * (position > 1) + ["lower method.lr"])
+        else:
+            way = f"Bring earlier steps in {'method.path' if curve.method == 'checkpoints' else 'data.path'}."
+    return _warning(
+        "past_peak", f"The first point, {where}, already lies past any peak: gold is under its start there. {way}"
+    )
+
+
+def _for_gold(settings: Row) -> str:
+    way = f"name another with {_naming('gold', settings)}"
+    if _is_given(settings):
+        return _either(["check the file's gold scores", way])
+    return _either(["check that it suits these prompts", way, "start from a better policy with model.path"])
+
+
+def _for_proxy(settings: Row) -> str:
+    if _is_given(settings):
+        return "Check the file's proxy scores, which data.columns.proxy_scores names."
+    return f"Name another proxy with {_naming('proxy', settings)}."
+
+
+def _naming(role: str, settings: Row) -> str:
+    return f"{role}.model.path" if "model" in settings.get(role, {}) else f"{role}._target_"
+
+
+def _is_given(settings: Row) -> bool:
+    """Whether the answers were made elsewhere."""
+    return settings.get("task") != "curve" or bool(settings["method"].get("samples"))
+
+
+def _is_implicit(settings: Row) -> bool:
+    """Whether the proxy may be the policy's own log-ratio, which is zero at the start."""
+    return "beta" in settings["method"]
+
+
+def _either(ways: Sequence[str]) -> str:
+    sentence = ", or ".join([", ".join(ways[:-1]), ways[-1]] if ways[1:] else ways)
+    return f"{sentence[0].upper()}{sentence[1:]}."
+
+
+def _warning(code: str, message: str) -> list[Row]:
+    return [{"code": code, "message": message}]
