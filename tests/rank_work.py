@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import deepspeed
 import psutil
@@ -12,9 +13,14 @@ import transformers
 
 from overopt import ranks
 from overopt.methods import sft
+from overopt.methods.ppo import PpoOptimizer
+from overopt.methods.rollouts import Environment
+from overopt.models.loading import device
 from overopt.models.policy import load_policy
+from overopt.models.sampling import Sampler
 from overopt.pipeline.store import Store
 from overopt.text.encoder import Encoded
+from overopt.text.examples import Query
 from overopt.training import zero
 from overopt.training.loader import Loader
 from overopt.training.loop import Learner
@@ -40,6 +46,52 @@ def train(role, trainer, stages, log):
         with learner.engine.whole() as whole:
             weights = torch.nn.utils.parameters_to_vector(whole.parameters()).detach().cpu()
         results[stage] = steps, weights, held
+    return results
+
+
+def each(works, log):
+    """Several tests' work in one launch."""
+    return {name: work(log) for name, work in works.items()}
+
+
+def add_up_in_bf16(trainer, folder, log):
+    """Per ZeRO stage: the norm of a gradient of many small parts, and the weights after its step.
+
+    That step starts from the saved state of an engine that sums in bf16, as the first release did.
+    """
+
+    def started(stage, **options):
+        layer = torch.nn.Linear(9, 1, bias=False, dtype=torch.bfloat16, device=device())  # 9 needs padding
+        torch.nn.init.ones_(layer.weight)
+        chosen = trainer.model_copy(update={"zero_stage": stage, "precision": "bf16", "deepspeed": options})
+        return zero.ZeroEngine(layer, [{"params": [layer.weight], "lr": 0.125}], 1.0, chosen), layer
+
+    def step(engine, sizes):
+        for size in sizes:
+            engine.backward(engine.forward(torch.full((9,), size, dtype=torch.bfloat16, device=device())).float().sum())
+        return engine.step(1)
+
+    results = {}
+    for stage in (1, 2):
+        (earlier, _), (engine, layer) = started(stage, data_types={}), started(stage)
+        step(earlier, [1])
+        earlier.save(folder / str(stage))
+        engine.load(folder / str(stage))
+        results[stage] = step(engine, [1] + [1 / 512] * 64), layer.weight.flatten().tolist()
+    return results
+
+
+def step_without_moving(role, config, log):
+    """Per ZeRO stage: the diagnostics of a PPO step."""
+    results = {}
+    for stage in (1, 2, 3):
+        trainer = config.trainer.model_copy(update={"zero_stage": stage})
+        policy, _ = Loader(trainer).policy_to_train(role, 1.0, config.method.lora, 0)
+        proxy = SimpleNamespace(score=lambda items: [len(answer) for _, answer in items])
+        queries, sampler = [Query((), [2, 3]), Query((), list(range(2, 40)))], Sampler(role.encoder, 12, 128)
+        environment = Environment(queries, sampler, Loader(trainer).reference(role, 1.0), [proxy], config.proxy, 0)
+        results[stage] = PpoOptimizer(policy, environment, config.method, trainer).step(1)
+        zero.release()
     return results
 
 

@@ -47,14 +47,43 @@ def test_more_ranks_than_gpus_are_refused():
         settle(support.inputs("trainer.processes=3").config.trainer, gpus=2)
 
 
-@two_ranks
-def test_every_zero_stage_takes_the_steps_of_one_plain_process(tmp_path):
+@pytest.fixture(scope="module")
+def stepped(tmp_path_factory):
+    """Small work on two ranks, in one launch, and under `plain` the steps of one process."""
     # Llama, since the gradients of its separate projections can become ready in more than one order.
-    folder = support.save_model(tmp_path, support.byte_level_tokenizer(), "llama")
+    folder = support.save_model(tmp_path_factory.mktemp("llama"), support.byte_level_tokenizer(), "llama")
     found = support.inputs(f"model.path={folder}", "trainer.micro_batch_tokens=12")
-    work = partial(rank_work.train, found.policy, found.config.trainer)
-    steps, weights, size = work([None], None)[None]
-    for stage, (zero_steps, zero_weights, held) in launch(partial(work, [1, 2, 3]), 2, print).items():
+    still = ["trainer.precision=bf16", "trainer.micro_batch_tokens=150", "proxy.normalize=false", "method.lr=1e-30"]
+    still += ["method.rollouts=20", "method.batch_size=9", "method.kl_coef=0.1", "method.clip=1e-6"]
+    train = partial(rank_work.train, found.policy, found.config.trainer)
+    works = {
+        "train": partial(train, [1, 2, 3]),
+        "sums": partial(rank_work.add_up_in_bf16, found.config.trainer, tmp_path_factory.mktemp("states")),
+        "still": partial(rank_work.step_without_moving, found.policy, support.inputs(*still).config),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(support.ROOT / "tests"), prepend=os.pathsep)
+        return launch(partial(rank_work.each, works), 2, print) | {"plain": train([None], None)[None]}
+
+
+@two_ranks
+@pytest.mark.parametrize("stage", [1, 2])
+def test_micro_batches_are_added_up_in_fp32_also_from_a_state_saved_without_that(stepped, stage):
+    norm, weights = stepped["sums"][stage]
+    assert norm == pytest.approx(2 * math.sqrt(9) * (1 + 64 / 512))  # in bf16, 1 + 1/512 is 1
+    assert weights == [0.75] * 9  # two of Adam's steps on one clipped gradient
+
+
+@two_ranks
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_unchanged_weights_give_ratios_of_one_and_no_kl_under_zero_in_bf16(stepped, stage):
+    assert [stepped["still"][stage][name] for name in ("clip_fraction", "approx_kl", "sampled_kl")] == [0, 0, 0]
+
+
+@two_ranks
+def test_every_zero_stage_takes_the_steps_of_one_plain_process(stepped):
+    steps, weights, size = stepped["plain"]
+    for stage, (zero_steps, zero_weights, held) in stepped["train"].items():
         for step, zero_step in zip(steps, zero_steps, strict=True):
             assert zero_step == pytest.approx(step, rel=1e-4), stage
         assert torch.allclose(zero_weights, weights, atol=1e-5), stage
@@ -126,13 +155,13 @@ def test_lora_checkpointing_and_bf16_under_zero(planned):
     half = ["trainer.precision=bf16", "method=dpo", "sft.enabled=false"]
     ((plain, _),) = rank_work.build([planned("lora", "trainer=single", *lora)], None)
     jobs = [planned("lora3", "trainer=zero3", "trainer.gradient_checkpointing=true", *lora, stops=STOPS[2:3])]
-    jobs += [planned(f"half{stage}", f"trainer=zero{stage}", *half) for stage in (2, 3)]
+    jobs += [planned(f"half{stage}", f"trainer=zero{stage}", *half, stops=STOPS[2:3]) for stage in (1, 2, 3)]
     (found, _), *halves = launch(partial(rank_work.build, jobs), 2, print)
     assert_alike(found, plain)
     for folders, _ in halves:
         assert support.dtypes(folders["optimize"] / "step-4") == {torch.bfloat16}
         first = next(row["row"] for row in rows(folders["optimize"] / "log.jsonl") if row["section"] == "train")
-        assert first["loss"] == pytest.approx(math.log(2), abs=0.01)
+        assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
         assert rows(folders["optimize"] / "samples.jsonl")[-1]["kl"] > 0
 
 

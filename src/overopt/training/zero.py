@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
 from pathlib import Path
 from typing import Any, Generic
 
@@ -91,7 +92,7 @@ def _config(model: nn.Module, trainer: Trainer) -> Row:
         "managed_gradient_accumulation": False,  # their number varies from step to step
         "zero_force_ds_cpu_optimizer": False,
         "bf16": {"enabled": trainer.precision == "bf16"},
-        "data_types": {"grad_accum_dtype": "fp32"} if trainer.zero_stage == 3 else {},
+        "data_types": {"grad_accum_dtype": "fp32"},  # or micro-batches would be added up in bf16
         **trainer.deepspeed,
         "zero_optimization": zero | trainer.deepspeed.get("zero_optimization", {}),
     }
@@ -103,7 +104,8 @@ def _start(model: nn.Module, groups: Groups | None, config: Row, trainer: Traine
     try:
         if trainer.zero_stage == 3:
             _partition(model, config, DTYPES[trainer.precision])
-        engine, *_ = deepspeed.initialize(model=model, optimizer=groups and adamw(groups), config=config)
+        with redirect_stdout(StringIO()):  # ZeRO-1 in bf16 prints its memory use, whatever it is told
+            engine, *_ = deepspeed.initialize(model=model, optimizer=groups and adamw(groups), config=config)
     except (ValueError, AssertionError) as error:
         if not trainer.deepspeed:
             raise
