@@ -41,11 +41,11 @@ def test_a_changed_stage_is_pinned_again_only_with_a_higher_version(change):
 
 
 @pytest.mark.parametrize("run", ["sft", "reward", "bon", "averaged", "ppo", "dpo", "checkpoints", "answers"])
-def test_the_releases_stages_are_reused_unless_their_version_was_raised(root, run):
+def test_the_releases_stages_are_reused_unless_their_version_was_raised(root, released, run):
     stages = support.document(pins.overopt(root, *fixture.RUNS[run]) / "summary.json")["stages"]
     are_parents_reused = True  # a rebuilt parent may or may not come out the same
     for stage, folder in zip(stages, pins.RUN_STAGES[run], strict=True):
-        if not is_as_released(root, folder):
+        if not is_as_released(released, folder):
             assert not stage["reused"]
         elif are_parents_reused:
             assert (f"{stage['name']}-{stage['key']}", stage["reused"]) == (folder, True)
@@ -53,7 +53,7 @@ def test_the_releases_stages_are_reused_unless_their_version_was_raised(root, ru
 
 
 @pytest.mark.parametrize("run", fixture.INTERRUPTED)
-def test_an_interrupted_stage_goes_on_unless_its_version_was_raised(root, run):
+def test_an_interrupted_stage_goes_on_unless_its_version_was_raised(root, released, run):
     folder = pins.RUN_STAGES[run][-1]
     steps = max(entry["row"]["step"] for entry in support.rows(root / "store" / folder / "log.jsonl"))
     updates_a_step = 2 if run == "ppo" else 1
@@ -61,7 +61,7 @@ def test_an_interrupted_stage_goes_on_unless_its_version_was_raised(root, run):
     updates = []
     with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
         found = pins.rebuilt(root, pins.NAMES[folder], PINNED)
-    if is_as_released(root, folder):
+    if is_as_released(released, folder):
         assert len(updates) == (steps - fixture.INTERRUPTED[run]) * updates_a_step > 0
     else:
         assert len(updates) >= steps * updates_a_step
