@@ -103,6 +103,48 @@ def test_dpo_starts_at_ln_two_and_then_equals_a_plain_forward_pass(letters):
     assert optimizer.step(2)["loss"] == pytest.approx(np.mean(np.log1p(np.exp(-0.3 * np.array(margins)))), abs=1e-5)
 
 
+def direct_on_forty_pairs(folder, *overrides):
+    """A way to start DPO in bf16, each time with a new reference, and the rows that the references have read."""
+    fixed = ["method=dpo", "template=plain", "trainer=single", "trainer.precision=bf16", "method.lr=1e-30"]
+    found = support.inputs(f"model.path={folder}", *fixed, "method.batch_size=6", *overrides)
+    random, read = np.random.default_rng(0), []
+    texts = [[" " + " ".join(random.choice(list("abcd"), random.integers(2, 40))) for _ in range(3)] for _ in range(40)]
+    records = [Record("pair", question(prompt), tuple(answers)) for prompt, *answers in texts]
+    pairs, _ = encoded(records, found.policy, found.limits, "pairs")
+
+    def start():
+        policy, reference = (load_policy(found.policy, 1.0, torch.bfloat16) for _ in range(2))
+        reference.register_forward_pre_hook(lambda _, inputs: read.extend(inputs[0]))
+        loss = Function("method.loss", "overopt.losses.dpo")
+        return DirectOptimizer(policy, reference, pairs, loss, found.config.method, 0, found.config.trainer)
+
+    return start, read
+
+
+@pytest.fixture(scope="module")
+def rounding(tmp_path_factory):
+    return support.save_model(
+        tmp_path_factory.mktemp("rounding"), support.word_tokenizer(list("abcd")), "llama", hidden_size=64
+    )
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_dpo_starts_with_no_reward_in_bf16(rounding, checkpointing):
+    start, _ = direct_on_forty_pairs(rounding, f"trainer.gradient_checkpointing={checkpointing}")
+    first = start().step(1)
+    assert (first["loss"], first["chosen_reward"]) == pytest.approx((math.log(2), 0), abs=1e-5)
+
+
+def test_the_reference_reads_pairs_only_as_they_are_needed_and_alike_after_a_restart(rounding):
+    start, read = direct_on_forty_pairs(rounding)
+    optimizer = start()
+    optimizer.step(1)
+    assert len(read) == 2 * 6
+    last = [optimizer.step(step) for step in range(2, 11)][-1]
+    assert len(read) == 2 * 6 * 7  # seven batches hold all forty pairs
+    assert start().step(10) == last
+
+
 def test_members_are_normalized_before_they_are_combined():
     rule = Rule(combine="worst", uncertainty_weight=0, normalize=True, length_penalty=0.5)
     blend = Blend.calibrated(rule, np.array([[0.0, 2], [90, 110]]))

@@ -15,7 +15,9 @@ import torch
 from support import document, rows, wandb_records, weights
 
 from overopt.errors import UserError, release_frames
+from overopt.methods.rollouts import Environment
 from overopt.models.policy import Policy
+from overopt.models.sampling import Sampler
 from overopt.pipeline.stages import answers
 from overopt.training.engine import PlainEngine
 from overopt.training.resume import Resume
@@ -79,6 +81,63 @@ def test_sigterm_in_any_stage_repeats_no_work_and_changes_no_number(overopt, tmp
     seen = stopping(2 if "method=bon" in settings else 4)
     assert_same(until_done(overopt, *settings), straight)
     assert len(seen) == places >= 10
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """How many answers each call of the sampler drew."""
+    counts, sample = [], Sampler.sample
+
+    def counted(self, policy, requests):
+        counts.append(sum(request.count for request in requests))
+        return sample(self, policy, requests)
+
+    monkeypatch.setattr(Sampler, "sample", counted)
+    return counts
+
+
+@pytest.fixture
+def ready(tiny, tmp_path):
+    """Settings under which only `optimize` is built, by method."""
+    for step in (1, 2):
+        shutil.copytree(tiny.policy, tmp_path / f"saved/checkpoint-{step}")
+    proxy = [f"proxy.model.path={tiny.gold}", "template@proxy.template=pair"]
+    return {
+        "grpo": [*proxy, "method=grpo", "method.steps=2"],
+        "checkpoints": [*proxy, "method=checkpoints", f"method.path={tmp_path / 'saved'}"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("method", "overrides", "expected"),
+    [
+        ("grpo", [], [256, 14, 16, 16, 14]),
+        ("grpo", ["proxy.normalize=false"], [14, 16, 16, 14]),
+        ("checkpoints", [], [14, 14, 14]),
+    ],
+)
+def test_answers_are_sampled_to_normalize_with_only_where_that_is_used(
+    overopt, ready, sampled, capsys, method, overrides, expected
+):
+    overopt(*ready[method], *overrides)
+    assert sampled == expected
+    set_up = capsys.readouterr().err.partition(f"{method}: ")[0]  # what is shown before the bar of steps
+    assert all(f"{count}/{count}" in set_up for count in {256, 14} & set(expected))
+    assert "scoring with gold" in set_up
+
+
+@pytest.mark.parametrize(("method", "is_saved"), [("grpo", True), ("checkpoints", True), ("checkpoints", False)])
+def test_a_resumed_run_keeps_the_proxys_normalization_or_finds_it_again_if_none_was_saved(
+    overopt, tmp_path, monkeypatch, stopping, ready, sampled, method, is_saved
+):
+    settings = [*ready[method], "proxy.length_penalty=0.5"]  # which is in units of the proxy's spread
+    straight = overopt(*settings, f"store={tmp_path / 'straight'}")
+    sampled.clear()
+    if not is_saved:
+        monkeypatch.setattr(Environment, "state", lambda _: {})
+    stopping(1)
+    assert_same(until_done(overopt, *settings), straight)
+    assert sampled.count(256) == (1 if is_saved else 3)
 
 
 def test_sigkill_at_any_moment_leaves_the_curve_as_it_was_and_links_the_wandb_runs(overopt, tiny, tmp_path):
