@@ -103,7 +103,7 @@ def build(jobs, log):
         pending, attempts = list(stops), 0
 
         def watch(section, row, pending=pending):
-            if pending and (section, row["step"]) == pending[0]:
+            if pending and (section, row.get("step")) == pending[0]:
                 pending.pop(0)
                 os.kill(os.getpid(), signal.SIGTERM)
 

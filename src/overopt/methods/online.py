@@ -97,7 +97,8 @@ class OnlineOptimizer(ABC, Generic[Kind]):
         minibatches = list(shuffled_batches(range(settings.rollouts), settings.batch_size, *stream))
         rollout = self._roll_out(step, minibatches)
         experiences, diagnostics = self.experiences(rollout)
-        updates, sampled_kl = [], 0.0
+        updates: list[Diagnostics] = []
+        sampled_kl = 0.0
         for indices in minibatches * settings.epochs:
             batch = [experiences[index] for index in indices]
             updates.append(self._update(batch, settings.lr_factor(step), is_first=not updates))
