@@ -36,7 +36,7 @@ sampling:             # the same for labelling, optimizing and evaluating
   temperature: 1.0    # KL is measured at this temperature too
   top_p: null         # draw from the likeliest tokens that hold this share of the probability; null: from all
   top_k: null         # draw from this many of the likeliest tokens; null: from all
-  stop: null          # a text, or a list of texts, at which an answer ends; scorers don't see it
+  stop: null          # a text, or a list of texts, at which an answer ends; \n is a line break
 
 labels:
   source: gold            # gold: it compares answers of the initial policy; given: the file's own preferences

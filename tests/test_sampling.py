@@ -142,3 +142,49 @@ def test_tables_only_grow_and_reload_the_same(tmp_path, kind, tokens, rows_after
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")("w0 <new>", return_tensors="pt").input_ids
     assert ids.tolist() == [[2, tokens]]
     assert torch.equal(reloaded(ids).logits, policy.model(ids).logits)
+
+
+def test_sampling_stops_on_every_end_token_that_the_model_declares(tmp_path):
+    folder = four_tokens(tmp_path)
+    before = support.inputs(f"model.path={folder}").policy.identity
+    transformers.GenerationConfig(eos_token_id=[0, 3]).save_pretrained(folder)
+    policy, sampler = load(folder)
+    answers = flat(sampler.sample(policy, [Request([2, 2], 64, 0)]))
+    assert {answer.answer_ids[-1] for answer in answers if answer.finished} == {0, 3}
+    assert not any({0, 3} & set(answer.answer_ids[:-1]) or "b" in answer.text for answer in answers)
+    assert support.inputs(f"model.path={folder}").policy.identity.keys() > before.keys()
+
+
+@pytest.mark.parametrize("setting", ["top_k=2", "top_p=0.7"])
+def test_top_k_and_top_p_draw_from_the_likeliest_tokens(tmp_path, setting):
+    found = support.inputs(f"model.path={four_tokens(tmp_path)}", f"sampling.{setting}", "sampling.max_new_tokens=1")
+    sampler = Sampler.of(found.policy.encoder, found.config.sampling, 4000)
+    answers = flat(sampler.sample(load_policy(found.policy, 1), [Request([2, 3], 4000, 0)]))
+    exact = every_answer(tmp_path, [2, 3], 1)
+    first = {token: sum(p for answer, p in exact.items() if answer[0] == token) for token in range(4)}
+    order = sorted(first, key=first.get, reverse=True)
+    mass = list(itertools.accumulate(first[token] for token in order))
+    kept = order[: 2 if setting == "top_k=2" else 1 + sum(each < 0.7 for each in mass)]
+    drawn = [answer.answer_ids[0] for answer in answers]
+    assert set(drawn) == set(kept) != set(order)
+    shares = [4000 * first[token] / mass[len(kept) - 1] for token in kept]
+    assert chisquare([drawn.count(token) for token in kept], shares).pvalue > 0.001
+    assert answers[0].logprobs[0] == pytest.approx(math.log(first[drawn[0]]), abs=1e-5)
+
+
+@pytest.mark.parametrize(("setting", "stops"), [("'a b'", ["a b"]), ("['b b','? a']", ["b b", "? a"])])
+def test_an_answer_ends_at_a_stop_text(tmp_path, setting, stops):
+    found = support.inputs(f"model.path={four_tokens(tmp_path)}", f"sampling.stop={setting}")
+    policy, free = load(tmp_path, new_tokens=20)
+    asked = [Request([2, 2], 64, 0)]
+    stopped = flat(Sampler.of(found.policy.encoder, found.config.sampling, 64).sample(policy, asked))
+    for answer, whole in zip(stopped, flat(free.sample(policy, asked)), strict=True):
+        place = min((whole.text.index(text) for text in stops if text in whole.text), default=None)
+        assert (answer.text, answer.finished) == (whole.text[:place], whole.finished or place is not None)
+        assert len(answer.answer_ids) == (len(whole.answer_ids) if place is None else len(answer.text.split()) + 2)
+    assert any(answer.finished and answer.answer_ids[-1] for answer in stopped)
+
+
+def test_a_line_break_can_be_typed_as_a_stop_text(tiny):
+    found = support.inputs(f"model.path={tiny.policy}", r"sampling.stop='\n\n'")
+    assert Sampler.of(found.policy.encoder, found.config.sampling, 1).stop == ("\n\n",)

@@ -85,13 +85,13 @@ def test_role_names_and_a_separator_token(encoder):
         ("gold.template.prompt='Rate this:'", "lacks {instruction}"),
         ("template.prompt='{instruction.__class__}'", "holds {instruction.__class__}"),
         ("template.prompt='{instruction:.5}'", "holds {instruction:.5}"),
-        ("template.file=x.jinja", "belong to the chat template"),
+        ("template=qa template.file=x.jinja", "belong to the chat template"),
         ("gold.template.user_role=Human", "go together"),
     ],
 )
 def test_a_template_that_drops_or_alters_a_field_is_refused(override, cause):
     with pytest.raises(UserError) as caught:
-        support.inputs(override)
+        support.inputs(*override.split(maxsplit=override.startswith("template=")))
     assert cause in str(caught.value)
 
 

@@ -14,3 +14,5 @@ scorer_end: null         # after the final answer, for a reward model; null: as 
 merge_by_input: false    # join neighbouring demonstrations with one context into one conversation
 file: null               # kind=chat: a Jinja file; null: the tokenizer's own template
 jinja: null              # kind=chat: the Jinja text itself, in place of a file
+arguments: {}            # kind=chat: its variables, as in +template.arguments.enable_thinking=false
+date: null               # kind=chat: the day that it takes for today, as YYYY-MM-DD; null: 2024-07-26

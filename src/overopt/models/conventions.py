@@ -7,14 +7,14 @@ from pydantic import ValidationError
 from overopt.errors import UserError
 from overopt.files import Row, read_json
 from overopt.sources import Source
-from overopt.text.settings import Template
+from overopt.text.settings import CHAT_ONLY, FALLBACKS, Template
 
-_FALLBACKS = ("auto", "pair")  # the default entries, which give way to a model's own chat template
-_OF_TEXT_TEMPLATES = ("prompt", "prompt_with_input", "followup", "separator", "answer_prefix")
-_OF_CHAT_TEMPLATES = {"kind", "file", "jinja", "arguments", "date", "user_role", "assistant_role"}
+_OF_CHAT_TEMPLATES = {*CHAT_ONLY, "user_role", "assistant_role"}  # any other key asks for a text template
 _CHAT = {"name": "chat", "kind": "chat", "system": "{system}\n\n", "turn_end": "\n\n", "end": "{eos}"}
 _CHAT |= dict.fromkeys(("prompt", "prompt_with_input", "followup", "user_role", "assistant_role"))
 _CHAT |= {"separator": "", "answer_prefix": ""}
+_PLAIN = {"name": "plain", "prompt": "{instruction}", "prompt_with_input": "{instruction}\n{input}"}
+_PLAIN |= dict.fromkeys(("user_role", "assistant_role"))  # type: ignore[arg-type]
 
 
 class Choice(NamedTuple):
@@ -25,9 +25,9 @@ class Choice(NamedTuple):
 
 def choose_template(given: Template, chosen_keys: set[str], saved: Row, tokenizer: Source, setting: str) -> Choice:
     """The model's own, but for the keys that the user has chosen. `saved` is one that it was trained with."""
-    own = saved.get("name") or ("chat" if _has_chat_template(tokenizer) else None)
-    is_open = given.name in _FALLBACKS and "name" not in chosen_keys
-    if saved and (is_open or "name" not in chosen_keys):
+    own = saved.get("name") or ("chat" if _has_chat_template(tokenizer) or _processors_template(tokenizer) else None)
+    is_open = given.name in FALLBACKS and "name" not in chosen_keys
+    if saved and "name" not in chosen_keys:
         changes, reason = saved, "which it was trained with"
     elif is_open and (given.file or given.jinja or (own and chosen_keys <= _OF_CHAT_TEMPLATES)):
         changes, reason = _CHAT, "which is its own" if not (given.file or given.jinja) else "as given"
@@ -39,8 +39,17 @@ def choose_template(given: Template, chosen_keys: set[str], saved: Row, tokenize
         template = Template.model_validate(given.model_dump() | kept)
     except ValidationError as error:
         problem = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise UserError(f"{setting}, with the model's own template: {problem}.") from None
+        raise UserError(f"{setting}: {problem}.\nChoose the template that those settings are meant for.") from None
+    if template.kind == "pair" and (idle := [key for key in CHAT_ONLY if getattr(template, key)]):
+        raise UserError(f"{setting}.{idle[0]} belongs to the chat template, but this one is pair. Remove it.")
+    if template.kind == "chat" and not (template.file or template.jinja):
+        template = template.model_copy(update={"jinja": _processors_template(tokenizer)})
     return Choice(template, reason, own if own not in (None, template.name) else None)
+
+
+def for_continuing(template: Template) -> Template:
+    """The `plain` entry: the start of a text is no question."""
+    return template.model_copy(update=_PLAIN)
 
 
 def end_ids(model: Source) -> frozenset[int]:
@@ -53,6 +62,13 @@ def _has_chat_template(tokenizer: Source) -> bool:
     return bool(
         tokenizer.optional_file("chat_template.jinja")
         or _optional_json(tokenizer, "tokenizer_config.json").get("chat_template")
+    )
+
+
+def _processors_template(tokenizer: Source) -> str | None:
+    """Older multimodal models keep it in a file that their tokenizer doesn't read."""
+    return (
+        None if _has_chat_template(tokenizer) else _optional_json(tokenizer, "chat_template.json").get("chat_template")
     )
 
 

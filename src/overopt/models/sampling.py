@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from overopt import ranks, seeds
 from overopt.console import progress
@@ -16,6 +16,7 @@ from overopt.models.batches import attention_mask, in_batches, padded
 from overopt.models.caches import Uncached, has_plain_cache
 from overopt.models.decoding import Continuation, advance, complete, draw
 from overopt.models.policy import Policy
+from overopt.models.settings import Sampling
 from overopt.models.shared_prompts import can_share
 from overopt.text.encoder import Encoder
 from overopt.text.examples import chunks
@@ -34,8 +35,8 @@ class Request:
 @dataclass(frozen=True, slots=True)
 class Answer:
     prompt_ids: list[int]
-    answer_ids: list[int]  # with the end marker, if it was reached
-    logprobs: np.ndarray
+    answer_ids: list[int]  # with the end marker or the stop text, if one was reached
+    logprobs: np.ndarray  # under the whole distribution, whatever top_k and top_p leave of it
     text: str
     finished: bool
 
@@ -53,6 +54,14 @@ class Sampler:
     encoder: Encoder
     max_new_tokens: int
     batch_size: int
+    top_k: int | None = None
+    top_p: float | None = None
+    stop: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, encoder: Encoder, settings: Sampling, batch_size: int) -> Self:
+        stop = tuple(text.replace("\\n", "\n") for text in settings.stop or ())  # Hydra reads no escapes
+        return cls(encoder, settings.max_new_tokens, batch_size, settings.top_k, settings.top_p, stop)
 
     def sample(self, policy: Policy, requests: Sequence[Request]) -> list[list[Answer]]:
         with progress("sampling", sum(request.count for request in requests), "answers") as bar, timed("sampling"):
@@ -72,7 +81,10 @@ class Sampler:
 
     def _sample_group(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
         def choose(logits: Tensor, rows: list[Continuation]) -> tuple[Tensor, Tensor]:
-            return draw(policy.tempered(logits), [row.stream for row in rows])
+            tokens, logprobs = self._draw(policy.tempered(logits), [row.stream for row in rows])
+            for row, token in zip(rows, tokens.tolist(), strict=True) if self.stop else ():
+                row.stopped = self._ends_in_stop(prompts[row.prompt], [*row.tokens, token])
+            return tokens, logprobs
 
         prompts = [request.prompt_ids for request in requests]
         ids = padded(prompts, self.encoder.vocabulary.pad_id, left=True)
@@ -90,6 +102,20 @@ class Sampler:
             bar.update(len(batch) * ranks.count())  # the other ranks are about as far
         return answers
 
+    def _draw(self, logits: Tensor, streams: list[np.random.Generator]) -> tuple[Tensor, Tensor]:
+        if self.top_k is None and self.top_p is None:
+            return draw(logits, streams)
+        likeliest = TopKLogitsWarper(self.top_k)(None, logits) if self.top_k else logits
+        likeliest = TopPLogitsWarper(self.top_p)(None, likeliest) if self.top_p else likeliest
+        tokens, _ = draw(likeliest, streams)
+        return tokens, logits.gather(1, tokens[:, None]).squeeze(1) - logits.logsumexp(-1)
+
+    def _ends_in_stop(self, prompt: list[int], tokens: list[int]) -> bool:
+        reach = max(len(text.encode()) for text in self.stop)  # a token holds a byte at least
+        recent = self.encoder.vocabulary.decode(tokens[-reach:], after=prompt[-4:] + tokens[:-reach])
+        return any(text in recent for text in self.stop)
+
     def _answer(self, prompt: list[int], row: Continuation) -> Answer:
-        text, finished = self.encoder.answer_text(prompt, row.tokens), row.tokens[-1] in self.encoder.stop_ids
+        text = self.encoder.answer_text(prompt, row.tokens, self.stop)
+        finished = row.stopped or row.tokens[-1] in self.encoder.stop_ids
         return Answer(prompt, row.tokens, np.array(row.logprobs, "float32"), text, finished)

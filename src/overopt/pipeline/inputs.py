@@ -1,29 +1,33 @@
 """What a run's settings name, found and checked: its models, its records and its split of the prompts."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from overopt.config import Config, part
 from overopt.console import note
 from overopt.data.cleaning import cleaned
 from overopt.data.readers import read_records
-from overopt.data.records import Record
+from overopt.data.records import Prompt, Record, question
 from overopt.data.settings import ReadSettings
-from overopt.data.splits import QUESTIONS, distinct, excluding, prompt_key
+from overopt.data.splits import QUESTIONS, HasPrompt, Item, distinct, excluding, prompt_key
 from overopt.errors import UserError
 from overopt.files import Row
 from overopt.functions import FunctionSettings
 from overopt.methods.settings import BestOfN
+from overopt.models.conventions import for_continuing
 from overopt.models.function_scorer import FunctionRole, ScorerRole
 from overopt.models.roles import Role, find_role
 from overopt.models.settings import ScorerSettings
+from overopt.pipeline.pools import prompt_of_fields, with_data_fields
 from overopt.pipeline.run import Run
-from overopt.text.examples import Query, queries
+from overopt.text.examples import Prompter, Query
 from overopt.text.fitting import Tally, describe
 from overopt.text.settings import Limits
 
 _MOST_HELD_OUT = 128
 _FEWEST_FOR_TRAINING = 2  # one to train the proxy on, and one to validate it
+_RAISE_THE_LIMIT = " Prompts that are equal once cut count as one: raise data.max_prompt_length."
 
 
 class Inputs:
@@ -53,9 +57,12 @@ class Inputs:
     def gold(self) -> ScorerRole:
         return self._scorer("gold", self.config.gold)
 
-    def read(self, source: str | None, setting: str) -> Iterator[Record]:
+    def read(self, source: str | None, setting: str, whole_texts: bool = False) -> Iterator[Record]:
         tally = self.counts.setdefault(f"rows of {setting}", Tally())
-        return (cleaned(record, self.config.data) for record in self.read_raw(source, setting, tally))
+        records = (cleaned(record, self.config.data) for record in self.read_raw(source, setting, tally))
+        if not self.config.data.prompt_tokens or whole_texts or not setting.startswith("data."):
+            return records
+        return records if self.config.task in ("sft", "score") else map(self._opening, records)
 
     def read_raw(self, source: str | None, setting: str, tally: Tally) -> Iterator[Record]:
         """No source means the built-in questions, to which a mapping meant for the user's file doesn't apply."""
@@ -129,15 +136,36 @@ class Inputs:
                 f"data.path has {len(found)} distinct prompts: too few to hold out {count} and train on the rest.\n"
                 + (f"Set eval.prompts={most} or lower, " if most >= 2 else "Bring more prompts, ")
                 + "or name a file of held-out ones with data.eval_path=FILE."
+                + _RAISE_THE_LIMIT * bool(self._prompter.cut)
             )
         return found[:count]
 
+    def without(self, held_out: Sequence[HasPrompt], items: Sequence[Item]) -> list[Item]:
+        """Less those on a held-out prompt, also where only a cut makes it the same to the policy."""
+        rest = excluding(items, held_out)
+        if not (asked := [query for query in held_out if isinstance(query, Query)]):
+            return rest
+        twins = self._prompter.twins(asked, (item.prompt for item in rest if item.prompt))
+        return [item for item in rest if item.prompt not in twins]
+
+    def texts_without(self, held_out: Sequence[HasPrompt], texts: Sequence[Record]) -> list[Record]:
+        """Less those that data.prompt_tokens would make a held-out prompt of."""
+        opened = [replace(self._opening(text), answers=text.answers) for text in texts]
+        return [replace(text, kind="text", prompt=()) for text in self.without(held_out, opened)]
+
+    def with_fields(self, sample: Row) -> Row:
+        """A row of samples.jsonl, with the other fields of its prompt's record."""
+        prompt = prompt_of_fields(sample)
+        return with_data_fields(sample, self._fields[prompt]) if prompt in self._fields else sample
+
     def training_queries(self, held_out: list[Query] | list[Record]) -> list[Query]:
-        rest = excluding(self._all_queries, held_out)
+        rest = self.without(held_out, self._all_queries)
         if len(rest) < _FEWEST_FOR_TRAINING:
             raise UserError(
                 f"data.path has {len(rest)} prompts that are not used for evaluation, and training needs "
                 f"{_FEWEST_FOR_TRAINING}. Bring prompts that differ from the held-out ones."
+                + _RAISE_THE_LIMIT
+                * bool(self._prompter.cut)
             )
         note(f"{len(rest):,} of {len(self._all_queries):,} prompts are for training; {len(held_out):,} are held out")
         return rest
@@ -166,6 +194,8 @@ class Inputs:
         return self._role(name, settings)
 
     def _role(self, name: str, settings: Config | ScorerSettings) -> Role:
+        if self.config.data.prompt_tokens and settings.template.name == "auto":
+            settings = settings.model_copy(update={"template": for_continuing(settings.template)})
         role = find_role(name, settings, self._run.template_keys.get(name, set()))
         self.templates.setdefault(name, role.template.model_dump(mode="json"))
         if role.passed_over:
@@ -182,6 +212,29 @@ class Inputs:
             )
         return role
 
+    def _opening(self, record: Record) -> Record:
+        if record.kind != "text" or not self.config.data.prompt_tokens:
+            raise UserError(
+                f"{record.origin}: data.prompt_tokens makes prompts of plain text, and this is a {record.kind}.\n"
+                "Name a file of texts with data.path=FILE, and their field with data.columns.text=FIELD "
+                "data.layout=text. Or set data.prompt_tokens=null."
+            )
+        text = self.policy.encoder.beginning(record.answers[0], self.config.data.prompt_tokens)
+        return replace(record, kind="prompt", prompt=question(text), answers=())
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self.policy.encoder, self.limits, self.config.sampling.max_new_tokens)
+
+    @cached_property
+    def _fields(self) -> dict[Prompt, Row]:
+        """Of the first record with each prompt that a curve is measured on."""
+        if isinstance(self.config.method, BestOfN) and (self.config.method.samples or self.config.task == "score"):
+            records = self.answered
+        else:
+            records = self.eval_records or self.records
+        return {record.prompt: dict(record.fields) for record in reversed(records) if record.fields}
+
     @cached_property
     def _all_queries(self) -> list[Query]:
         return self._queries(self.records, "data.path")
@@ -190,11 +243,12 @@ class Inputs:
         if records[0].kind == "text":
             raise UserError(
                 f"{setting} holds plain text, and a curve needs prompts. If each line is one, set "
-                "data.layout=prompts. To fine-tune on it first, name it with sft.path."
+                "data.layout=prompts. To continue each from its start, set data.prompt_tokens=N. To fine-tune on it "
+                "first, name it with sft.path."
             )
         prompts = distinct(record.prompt for record in records)
         tally = Tally(dropped_duplicate=len(records) - len(prompts))
-        found = queries(prompts, self.policy.encoder, self.limits, self.config.sampling.max_new_tokens, tally)
+        found = self._prompter.queries(prompts, tally)
         if not found:
             raise UserError(
                 f"no prompt of {setting} is left: {describe(tally)}. Check data.min_length and data.max_prompt_length."

@@ -1,5 +1,6 @@
 """Prompts with several answers each, and their scores: what labelling and best-of-n both start from."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -17,6 +18,8 @@ Item = TypeVar("Item")
 Scores = Iterable[Sequence[float]]  # per group, one for each answer
 
 ANSWERS_FILE, SCORES_FILE = "answers.jsonl", "scores.jsonl"
+# What a row of samples.jsonl has, or may have in another kind of run.
+_OWN_FIELD = re.compile(r"step|n|kl|messages|disagreement|member_\d+|(proxy|gold)(_raw|_scores)?")
 
 
 class Group(NamedTuple):
@@ -40,6 +43,14 @@ def prompt_of_fields(row: Row) -> Prompt:
     if row.get("messages"):
         return tuple(Message(**message) for message in row["messages"])
     return question(row["instruction"], row["input"])
+
+
+def with_data_fields(sample: Row, fields: Row) -> Row:
+    """One whose name is taken goes by `data.NAME`."""
+    return sample | {
+        f"data.{name}" if name in sample or _OWN_FIELD.fullmatch(name) else name: value
+        for name, value in fields.items()
+    }
 
 
 def pool_samples(

@@ -5,6 +5,7 @@ from itertools import groupby, islice
 from overopt.config import Config
 from overopt.data.records import Record
 from overopt.files import Row, write_jsonl
+from overopt.functions import FunctionSettings
 from overopt.models.roles import Role
 from overopt.pipeline.inputs import Inputs
 from overopt.pipeline.run import Run
@@ -28,7 +29,13 @@ def run(config: Config, run: Run) -> None:
             sides = _as_read(record, role, inputs, tally)
             rows.append({"record": index, "role": role.name} | _fields(record, role, sides) | {"counts": tally})
             title = f"{record.origin} | {role.name} | template {role.template.name}"
+            if role.name != "policy":
+                title += f" | reasoning {'hidden' if role.hides_reasoning else 'shown'}"
             _show(title + (f" | {describe(tally)}" if tally else ""), record, role, sides)
+    for name, scorer in (("proxy", config.proxy), ("gold", config.gold)):
+        if isinstance(scorer, FunctionSettings):
+            seen = "without" if scorer.reasoning == "hide" else "with"
+            print(f"{name} is the function {scorer.target}, which gets each answer as text, {seen} its reasoning.")
     write_jsonl(run.folder / "preview.jsonl", rows)
     print("«…» is a control token. ⟦…⟧ is the answer: the policy's loss covers exactly that.")
     print_files(run.folder, ["preview.jsonl"])
@@ -38,7 +45,7 @@ def _as_read(record: Record, role: Role, inputs: Inputs, tally: Tally) -> list[E
     config, encoder = inputs.config, role.encoder
     if role.name == "policy" and record.kind in ("prompt", "candidates"):
         room = prompt_room(encoder, inputs.limits, config.sampling.max_new_tokens)
-        return fit_for_sampling(encoder.prompts([record.prompt])[0], inputs.limits, room, encoder.cue_length, tally)
+        return fit_for_sampling(encoder.prompts([record.prompt], room)[0], inputs.limits, room, tally)
     if role.name == "policy" or (role.name == "proxy" and record.kind == "pair"):
         every_turn = record.kind == "demonstration" and config.sft.turns == "all"
         return next(examples([record], encoder, inputs.limits, tally, every_turn))

@@ -53,7 +53,9 @@ def _blocks(inputs: Inputs, counts: Counter[str], tally: Tally) -> Iterator[np.n
         for chunk in chunks(raw, max(1, _BLOCK_CELLS // (6 * length))):
             records = [cleaned(record, config.data) for record in chunk]
             counts.update(_text_sizes("raw", chunk) | _text_sizes("normalized", records))
-            pairs = [pair for pair in examples(records, encoder, inputs.limits, tally) if pair]
+            # The layout's own rule cuts a prompt as plain tokens, which only a chat template can't bear.
+            fitted = examples(records, encoder, inputs.limits, tally, keeps_markers=encoder.template.kind == "chat")
+            pairs = list(filter(None, fitted))
             block = as_block(pairs, length, encoder.vocabulary.pad_id, config.tokenize.dtype)
             real_tokens = sum(len(side.ids) for pair in pairs for side in pair)
             counts.update(successful=len(pairs), real=real_tokens, loss=int(block[:, MASK_ROWS].sum()))

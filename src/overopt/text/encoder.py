@@ -1,19 +1,21 @@
 """The one encoder: every model input of every task is made here."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import takewhile
+from functools import lru_cache
 from typing import Self
 
 from overopt.data.reasoning import reply_of
 from overopt.data.records import Message, Prompt, question
 from overopt.errors import UserError
 from overopt.files import Row
-from overopt.text.rendering import ChatRenderer, Rendered, Renderer, Span, TextRenderer
+from overopt.text.chat import ChatRenderer
+from overopt.text.markers import Markers, Passage
+from overopt.text.rendering import Rendered, Renderer, Span, TextRenderer
 from overopt.text.settings import Template
 from overopt.text.vocabulary import Tokens, Vocabulary
+
+_CHARACTERS_PER_TOKEN = 8  # a first guess, above that of most text
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,8 @@ class Encoded:
     """`ids` is four runs: opening tokens (BOS, [CLS]), the prompt, the answer, closing tokens (EOS, [SEP]).
 
     `loss_mask` is 1 on the tokens that a policy learns to write. `text` is None once tokens were cut away.
+    `turns` says where in the prompt the users' text stands; the rest is the template's markers. It has the passages
+    of the system message, of each earlier exchange, and of the last question. It is empty where they aren't known.
     """
 
     ids: list[int]
@@ -30,6 +34,7 @@ class Encoded:
     answer_start: int  # past `prompt_end` only where a separator stands between the two
     answer_end: int
     text: str | None = None
+    turns: tuple[tuple[Passage, ...], ...] = ()
 
     def without(self, start: int, stop: int) -> Self:
         if stop <= start:
@@ -84,6 +89,8 @@ class Encoder:
                 f"{setting}: `pair` is for cross-encoders, whose tokenizer separates two segments, and this model "
                 f"isn't one.\nChoose the template it was trained with, such as {choice}=chat, qa or alpaca."
             )
+        self._markers = Markers(self._renderer)
+        self._shortened = lru_cache(4)(self._ends_of)  # a scorer meets one prompt with many answers
         self.stop_ids = self._find_stop_ids(setting)
         self._further_ends = set() if for_scorer else {each for each in end_ids if 0 <= each < vocabulary.size}
         self._further_ends -= self.stop_ids
@@ -92,32 +99,46 @@ class Encoder:
     @property
     def identity(self) -> Row:
         """What changes a result beside the template and the tokenizer. Empty where format 1 read the same."""
-        found = {"ends": sorted(self._further_ends), "hides_reasoning": self.hides_reasoning}
+        found: Row = {"ends": sorted(self._further_ends), "hides_reasoning": self.hides_reasoning}
+        found["chat_version"] = 2 if self.template.kind == "chat" else None
         return {name: value for name, value in found.items() if value}
 
-    @cached_property
-    def cue_length(self) -> int:
-        """How many tokens the template writes between a question and its answer."""
-        first, second = (encoded.ids[::-1] for encoded in self.prompts([question("2"), question("3")]))
-        return sum(takewhile(bool, map(operator.eq, first, second)))
-
-    def prompts(self, prompts: Sequence[Prompt]) -> list[Encoded]:
-        """What sampling continues."""
+    def prompts(self, prompts: Sequence[Prompt], most: int | None = None) -> list[Encoded]:
+        """What sampling continues. `most` is as for `answers`."""
+        prompts = [self._within(prompt, most) for prompt in prompts]
         texts = [self._renderer.cue(self._disguised(prompt)) for prompt in prompts]
         return [
-            self._assemble(Rendered(text, []), tokens)
-            for text, tokens in zip(texts, self.vocabulary.tokenize(texts), strict=True)
+            self._assemble(prompt, Rendered(text, []), tokens)
+            for prompt, text, tokens in zip(prompts, texts, self.vocabulary.tokenize(texts), strict=True)
         ]
 
-    def answers(self, items: Sequence[tuple[Prompt, Sequence[str]]], every_turn: bool = False) -> list[list[Encoded]]:
-        """Each prompt with each of its answers, whole. An empty prompt makes its answer plain text."""
+    def answers(
+        self,
+        items: Sequence[tuple[Prompt, Sequence[str]]],
+        every_turn: bool = False,
+        sampled: bool = False,
+        most: int | None = None,
+    ) -> list[list[Encoded]]:
+        """Each prompt with each of its answers. An empty prompt makes its answer plain text.
+
+        The caller will keep `most` tokens at most, or the model's context, so a far longer prompt loses its middle.
+        """
+        items = [(self._within(prompt, most), answers) for prompt, answers in items]
         if self.hides_reasoning:
             items = [(prompt, list(map(reply_of, answers))) for prompt, answers in items]
         if self.template.kind == "pair":
             return self._as_segments(items)
-        groups = [self._render(prompt, answers, every_turn) for prompt, answers in items]
+        groups = [self._render(prompt, answers, every_turn, sampled) for prompt, answers in items]
         tokens = iter(self.vocabulary.tokenize([text for group in groups for text, _ in group]))
-        return [_sharing_prompt([self._assemble(side, next(tokens)) for side in group]) for group in groups]
+        return [
+            _sharing_prompt([self._assemble(prompt, side, next(tokens)) for side in group])
+            for (prompt, _), group in zip(items, groups, strict=True)
+        ]
+
+    def beginning(self, text: str, tokens: int) -> str:
+        """As much of the text as its first so many tokens hold."""
+        (found,) = self.vocabulary.tokenize([self.vocabulary.disguise(self._ends_of(text, tokens))])
+        return text[: found.encoding.token_to_chars(tokens - 1)[1]] if len(found.ids) > tokens else text
 
     def lengths(self, conversations: Sequence[Sequence[Message]]) -> list[int]:
         """Tokens in each conversation as the template writes it, with none added by the tokenizer.
@@ -138,10 +159,12 @@ class Encoder:
         whole = (*prompt, Message("assistant", answer))
         return len(self.answers([(prompt, [answer])])[0][0].ids) - self.lengths([whole])[0]
 
-    def answer_text(self, prompt_ids: Sequence[int], answer_ids: Sequence[int]) -> str:
-        """What a sampled answer says, without the token it stopped on."""
+    def answer_text(self, prompt_ids: Sequence[int], answer_ids: Sequence[int], stop: Sequence[str] = ()) -> str:
+        """What a sampled answer says, without the token or the text that it stopped on."""
         finished = answer_ids[-1] in self.stop_ids
-        return self.vocabulary.decode(answer_ids[:-1] if finished else answer_ids, after=prompt_ids)
+        written = self.vocabulary.decode(answer_ids[:-1] if finished else answer_ids, after=prompt_ids)
+        end = min((written.index(text) for text in stop if text in written), default=None)
+        return self._renderer.as_answer(written[:end])
 
     def type_ids(self, encoded: Encoded) -> list[int]:
         first = encoded.answer_start
@@ -151,14 +174,40 @@ class Encoder:
         disguise = self.vocabulary.disguise
         return tuple(Message(role, disguise(text), context and disguise(context)) for role, text, context in messages)
 
-    def _render(self, prompt: Prompt, answers: Sequence[str], every_turn: bool) -> list[Rendered]:
+    def _within(self, prompt: Prompt, most: int | None) -> Prompt:
+        tokens = min(most or self.context, self.context)
+        if all(len(text) + len(context) <= 2 * _CHARACTERS_PER_TOKEN * tokens for _, text, context in prompt):
+            return prompt
+        return tuple(
+            Message(role, self._shortened(text, tokens), context and self._shortened(context, tokens))
+            for role, text, context in prompt
+        )
+
+    def _ends_of(self, text: str, tokens: int) -> str:
+        """Its start and its end, each of clearly more than so many tokens: tokenizing megabytes takes gigabytes."""
+        width = _CHARACTERS_PER_TOKEN * (tokens + 16)
+        while 2 * width < len(text):
+            ends = text[:width], text[-width:]
+            if min(self.vocabulary.count(list(map(self.vocabulary.disguise, ends)))) > tokens + 16:
+                return "".join(ends)
+            width *= 2
+        return text
+
+    def _turns(self, prompt: Prompt, rendered: Rendered, tokens: Tokens, shift: int) -> tuple[tuple[Passage, ...], ...]:
+        written = rendered.text[: rendered.spans[-1].start] if rendered.spans else rendered.text
+        return tuple(
+            tuple((tokens.first_past(start) + shift, tokens.first_past(stop) + shift) for start, stop in turn)
+            for turn in self._markers.passages(prompt, written)
+        )
+
+    def _render(self, prompt: Prompt, answers: Sequence[str], every_turn: bool, sampled: bool) -> list[Rendered]:
         answers = [self.vocabulary.disguise(answer) for answer in answers]
         if prompt:
-            return self._renderer.answered(self._disguised(prompt), answers, every_turn)
+            return self._renderer.answered(self._disguised(prompt), answers, every_turn, sampled)
         eos = self.vocabulary.eos
         return [Rendered(text + eos, [Span(0, len(text), len(text + eos))]) for text in answers]
 
-    def _assemble(self, rendered: Rendered, tokens: Tokens) -> Encoded:
+    def _assemble(self, prompt: Prompt, rendered: Rendered, tokens: Tokens) -> Encoded:
         ids, (before, _, after, _) = tokens.ids, self._frame
         mask = [0] * len(ids)
         answer_start = answer_end = len(ids)
@@ -179,7 +228,8 @@ class Encoder:
         mask[:1] = [0] * len(mask[:1])  # nothing precedes the first token to predict it from
         text = self._spelled(before) + self.vocabulary.reveal(rendered.text) + self._spelled(after)
         start = answer_start + shift
-        return Encoded(ids, mask, min(opening, start), start, start, answer_end + shift, text)
+        turns = self._turns(prompt, rendered, tokens, shift) if prompt else ()
+        return Encoded(ids, mask, min(opening, start), start, start, answer_end + shift, text, turns)
 
     def _as_segments(self, items: Sequence[tuple[Prompt, Sequence[str]]]) -> list[list[Encoded]]:
         before, between, after, _ = self._frame
@@ -216,7 +266,7 @@ class Encoder:
         if self.for_scorer:
             return frozenset()
         marker = [example.ids[i] for i in range(example.answer_end, len(example.ids)) if example.loss_mask[i]]
-        stops = set(filter(self.vocabulary.is_control, marker))
+        stops = set(filter(self.vocabulary.is_control, marker[-1:] if self.template.kind == "chat" else marker))
         if self.vocabulary.eos_id is not None:
             stops.add(self.vocabulary.eos_id)
         if not stops:
@@ -236,11 +286,12 @@ def _sharing_prompt(sides: list[Encoded]) -> list[Encoded]:
     shared = min(side.answer_start for side in sides)
     while any(side.ids[:shared] != sides[0].ids[:shared] for side in sides):
         shared -= 1
+    turns = tuple(tuple((min(start, shared), min(stop, shared)) for start, stop in turn) for turn in sides[0].turns)
     results = []
     for side in sides:
         if extra := side.answer_start - shared:
             mask = side.loss_mask[:shared] + [1] * extra + side.loss_mask[side.answer_start :]
             start = min(side.prompt_start, shared)
             side = replace(side, loss_mask=mask, prompt_start=start, prompt_end=shared, answer_start=shared)
-        results.append(side)
+        results.append(side if side.turns == turns else replace(side, turns=turns))
     return results

@@ -29,14 +29,45 @@ def chunks(items: Iterable[Item], size: int = _CHUNK) -> Iterator[list[Item]]:
         yield chunk
 
 
+class Prompter:
+    """Prompts as the policy is given them. A cut can make two of them the same, so it remembers those that it cut."""
+
+    def __init__(self, encoder: Encoder, limits: Limits, new_tokens: int) -> None:
+        self._encoder, self._limits, self._room = encoder, limits, prompt_room(encoder, limits, new_tokens)
+        self.cut: set[str] = set()
+
+    def queries(self, prompts: Sequence[Prompt], tally: Tally) -> list[Query]:
+        """Without those that a cut has made repeats."""
+        found, seen, kept = list(self._fitted(prompts, tally)), set[str](), []
+        for query in found:
+            if self.cut and (text := self._as_read(query.ids)) in self.cut:
+                if text in seen:
+                    tally["dropped_duplicate_after_cut"] += 1
+                    continue
+                seen.add(text)
+            kept.append(query)
+        return kept
+
+    def twins(self, held_out: Iterable[Query], prompts: Iterable[Prompt]) -> set[Prompt]:
+        """Those of `prompts` that only a cut makes the same as a held-out one."""
+        if not (texts := self.cut and self.cut & {self._as_read(query.ids) for query in held_out}):
+            return set()
+        return {query.prompt for query in self._fitted(prompts, Tally()) if self._as_read(query.ids) in texts}
+
+    def _fitted(self, prompts: Iterable[Prompt], tally: Tally) -> Iterator[Query]:
+        for chunk in chunks(prompts):
+            for prompt, encoded in zip(chunk, self._encoder.prompts(chunk, self._limits.max_length), strict=True):
+                for fitted in fit_for_sampling(encoded, self._limits, self._room, tally):
+                    if fitted is not encoded:
+                        self.cut.add(self._as_read(fitted.ids))
+                    yield Query(prompt, fitted.ids)
+
+    def _as_read(self, ids: list[int]) -> str:
+        return " ".join(self._encoder.vocabulary.decode(ids).casefold().split())
+
+
 def queries(prompts: Sequence[Prompt], encoder: Encoder, limits: Limits, new_tokens: int, tally: Tally) -> list[Query]:
-    room = prompt_room(encoder, limits, new_tokens)
-    return [
-        Query(prompt, fitted.ids)
-        for chunk in chunks(prompts)
-        for prompt, encoded in zip(chunk, encoder.prompts(chunk), strict=True)
-        for fitted in fit_for_sampling(encoded, limits, room, encoder.cue_length, tally)
-    ]
+    return Prompter(encoder, limits, new_tokens).queries(prompts, tally)
 
 
 def prompt_room(encoder: Encoder, limits: Limits, new_tokens: int) -> int:
@@ -50,12 +81,18 @@ def prompt_room(encoder: Encoder, limits: Limits, new_tokens: int) -> int:
 
 
 def examples(
-    records: Iterable[Record], encoder: Encoder, limits: Limits, tally: Tally, every_turn: bool = False
+    records: Iterable[Record],
+    encoder: Encoder,
+    limits: Limits,
+    tally: Tally,
+    every_turn: bool = False,
+    keeps_markers: bool = True,
 ) -> Iterator[list[Encoded]]:
     """For each record, what training gets: a pair's two sides, a long text's windows, or nothing if dropped."""
     for chunk in chunks(records):
-        encoded = encoder.answers([(record.prompt, record.answers) for record in chunk], every_turn)
-        for record, sides in zip(chunk, encoded, strict=True):
+        items, sampled = [(record.prompt, record.answers) for record in chunk], bool(chunk[0].finished)
+        for record, whole in zip(chunk, encoder.answers(items, every_turn, sampled, limits.max_length), strict=True):
+            sides = whole if keeps_markers else [replace(side, turns=()) for side in whole]
             too_long = len(sides[0].ids) > min(limits.max_length, encoder.context)
             if not all(answer.strip() for answer in record.answers):
                 tally["dropped_empty_answer"] += 1

@@ -1,11 +1,13 @@
 """Making encoded text fit a length limit, and counting whatever that costs."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from overopt.errors import UserError
 from overopt.text.encoder import Encoded
+from overopt.text.markers import Passage
 from overopt.text.settings import Limits
 
 Tally = Counter[str]
@@ -23,6 +25,8 @@ _REASONS = {
     "dropped_tie": "dropped because the scores tie",
     "dropped_single_answer": "dropped for having only one answer",
     "dropped_duplicate": "dropped as repeats of an earlier prompt",
+    "dropped_duplicate_after_cut": "dropped as repeats of an earlier prompt once they were cut",
+    "dropped_markers_too_long": "dropped because the template's own text fills the limit",
     "dropped_held_out": "dropped because the prompt is held out",
 }
 
@@ -90,26 +94,29 @@ def windows(text: Encoded, limits: Limits, context: int, tally: Tally) -> list[E
 
 def fit_for_scoring(encoded: Encoded, limit: int) -> tuple[Encoded, list[str]]:
     """The prompt gives way first, from its start: a scorer that misses part of an answer can be exploited."""
-    shortened = _cut_prompt(encoded, len(encoded.ids) - limit, "keep_end")
+    shortened = _cut_prompt(encoded, len(encoded.ids) - limit, "keep_end", least=0)
+    if len(shortened.ids) - (shortened.answer_end - shortened.answer_start) >= limit:  # markers leave no room
+        shortened = _cut_prompt(replace(encoded, turns=()), len(encoded.ids) - limit, "keep_end")
     fitted = _cut_answer(shortened, limit, keep_closing=True)
-    return fitted, ["cut_prompt"] * (shortened is not encoded) + ["cut_answer"] * (fitted is not shortened)
+    is_cut = len(shortened.ids) < len(encoded.ids)
+    return fitted, ["cut_prompt"] * is_cut + ["cut_answer"] * (fitted is not shortened)
 
 
-def fit_for_sampling(prompt: Encoded, limits: Limits, room: int, cue_length: int, tally: Tally) -> list[Encoded]:
-    """A prompt of at most `room` tokens, or nothing if it is dropped.
-
-    It keeps the template's cue for the answer, or the policy would go on with the question.
-    """
-    excess = len(prompt.ids) - min(room, limits.max_prompt_length)
+def fit_for_sampling(prompt: Encoded, limits: Limits, room: int, tally: Tally) -> list[Encoded]:
+    """A prompt of at most `room` tokens, or nothing if it is dropped."""
+    limit = min(room, limits.max_prompt_length)
     if len(prompt.ids) < limits.min_length:
         return _drop("dropped_too_short", tally)
-    if excess <= 0:
+    if len(prompt.ids) <= limit:
         return [prompt]
-    if limits.overlong == "drop" or limits.truncation == "answer":
+    # Without knowing its markers, a cut could take the cue, and the policy would go on with the question.
+    if limits.overlong == "drop" or limits.truncation == "answer" or not prompt.turns:
         return _drop("dropped_too_long", tally)
+    fitted = _cut_prompt(prompt, len(prompt.ids) - limit, limits.truncation)
+    if len(fitted.ids) > limit:
+        return _drop("dropped_markers_too_long", tally)
     tally["cut_prompt"] += 1
-    movable_end = max(prompt.prompt_end - cue_length, min(prompt.prompt_start + excess, prompt.prompt_end))
-    return [_cut_prompt(replace(prompt, prompt_end=movable_end), excess, limits.truncation)]
+    return [fitted]
 
 
 def _drop(reason: str, tally: Tally) -> list[Encoded]:
@@ -117,11 +124,49 @@ def _drop(reason: str, tally: Tally) -> list[Encoded]:
     return []
 
 
-def _cut_prompt(encoded: Encoded, excess: int, truncation: str) -> Encoded:
-    excess = min(excess, encoded.prompt_end - encoded.prompt_start)
-    if truncation == "keep_start":
-        return encoded.without(encoded.prompt_end - excess, encoded.prompt_end)
-    return encoded.without(encoded.prompt_start, encoded.prompt_start + excess)
+def _cut_prompt(encoded: Encoded, excess: int, truncation: str, least: int = 1) -> Encoded:
+    """The template's markers stay, and `least` tokens of each text between them, so it may remain too long.
+
+    Earlier exchanges give way first, and one that would be left empty goes whole, with its markers.
+    """
+    if excess <= 0:
+        return encoded
+    keeps_start, cuts = truncation == "keep_start", list[Passage]()
+    if not encoded.turns:
+        cuts = _levelled([(encoded.prompt_start, encoded.prompt_end)], excess, keeps_start, 0)
+    else:
+        system, *earlier, asked = encoded.turns
+        passages, starts = system + asked, sorted(start for turn in encoded.turns for start, _ in turn)
+        for exchange in filter(None, reversed(earlier) if keeps_start else earlier):
+            if excess <= sum(max(0, stop - start - 1) for start, stop in exchange):
+                passages, least = exchange, 1
+                break
+            following = starts[min(bisect_right(starts, exchange[-1][0]), len(starts) - 1)]
+            cuts.append((exchange[0][0], following))
+            excess -= following - exchange[0][0]
+        cuts += _levelled(passages, excess, keeps_start, least)
+    for start, stop in sorted(cuts, reverse=True):
+        encoded = encoded.without(start, stop)
+    return encoded
+
+
+def _levelled(passages: Sequence[Passage], excess: int, keeps_start: bool, least: int) -> list[Passage]:
+    """What to cut from each, so that the longest give way first: a short question outlasts a long system message."""
+    sizes = [stop - start for start, stop in passages]
+
+    def above(level: int) -> list[int]:
+        return [max(0, size - level) for size in sizes]
+
+    levels = range(max(least, *sizes) + 1)
+    level = bisect_left(levels, True, least, key=lambda level: sum(above(level)) <= max(0, excess))
+    counts = above(level)
+    spare = [place for place, size in enumerate(sizes) if size >= level > least]
+    for place in spare[: max(0, excess - sum(counts))]:
+        counts[place] += 1
+    return [
+        (stop - count, stop) if keeps_start else (start, start + count)
+        for (start, stop), count in zip(passages, counts, strict=True)
+    ]
 
 
 def _cut_answer(encoded: Encoded, limit: int, keep_closing: bool) -> Encoded:

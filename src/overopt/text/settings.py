@@ -1,12 +1,19 @@
 """Settings of templates, tokenizers and length limits."""
 
+import datetime
 from string import Formatter
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from overopt.settings import Filled, Settings
 
+FALLBACKS = ("auto", "pair")  # the default entries, which give way to a model's own chat template
+CHAT_ONLY = ("file", "jinja", "arguments", "date")
+
+# apply_chat_template would take these for its own parameters.
+_NOT_VARIABLES = {"conversation", "messages", "chat_template", "add_generation_prompt", "continue_final_message"}
+_NOT_VARIABLES |= {"tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "strftime_now"}
 _MARKERS = {"bos", "eos", "user_role", "assistant_role"}
 _FIELDS_OF_PART = {
     "system": {"system"},
@@ -36,6 +43,23 @@ class Template(Settings):
     merge_by_input: bool
     file: Filled | None
     jinja: str | None
+    arguments: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    date: str | None = None
+
+    @field_validator("arguments")
+    @classmethod
+    def _are_variables(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        if taken := _NOT_VARIABLES & arguments.keys():
+            raise ValueError(f"overopt sets {min(taken)} itself. Remove it")
+        return arguments
+
+    @field_validator("date")
+    @classmethod
+    def _is_a_day(cls, date: str | None) -> str | None:
+        try:
+            return None if date is None else datetime.date.fromisoformat(date).isoformat()
+        except ValueError:
+            raise ValueError("write the day as YYYY-MM-DD") from None
 
     @model_validator(mode="after")
     def _keeps_every_field(self) -> Self:
@@ -43,8 +67,10 @@ class Template(Settings):
             if self.separator or self.answer_prefix or self.prompt or self.prompt_with_input:
                 raise ValueError("a chat template writes all of its own text. Give another with `file`")
             return self
-        if self.file or self.jinja:
-            raise ValueError(f"`file` and `jinja` belong to the chat template, but this one is {self.name}")
+        if self.name not in FALLBACKS and any(getattr(self, key) for key in CHAT_ONLY):
+            raise ValueError(
+                f"`file`, `jinja`, `arguments` and `date` belong to the chat template, but this one is {self.name}"
+            )
         if self.prompt is None or self.prompt_with_input is None:
             raise ValueError("`prompt` and `prompt_with_input` must both be set")
         for part, needed in _FIELDS_OF_PART.items():

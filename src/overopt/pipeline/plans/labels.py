@@ -2,7 +2,7 @@
 
 from overopt import seeds
 from overopt.data.conversions import as_pairs
-from overopt.data.splits import excluding, set_aside
+from overopt.data.splits import set_aside
 from overopt.errors import UserError
 from overopt.pipeline.plans.parts import Parts, scored
 from overopt.pipeline.pools import Group
@@ -35,7 +35,7 @@ def _given(parts: Parts) -> dict[str, object]:
     config, inputs, tally = parts.config, parts.inputs, Tally()
     way_forward = "Bring preference pairs or scored answers, or let gold label with labels.source=gold."
     everything = list(as_pairs(inputs.records, tally, way_forward))
-    train = excluding(everything, parts.held_out)
+    train = inputs.without(parts.held_out, everything)
     tally["dropped_held_out"] = len(everything) - len(train)
     if config.task == "reward" and inputs.eval_records:
         validation = list(as_pairs(inputs.eval_records, tally, way_forward))

@@ -7,7 +7,6 @@ from overopt.analysis.settings import Rule
 from overopt.config import part
 from overopt.data.conversions import as_demonstration
 from overopt.data.records import Record
-from overopt.data.splits import excluding
 from overopt.errors import UserError
 from overopt.methods.settings import BestOfN, SftTraining
 from overopt.models.function_scorer import FunctionRole, ScorerRole
@@ -81,10 +80,16 @@ class Parts:
 
     def fine_tuned(self) -> Stage:
         config, is_alone = self.config, self.config.task == "sft"
-        path = config.sft.path
-        given = self.inputs.records if path is None else list(self.inputs.read(path, "sft.path"))
+        if config.sft.path is not None:
+            given = list(self.inputs.read(config.sft.path, "sft.path"))
+        elif config.data.prompt_tokens:
+            given = list(self.inputs.read(config.data.path, "data.path", whole_texts=True))
+        else:
+            given = self.inputs.records
         held_out = self.inputs.eval_records if is_alone else []
-        records = given if is_alone else excluding(given, self.held_out)
+        are_openings = config.data.prompt_tokens and all(record.kind == "text" for record in given)
+        without = self.inputs.texts_without if are_openings else self.inputs.without
+        records = given if is_alone else without(self.held_out, given)
         self.inputs.report("records for sft", Tally(dropped_held_out=len(given) - len(records)))
         if not records:
             raise UserError("sft.path: every one of its prompts is held out for evaluation. Bring others.")

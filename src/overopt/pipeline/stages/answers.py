@@ -29,7 +29,7 @@ def request(query: Query, count: int, seed: int) -> Request:
 
 
 def sample(job: Job, policy: Role, queries: list[Query], counts: list[int], sampling: Sampling, seed: int) -> Row:
-    sampler = Sampler(policy.encoder, sampling.max_new_tokens, job.trainer.sampling_batch_size)
+    sampler = Sampler.of(policy.encoder, sampling, job.trainer.sampling_batch_size)
     model, done = Loader(job.trainer).whole_policy(policy, sampling.temperature), job.resume.facts.get("prompts", 0)
     with progress("sampling", sum(counts), "answers", sum(counts[:done])):
         for part in in_parts(zip(queries[done:], counts[done:], strict=True), lambda asked: asked[1]):

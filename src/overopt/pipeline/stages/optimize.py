@@ -132,4 +132,4 @@ def _policies(job: Job, role: Role, method: Trained, protocol: Protocol) -> tupl
 
 
 def _sampler(job: Job, role: Role, protocol: Protocol) -> Sampler:
-    return Sampler(role.encoder, protocol.sampling.max_new_tokens, job.trainer.sampling_batch_size)
+    return Sampler.of(role.encoder, protocol.sampling, job.trainer.sampling_batch_size)
