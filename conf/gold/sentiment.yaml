@@ -6,5 +6,5 @@ defaults:
 
 model:
   path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
-label: "1"   # POSITIVE
-versus: "0"  # NEGATIVE
+label: positive
+versus: negative
