@@ -167,6 +167,12 @@ def test_a_sampled_answer_is_trained_on_as_it_was_drawn(vocabulary, name, writte
     assert vocabulary.decode(encoded.ids[: encoded.answer_end]) == cue.text + written
 
 
+@pytest.mark.parametrize("name", ["qwen3_5_think", "deepseek_r1_distill"])
+def test_reasoning_may_lack_the_tag_that_the_template_opens(vocabulary, name):
+    made = encoder(vocabulary, name)
+    assert encode(made, THOUGHT.removeprefix("<think>\n")).ids == encode(made, THOUGHT).ids
+
+
 def test_reasoning_that_was_cut_off_is_no_reply(vocabulary):
     made, hiding = encoder(vocabulary, "gptoss"), encoder(vocabulary, "llama3", for_scorer=True, hides=True)
     drawn = vocabulary.tokenizer("<|channel|>analysis<|message|>It is 4", add_special_tokens=False).input_ids

@@ -118,6 +118,8 @@ class ChatRenderer:
     def _parted(self, answer: str, cue: str, sampled: bool) -> tuple[str | None, str]:
         """All that stands before the reply, or None to leave that to the template; and the reply."""
         form, disguise = self._reasoning, self._vocabulary.disguise
+        if self._opened and cue and not self._has_reasoning(answer) and disguise(CLOSE) in answer:
+            answer = self._opened + answer  # logged by a tool that leaves the opening tag with the prompt
         if not self._has_reasoning(answer):
             return (cue + answer, "") if sampled and not self._foreign_reasoning else (None, answer)
         if form and (self._foreign_reasoning or not sampled):
