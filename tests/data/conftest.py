@@ -13,9 +13,9 @@ DEFAULTS = yaml.safe_load((Path(__file__).parents[2] / "conf/keys/reading.yaml")
 
 @pytest.fixture
 def stream():
-    def stream(source, setting="data.path", columns=None, **overrides):
+    def stream(source, setting="data.path", columns=None, needs_prompts=False, **overrides):
         values = DEFAULTS | overrides | {"columns": DEFAULTS["columns"] | (columns or {})}
-        return read_records(str(source), ReadSettings(**values), setting)
+        return read_records(str(source), ReadSettings(**values), setting, needs_prompts=needs_prompts)
 
     return stream
 

@@ -187,7 +187,7 @@ BAD = {
     "quote.csv": ('prompt\na\n"b\nc\n', "line 3: a quote is left open"),
     "twice.csv": ("prompt,prompt\na,b\n", "two columns are named 'prompt'"),
     "headless.csv": ("Why?;Because\nHow?;So\n", r"Why\?, Because.*header"),
-    "decimal.csv": ("prompt;response;score\na;b;1,5\n", "line 2.*'1,5'.*-1234.5"),
+    "decimal.csv": ('prompt,response,score\na,b,"1,5"\n', "line 2.*'1,5'.*-1234.5"),
     "numpy.csv": ("prompt,answers\na,['x' 'y']\n", "line 2.*write it as JSON"),
     "latin.csv": ("prompt\na\nçà\n".encode("cp1252"), "line 3: not UTF-8"),
     "wide.jsonl": (JSONL.encode("utf-16"), "line 1: not UTF-8"),

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
-from overopt.data.records import Record
+from overopt.data.records import Record, TwoSided
 from overopt.errors import UserError
 
 
@@ -19,15 +19,23 @@ def as_pairs(records: Iterable[Record], tally: Counter[str], way_forward: str) -
         elif len(record.answers) == 1:
             tally["dropped_single_answer"] += 1
         else:
-            for first, second in pairwise(zip(record.gold_scores, record.answers, strict=True)):
+            scored = list(zip(record.gold_scores, record.answers, strict=True))
+            sides = ([item for item in scored if item[0] == score] for score in (1, 0))
+            for first, second in product(*sides) if isinstance(record, TwoSided) else pairwise(scored):
                 if first[0] == second[0]:
                     tally["dropped_tie"] += 1
                 else:
-                    yield Record("pair", record.prompt, (max(first, second)[1], min(first, second)[1]))
+                    answers = (max(first, second)[1], min(first, second)[1])
+                    yield Record("pair", record.prompt, answers, references=record.references, fields=record.fields)
 
 
 def as_demonstration(record: Record) -> Record:
-    """Text and demonstrations as they are. Of several answers, the preferred one."""
+    """Text and demonstrations as they are. Of several answers, the preferred one.
+
+    Fine-tuning reads no references. They are left off where format 1 had none, since its stage's key hashes them.
+    """
+    if record.kind != "demonstration" or len(record.references) == 1:
+        record = replace(record, references=())
     if record.kind in ("text", "demonstration"):
         return record
     if record.kind == "pair":
@@ -37,9 +45,13 @@ def as_demonstration(record: Record) -> Record:
     else:
         raise UserError(
             f"{record.origin}: this record has no answer to learn from. Fine-tuning needs demonstrations, "
-            "preferences or text; data.columns.response=FIELD names the answer."
+            "preferences or text; data.layout=demonstrations data.columns.response=FIELD names the answer."
         )
     return replace(record, kind="demonstration", answers=(record.answers[best],), gold_scores=None, proxy_scores=None)
+
+
+def right_answers(record: Record) -> tuple[str, ...]:
+    return record.references or (record.answers if record.kind == "demonstration" else ())
 
 
 def given_scores(records: Sequence[Record], field: str) -> list[Sequence[float]] | None:

@@ -1,12 +1,14 @@
 """What one call of `read_records` shares with its containers and layouts."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeVar
 
 from overopt import console
 from overopt.data.names import Names
 from overopt.data.settings import ReadSettings
+
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
@@ -14,19 +16,37 @@ class Entry(NamedTuple):
 
     origin: str
     values: dict[str, Any]
-    only_text: bool = False  # a CSV cell has no type, so a list in it is still encoded
+    separator: str = ""  # of a CSV file
+    file: str = ""  # its name within a folder
+
+    @property
+    def only_text(self) -> bool:
+        """A CSV cell has no type, so a list in it is still encoded."""
+        return bool(self.separator)
 
 
 class Reading:
-    def __init__(self, source: str, settings: ReadSettings, setting: str) -> None:
+    def __init__(
+        self, source: str, settings: ReadSettings, setting: str, needs_prompts: bool = False, as_answers: bool = False
+    ) -> None:
         self.source = source
         self.settings = settings
         self.setting = setting
-        self.names = Names(settings.columns)
+        self.names = Names(settings.columns, settings.layout, needs_prompts)
+        self.needs_prompts = needs_prompts
+        self.as_answers = as_answers  # they are there to be scored, not to be learned from
+        self.all_rows: Callable[[], Iterable[Any]] = tuple  # set by the table
+        self._found: dict[Callable[..., Any], Any] = {}
         self._said: set[str] = set()
         self._left_out: Counter[str] = Counter()
         self.unusable: Counter[str] = Counter()  # those of them that are whole rows
         self._first_left_out: dict[str, str] = {}
+
+    def across_rows(self, find: Callable[[Iterable[Any]], T]) -> T:
+        """What only the whole file tells, such as where its numbers start. It is found once, if a row asks."""
+        if find not in self._found:
+            self._found[find] = find(self.all_rows())
+        return self._found[find]  # type: ignore[no-any-return]
 
     def say(self, message: str) -> None:
         """Once, although some layouts go through the file twice."""

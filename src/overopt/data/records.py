@@ -36,6 +36,12 @@ class Record:
     gold_scores: tuple[float, ...] | None = None  # of candidates, one per answer
     proxy_scores: tuple[float, ...] | None = None
     origin: str = ""  # for messages, such as "prompts.jsonl, line 3"
-    references: tuple[str, ...] = ()  # of a demonstration with several right answers: all of them
+    references: tuple[str, ...] = ()  # the right answers, unless a demonstration's answer is the only one
     finished: tuple[bool, ...] = ()  # of sampled answers: whether each ended by itself
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's other ones, as JSON values
+
+
+class TwoSided(Record):
+    """Candidates from lists of chosen and rejected answers, scored 1 and 0. Each chosen one beats each rejected one."""
+
+    __slots__ = ()

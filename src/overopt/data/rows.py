@@ -1,19 +1,27 @@
 """A row under our field names, and its values as text, numbers and lists."""
 
-import ast
 import json
 import math
+import re
 import reprlib
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date, time
 from typing import Any
 
-from overopt.data.names import Placement, plain
+from overopt.data.names import Placement
+from overopt.data.nested import decoded, plain
 from overopt.data.reading import Entry, Reading, listed
 from overopt.data.settings import Columns
 from overopt.errors import UserError
 
-_TEXT_KEYS = ("text", "content", "value", "response", "answer", "output", "full_text")
+_TEXT_KEYS = ("text", "content", "value", "response", "answer", "output", "full_text", "completion")
+_OPTIONAL = ("context", "system", "gold_scores", "proxy_scores", "choices", "reasoning")
+_NUMERIC = ("score", "proxy_score", "first_score", "second_score", "preference")
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?")
+_EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_TRUTH = {"true": 1.0, "false": 0.0}
 
 
 class Unusable(Exception):
@@ -48,7 +56,7 @@ class Row:
         if any(value != filled[0] for value in filled):
             raise self.error(
                 f"more than one field could be the {field}: {listed(columns)} (of {listed(values)}). "
-                f"Choose with {override(field, columns[0])}."
+                f"Choose with {' or '.join(override(field, column) for column in columns[:3])}."
             )
         return filled[0] if filled else None
 
@@ -71,12 +79,14 @@ class Row:
     def wrong(self, field: str, value: Any, expected: str) -> UserError:
         name = self.placed.get(field, (field,))[0]
         advice = f", or name another field with {override(field)}" if field in Columns.model_fields else ""
+        if field in _OPTIONAL:
+            advice += f", or ignore it with data.columns.{field}= "
         found = "null or NaN" if value is None else reprlib.repr(value)
-        return self.error(f"'{name}' holds {found}, not {expected}. Correct it{advice}.")
+        return self.error(f"'{name}' holds {found}, not {expected}. Correct it{advice}.".removesuffix(" ."))
 
     def text(self, field: str, value: Any) -> str:
         if isinstance(value, dict):
-            value = next((value[key] for key in _TEXT_KEYS if key in value), value)
+            value = next((value[key] for key in _TEXT_KEYS if value.get(key) is not None), value)
         if isinstance(value, str):
             if not value.isascii():
                 try:
@@ -96,10 +106,34 @@ class Row:
         return text if text.strip() else ""
 
     def number(self, field: str, value: Any) -> float:
+        if (number := self.optional_number(field, value)) is None:
+            raise self.wrong(field, value, "a finite number written like -1234.5")
+        return number
+
+    def optional_number(self, field: str, value: Any) -> float | None:
+        if isinstance(value, str):
+            value = _TRUTH.get(value.strip().lower(), self._with_decimal_point(field, value.strip()))
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(number := float(value)):
                 return number
-        raise self.wrong(field, value, "a finite number written like -1234.5")
+        return None
+
+    def other_fields(self, used: Container[str]) -> dict[str, Any]:
+        return {column: _as_json(value) for column, value in self.entry.values.items() if column not in used}
+
+    def _with_decimal_point(self, field: str, cell: str) -> str:
+        """Spreadsheets in much of the world write 4,5 and 1.234,5, and therefore separate cells by semicolons."""
+        if self.entry.separator in ("", ","):
+            return cell
+        if not _EITHER_WAY.fullmatch(cell):
+            return cell.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+        sign = self.reading.across_rows(_decimal_sign)
+        if (sign or ".") not in cell:
+            raise self.error(
+                f"'{self.placed[field][0]}' holds {cell}, which may be a decimal or a number of thousands. "
+                f"Write it as {cell}0 or as {re.sub('[.,]', '', cell)}."
+            )
+        return cell.replace(",", ".")
 
     def references(self, field: str, answers: list[Any]) -> tuple[str, ...]:
         """Nothing where there is only one right answer."""
@@ -119,18 +153,32 @@ class Row:
         return items
 
 
-def decoded(value: Any) -> Any:
-    """The list or object that a text spells as JSON, or as pandas writes it. Anything else as it is."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+def _decimal_sign(rows: Iterable[Row]) -> str | None:
+    """As the first number shows it that can be read in one way only."""
+    for row in rows:
+        for cell in (row.entry.values.get(column) for field in _NUMERIC for column in row.placed.get(field, ())):
+            if isinstance(cell, str) and not _EITHER_WAY.fullmatch(cell := cell.strip()):
+                if _DECIMAL_COMMA.fullmatch(cell):
+                    return ","
+                if re.fullmatch(r"[-+]?\d*\.\d+", cell):
+                    return "."
+    return None
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, bytes) or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    if value is None or isinstance(value, str | int | float):
         return value
-    with suppress(ValueError, RecursionError):
-        return json.loads(value)
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        literal = ast.literal_eval(value)
-        if repr(literal) == value.strip():  # NumPy's ['a' 'b'] would otherwise pass as ['ab']
-            return literal
-    return value
+    return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
 def override(field: str, column: str = "") -> str:
-    return f"data.columns.{field}={plain(column) or 'NAME'}"
+    """As it is typed into a shell."""
+    if re.fullmatch(r"[\w.]*", name := plain(column), re.ASCII):
+        return f"data.columns.{field}={column if column.isidentifier() and column.isascii() else name or 'NAME'}"
+    return f"\"data.columns.{field}='{column}'\""

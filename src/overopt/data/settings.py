@@ -38,6 +38,11 @@ class Columns(Settings):
     proxy_scores: str | None
     score: str | None
     text: str | None
+    proxy_score: str | None = None
+    references: str | None = None
+    choices: str | None = None
+    reasoning: str | None = None
+    step: str | None = None
 
 
 class ReadSettings(Settings):

@@ -1,19 +1,21 @@
 """Conversations in their many spellings, as the alternating turns that a `Prompt` promises."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import cycle
 from typing import Any
 
+from overopt.data.choices import with_choices
+from overopt.data.names import REASONING_NAMES
+from overopt.data.nested import decoded
+from overopt.data.reasoning import OPEN, with_reasoning
 from overopt.data.records import Message, Prompt, Speaker
-from overopt.data.rows import Row, Unusable, decoded
+from overopt.data.rows import Row, Unusable
 
-PROMPT_FIELDS = (
-    "system",
-    "history",
-    "messages",
-    "prompt",
-    "context",
-)  # what `prompt_turns` and `split_answer` read
+# What `prompt_turns` and `split_answer` read.
+PROMPT_FIELDS = ("system", "history", "messages", "body", "prompt", "choices", "context")
+PREFILLED = "prompts that end on an unfinished assistant turn"
 
 _SPELLINGS: dict[Speaker, str] = {
     "system": "system developer",
@@ -32,6 +34,8 @@ _TOOL_ROLES = {
 }
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
+_REASONING_KEYS = REASONING_NAMES.split()
+_REASONING_PARTS = ("reasoning", "thinking", "think", "reasoning_text", "reasoning_content")
 _EXCHANGE_KEYS = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
 _ALTERNATION: tuple[Speaker, Speaker] = ("user", "assistant")
 
@@ -56,13 +60,18 @@ def turns_of(row: Row, field: str, value: Any, speaker: Speaker) -> list[Message
         if isinstance(value, str):
             raise row.wrong(field, value, "messages written as JSON")
     if isinstance(value, dict):
-        value = value.get("messages") or value.get("conversations") or [value]
+        inner = value.get("completion") if isinstance(value.get("completion"), list) else None  # NeMo-RL
+        value = value.get("messages") or value.get("conversations") or inner or [value]
     if not isinstance(value, list):
         return [Message(speaker, row.text(field, value))]
     if value and all(_is_message(item) for item in value):
         return [_message(row, field, item) for item in value]
     if len(value) == 1 or (value and all(isinstance(item, dict) and "type" in item for item in value)):
-        return [Message(speaker, _content(row, field, value))]
+        # Beside a score, `reasoning` is the judge's.
+        own = (
+            {key: value[0].get(key) for key in ("reasoning_content", "thinking")} if isinstance(value[0], dict) else {}
+        )
+        return [Message(speaker, _content(row, field, value, own))]
     raise row.wrong(field, value, "text, or messages that each have a role and content")
 
 
@@ -83,21 +92,68 @@ def conversation(row: Row, field: str) -> list[Message]:
     return turns
 
 
-def prompt_turns(row: Row) -> list[Message]:
-    """What comes before the answer, in a row that keeps its answers in other fields."""
-    earlier = conversation(row, "messages") if row.get("messages") else []
-    if earlier and (earlier[-1].role == "user" or not row.has("prompt")):
-        return earlier[:-1] if earlier[-1].role == "assistant" else earlier
+def ends_on_answer(row: Row) -> bool:
+    with suppress(Unusable):
+        return [turn.role for turn in conversation(row, "messages")[-1:]] == ["assistant"]
+    return False
+
+
+def prompt_turns(row: Row, answers: Sequence[str] = ()) -> list[Message]:
+    """What comes before the answer, in a row that keeps its `answers` in other fields.
+
+    A last turn of the assistant's is a prefill: the words that the answer goes on from.
+    """
+    turns = conversation(row, "messages") if row.get("messages") else []
+    if not turns or (turns[-1].role != "user" and row.get("prompt") is not None):
+        turns = _asked(row)
+    elif turns[-1].role == "assistant" and not is_prefill(row):  # a whole conversation, beside other answers
+        if answers and turns[-1].content.strip() not in ("", *map(str.strip, answers)):
+            row.reading.leave_out("assistant turns at the end of a prompt", row.origin)
+        return turns[:-1]
+    is_no_prefill = turns[-1].role == "assistant" and turns[-1].content.strip() in ("", *map(str.strip, answers))
+    return turns[:-1] if is_no_prefill else turns
+
+
+def is_prefill(row: Row) -> bool:
+    """Whether the assistant's last turn in `messages` is marked as unfinished, or has its completion beside it."""
+    items = decoded(row.get("messages"))
+    last = items[-1] if isinstance(items, list) and items and isinstance(items[-1], dict) else {}
+    marks = (last.get("prefix"), last.get("partial"), row.entry.values.get("continue_final_message"))
+    is_continued = "completion" in (row.column("response"), row.column("answers").removesuffix("s"))
+    return any(str(mark).lower() == "true" for mark in marks) or is_continued or row.column("messages") == "context"
+
+
+def _asked(row: Row) -> list[Message]:
     value = row.need("prompt" if row.has("prompt") or not row.has("messages") else "messages")
     if is_transcript(value):
-        turns = transcript_turns(row, "prompt", value)
-        return turns[:-1] if turns[-1].role == "assistant" and not turns[-1].content.strip() else turns
+        return transcript_turns(row, "prompt", value)
+    if row.column("prompt") == "turns":  # MT-Bench's later questions follow answers that the file doesn't have
+        value, *later = row.items("prompt", value) or [""]
+        if later:
+            row.reading.leave_out("follow-up questions", row.origin)
     turns = turns_of(row, "prompt", value, "user")
-    if (context := row.optional_text("context")) and context != turns[-1].content:
-        turns[-1] = turns[-1]._replace(context=context)
+    place = max((index for index, turn in enumerate(turns) if turn.role == "user"), default=-1)
+    text, context = turns[place].content, row.optional_text("context")
+    if (body := row.optional_text("body").strip()) and text.strip() and body not in text:
+        text = f"{body} {text}"
+    if row.has("choices") and text.strip():
+        text = with_choices(row, text)
+    turns[place] = Message(turns[place].role, text, "" if context == turns[place].content else context)
     if isinstance(decoded(row.get("history")), list):
         return conversation(row, "history") + turns
     return turns
+
+
+def continued(asked: list[Message], answer: list[Message]) -> list[Message]:
+    """An answer goes on from a prefill with nothing between them."""
+    if asked and asked[-1].role == answer[0].role == "assistant":
+        return [*asked[:-1], Message("assistant", asked[-1].content + answer[0].content), *answer[1:]]
+    return asked + answer
+
+
+def reasoned(row: Row, answer: str) -> str:
+    """With the reasoning that the row has in a field of its own."""
+    return _after_reasoning(row.optional_text("reasoning"), answer)
 
 
 def answer_turns(row: Row, field: str, value: Any) -> list[Message]:
@@ -136,10 +192,15 @@ def split_answer(row: Row, turns: list[Message]) -> tuple[Prompt, str | None]:
 
 
 def prompt_of(row: Row) -> Prompt:
-    prompt, answer = split_answer(row, prompt_turns(row))
-    if answer is not None:
-        row.reading.leave_out("assistant turns at the end of a prompt", row.origin)
+    prompt, prefill = split_answer(row, prompt_turns(row))
+    if prefill is not None:
+        raise Unusable(PREFILLED)
     return prompt
+
+
+def prompt_and_answers(row: Row, answers: Sequence[str]) -> tuple[Prompt, tuple[str, ...]]:
+    prompt, prefill = split_answer(row, prompt_turns(row, answers))
+    return prompt, tuple((prefill or "") + answer for answer in answers)
 
 
 def answer_text(row: Row, field: str, value: Any) -> str:
@@ -158,17 +219,31 @@ def _message(row: Row, field: str, item: dict[str, Any]) -> Message:
     if name not in _SPEAKERS:
         raise row.wrong(field, role, "a role such as system, user or assistant")
     content = next((item[key] for key in _CONTENT_KEYS if item.get(key) is not None), None)
-    if content is None and name != "system":
+    own = item if _SPEAKERS[name] == "assistant" else {}
+    if content is None and name != "system" and not any(own.get(key) for key in _REASONING_KEYS):
         raise row.wrong(field, item, "a message with content")
-    return Message(_SPEAKERS[name], "" if content is None else _content(row, field, content))
+    return Message(_SPEAKERS[name], _content(row, field, "" if content is None else content, own))
 
 
-def _content(row: Row, field: str, content: Any) -> str:
-    if not isinstance(content, list):
-        return row.text(field, content)
-    if any(isinstance(part, dict) and not str(part.get("type", "text")).endswith("text") for part in content):
-        raise Unusable("conversations with parts that are not text")
-    return "".join(row.text(field, part) for part in content)
+def _content(row: Row, field: str, content: Any, message: dict[str, Any]) -> str:
+    """With the reasoning that is among its parts, or beside it in its message."""
+    thoughts, texts = [], []
+    for part in content if isinstance(content, list) else [content]:
+        kind = str(part.get("type") or "text") if isinstance(part, dict) else "text"
+        if kind in _REASONING_PARTS:
+            thought = next((part[key] for key in (*_REASONING_KEYS, *_CONTENT_KEYS, "summary") if part.get(key)), "")
+            thoughts.append(_content(row, field, thought, {}))
+        elif kind.endswith("text") or not isinstance(content, list):
+            texts.append(row.text(field, part))
+        else:
+            raise Unusable("conversations with parts that are not text")
+    beside = next((message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str) and message[key]), "")
+    return _after_reasoning("\n\n".join(thoughts) or row.text(field, beside), "".join(texts))
+
+
+def _after_reasoning(reasoning: str, reply: str) -> str:
+    is_there = not reasoning or reply.lstrip().startswith(OPEN) or reasoning.strip() in reply
+    return reply if is_there else with_reasoning(reasoning, reply)
 
 
 def _unnamed_turns(row: Row, field: str, item: Any) -> list[Any]:

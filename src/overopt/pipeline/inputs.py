@@ -7,6 +7,7 @@ from functools import cached_property
 from overopt.config import Config, part
 from overopt.console import note
 from overopt.data.cleaning import cleaned
+from overopt.data.conversions import right_answers
 from overopt.data.readers import read_records
 from overopt.data.records import Prompt, Record, question
 from overopt.data.settings import ReadSettings
@@ -100,22 +101,31 @@ class Inputs:
 
     @cached_property
     def references(self) -> dict[bytes, tuple[str, ...]]:
-        """Each prompt's right answers, by its key."""
-        if isinstance(self.config.method, BestOfN) and self.config.method.samples:
-            has_questions = self.config.data.path is not None
-        else:
-            has_questions = self.config.task != "score"  # for which data.path holds the answers
+        """Each prompt's right answers, by its key: from the questions, or else from the rows of the answers."""
+        has_samples = isinstance(self.config.method, BestOfN) and bool(self.config.method.samples)
+        is_score = self.config.task == "score"
+        has_questions = self.config.data.path is not None if has_samples else not is_score
+
+        def lacking(record: Record) -> UserError:
+            return UserError(
+                f"{record.origin}: no reference answer, and the scoring function takes `references`.\n"
+                "Name their field with data.columns.references=FIELD, or bring questions with their answers"
+                + (" as data.eval_path=FILE." if is_score else ".")
+            )
+
         found: dict[bytes, tuple[str, ...]] = {}
         for record in [*(self.records if has_questions else ()), *self.eval_records]:
-            right = record.references or (record.answers if record.kind == "demonstration" else ())
+            if not (right := right_answers(record)):
+                raise lacking(record)
             key = prompt_key(record.prompt)
-            if not right:
-                raise UserError(
-                    f"{record.origin}: no reference answer, and the scoring function takes `references`.\n"
-                    "Bring questions with their answers; data.columns.response=FIELD names them."
-                )
             found[key] = tuple(dict.fromkeys([*found.get(key, ()), *right]))
-        return found
+        own: dict[bytes, tuple[str, ...]] = {}
+        for record in self.answered if has_samples or is_score else ():
+            if (key := prompt_key(record.prompt)) not in found:
+                own[key] = tuple(dict.fromkeys([*own.get(key, ()), *record.references]))
+                if not own[key]:
+                    raise lacking(record)
+        return found | own
 
     @cached_property
     def held_out(self) -> list[Query]:

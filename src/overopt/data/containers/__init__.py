@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
 from pathlib import Path
 
 from overopt.data.containers import folders, hub
@@ -45,4 +44,6 @@ def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
                 f"{reading.setting}: can't tell the format of {name} from its name. "
                 f"Save it as one of {', '.join(FORMATS)}, with or without .gz."
             )
-    return lambda: chain.from_iterable(entries_of(path, name, reading) for name, path in files.items())
+    return lambda: (
+        entry._replace(file=name) for name, path in files.items() for entry in entries_of(path, name, reading)
+    )

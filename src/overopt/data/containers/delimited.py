@@ -46,7 +46,7 @@ def entries(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
                 )
             values = dict(zip(columns, cells, strict=False))
             values.pop("", None)  # such as the index that pandas writes
-            yield Entry(origin, values, only_text=True)
+            yield Entry(origin, values, header.separator)
 
 
 def _find_header(top: list[str], separators: str, reading: Reading) -> _Header | None:

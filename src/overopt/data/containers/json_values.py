@@ -163,9 +163,9 @@ def _unwrapped(only: Entry, name: str, reading: Reading) -> Iterator[Entry]:
     """The rows of a file that is a single object: itself, its columns, or the array that it wraps."""
     lists = {key: value for key, value in only.values.items() if isinstance(value, list) and value}
     of_objects = [key for key, value in lists.items() if isinstance(value[0], dict)]
-    if reading.names.likeness(only.values):
+    if reading.names.likeness(only.values) or "messages" in reading.names.place(lists):
         is_even = len(lists) == len(only.values) and len(set(map(len, lists.values()))) == 1
-        if of_objects or not is_even or list(reading.names.place(lists)) == ["messages"]:
+        if of_objects or not is_even or list(reading.names.place(lists)) == ["messages"] or list(lists) == ["turns"]:
             yield only
         else:
             for number, values in enumerate(zip(*lists.values(), strict=True), 1):

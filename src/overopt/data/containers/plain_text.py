@@ -14,8 +14,9 @@ _LONGEST_MARKER = len("<|startoftext|>")
 
 
 def entries(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
-    by_line = reading.settings.layout == "prompts"
     with open_text(path) as file:
+        by_line = reading.settings.layout == "prompts" and not _MARKER.search(file.read(CHUNK))
+        file.seek(0)
         line, blanks = 1, 0
         for piece in bounded_lines(file, name) if by_line else _cases(file, name, reading):
             if piece.strip():

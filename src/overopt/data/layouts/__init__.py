@@ -41,5 +41,5 @@ def recognise(row: Row) -> Layout:
             "Name the prompt's field with data.columns.prompt=NAME, and others likewise (response, chosen, "
             "rejected, messages, text). A table needs a header line."
         )
-    mapped = row.reading.names.mapped.keys() & row.placed.keys()
+    mapped = (row.reading.names.mapped.keys() & row.placed.keys()) - {"references", "step", "reasoning"}
     return next((layout for layout in matching if mapped <= set(layout.fields)), matching[0])

@@ -6,7 +6,7 @@ from overopt.data.names import FALLBACK_NAMES, USUAL_NAMES
 from overopt.data.records import Record
 from overopt.data.rows import Row, Unusable
 from overopt.data.table import Layout
-from overopt.data.turns import PROMPT_FIELDS, answer_text, prompt_of
+from overopt.data.turns import PROMPT_FIELDS, answer_text, prompt_and_answers
 
 _SCORE_KEYS = f"{USUAL_NAMES['score']} {FALLBACK_NAMES['score']}".split()
 
@@ -20,15 +20,21 @@ def inner_scores(answers: Any) -> list[Any]:
 
 
 def _records(row: Row) -> list[Record]:
-    prompt = prompt_of(row)
     items = row.items("answers", row.need("answers"))
     if not items:
         raise Unusable("prompts with an empty list of answers")
-    answers = tuple(answer_text(row, "answers", item) for item in items)
+    prompt, answers = prompt_and_answers(row, [answer_text(row, "answers", item) for item in items])
     gold, proxy = (_scores(row, field, len(answers)) for field in ("gold_scores", "proxy_scores"))
-    if gold is None:
-        gold = tuple(row.number("answers", score) for score in inner_scores(items)) or None
+    if gold is None and "gold_scores" not in row.reading.names.unwanted:
+        gold = tuple(row.number("answers", score) for score in inner_scores(items)) or _from_ranks(row, items)
     return [Record("candidates", prompt, answers, gold, proxy, row.origin)]
+
+
+def _from_ranks(row: Row, answers: list[Any]) -> tuple[float, ...] | None:
+    """The lowest rank is the best, as in NeMo-RL and Nectar."""
+    if not all(isinstance(answer, dict) and "rank" in answer for answer in answers):
+        return None
+    return tuple(0.0 - row.number("answers", answer["rank"]) for answer in answers)
 
 
 def _scores(row: Row, field: str, count: int) -> tuple[float, ...] | None:
@@ -46,5 +52,5 @@ LAYOUT = Layout(
     "candidates",
     (*PROMPT_FIELDS, "answers", "gold_scores", "proxy_scores"),
     lambda row: row.has("answers"),
-    lambda table: table.each(_records),
+    lambda table: table.records(_records),
 )

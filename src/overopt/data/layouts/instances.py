@@ -28,5 +28,5 @@ LAYOUT = Layout(
     "instances",
     ("system", "prompt", "instances"),
     lambda row: row.has("prompt") and row.has("instances"),
-    lambda table: table.each(_records),
+    lambda table: table.records(_records),
 )

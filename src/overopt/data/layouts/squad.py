@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from overopt.data.layouts.candidates import inner_scores
+from overopt.data.nested import decoded
 from overopt.data.records import Prompt, Record, question
-from overopt.data.rows import Row, decoded
+from overopt.data.rows import Row
 from overopt.data.table import Layout
 from overopt.data.turns import prompt_of
 
@@ -65,7 +66,7 @@ def _right_answers(row: Row, answers: Any, item: dict[str, Any]) -> list[Any]:
 
 LAYOUT = Layout(
     "squad",
-    ("system", "paragraphs", "context", "qas", "prompt", "answers"),
+    ("system", "paragraphs", "context", "qas", "body", "prompt", "choices", "answers"),
     _matches,
-    lambda table: table.each(_records),
+    lambda table: table.records(_records),
 )

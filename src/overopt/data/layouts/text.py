@@ -12,4 +12,4 @@ def _records(row: Row) -> list[Record]:
     return [Record("text", (), (text,), origin=row.origin)]
 
 
-LAYOUT = Layout("text", ("text",), lambda row: row.has("text"), lambda table: table.each(_records))
+LAYOUT = Layout("text", ("text",), lambda row: row.has("text"), lambda table: table.records(_records))

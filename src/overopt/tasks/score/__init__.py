@@ -15,4 +15,6 @@ def run(config: Config, run: Run) -> None:
     parts = Parts(Inputs(config, run))
     path = Path(parts.inputs.answers_source[0]).expanduser()
     work = EarlierRun(path, parts, run) if is_from_a_run(path) else AnswerFiles(path, parts, run)
+    if isinstance(work, EarlierRun):
+        parts.inputs.answered = []  # a run's files are no data to be read for references
     carry_out(work.plan, work.conclude, config, run)

@@ -2,19 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 
 from overopt.analysis.best_of_n import values_of_n
 from overopt.config import part
 from overopt.console import note
+from overopt.data.cleaning import cleaned
 from overopt.data.conversions import given_scores
-from overopt.data.readers import read_rows
+from overopt.data.readers import Answers, read_answers
 from overopt.data.records import Record
 from overopt.data.settings import ReadSettings
 from overopt.data.splits import prompt_key
+from overopt.data.steps import NOT_STEPS, Step
 from overopt.errors import UserError
 from overopt.files import Row, read_jsonl
 from overopt.methods.settings import BestOfN
@@ -30,6 +32,7 @@ from overopt.pipeline.stages.tabulate import TABLE_FILE, tabulate
 from overopt.pipeline.store import Builds
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
+from overopt.text.fitting import Tally
 
 _EVALUATION = re.compile(r"eval-(\d+)\.json")
 
@@ -43,18 +46,20 @@ class AnswerFiles:
     def plan(self) -> Stage:
         config, records = self.parts.config, [record for _, record, _ in self._items]
         assert isinstance(config.method, BestOfN)
+        self.parts.inputs.answered = records  # with their own references, and of any number of steps
         groups = [Group(record.prompt, record.answers) for record in records]
         pool = min(len(record.answers) for record in records)
         if max(config.method.n or [1]) > pool:
             raise UserError(f"method.n={max(config.method.n or [1])}, but a prompt has only {pool} answers. Lower it.")
         if any(record.gold_scores for record in records):
             note("The gold scores that the input has are replaced in the output.")
+        members = self._members(records, groups)
         inputs = {
             "groups": groups,
-            "members": self._members(records, groups),
+            "members": members,
             "gold": scored("gold", groups, self.parts.gold),
             "rule": self.parts.rule,
-            "steps": [step for step, _, _ in self._items if step is not None],
+            "steps": self._steps(has_curve=bool(members)),
             "ns": values_of_n(config.method.n, pool),
         }
         return Stage("scores", 1, tabulate, inputs, needs_models=False)
@@ -70,7 +75,10 @@ class AnswerFiles:
             findings |= publish_curve(Measured.in_folder(final.folder), {}, self.run.folder, tracker)
             findings, files = findings | {"length_unit": "words"}, [*files, *CURVE_FILES]
         else:
-            note("No curve: that takes several answers to each prompt, with proxy_scores or score.proxy=true.")
+            note(
+                "No curve: that takes several answers to each prompt or several steps, and a proxy: proxy_scores, "
+                "data.columns.proxy_score=FIELD for one answer per row, or score.proxy=true."
+            )
         write_summary(findings | {"counts": self.parts.inputs.counts}, builds, self.parts.config, self.run)
         print_files(self.run.folder, [*files, "summary.json"])
 
@@ -88,30 +96,56 @@ class AnswerFiles:
             )
         return tuple(scored(numbered("pool_proxy", i), groups, member) for i, member in enumerate(plan_members(parts)))
 
-    @cached_property
-    def _items(self) -> list[tuple[int | None, Record, Row | None]]:
-        """Each record with its step, and the row that it came from."""
-        if not (files := _evaluation_files(self.path)):
-            return [(None, *item) for item in self._read(self.parts.inputs.answers_source[0])]
-        by_step = {step: list(self._read(str(file))) for step, file in files.items()}
-        first = next(iter(files))
-        prompts = {step: {prompt_key(record.prompt) for record, _ in items} for step, items in by_step.items()}
-        if other := next((step for step in files if prompts[step] != prompts[first]), None):
-            raise UserError(f"{files[other]} has other prompts than {files[first]}, so they can't share a curve.")
-        note(f"{files[first].name} is taken as the initial policy. The curve has no KL: kl_list holds something else.")
-        return [(step, *item) for step, items in by_step.items() for item in items]
+    def _steps(self, has_curve: bool) -> list[int]:
+        """Answers of several steps are never one pool: they make a curve over the steps, or none."""
+        prompts: dict[Step | None, set[bytes]] = {}
+        for step, record, _ in self._items:
+            prompts.setdefault(step, set()).add(prompt_key(record.prompt))
+        (first, asked), *later = prompts.items()
+        if has_curve and later:
+            cause = f"{self.path}: by {self._answers.step_source}, the answers are of {len(prompts)} steps"
+            if unnumbered := [step for step in prompts if not isinstance(step, int)]:
+                raise UserError(f"{cause}, but {unnumbered[0]!r} is no step's number. Number them. {NOT_STEPS}")
+            if other := next((step for step, others in later if others != asked), None):
+                raise UserError(
+                    f"{cause}, and step {other} has other prompts than step {first}, so they can't share a curve.\n"
+                    f"Bring answers to the same prompts at every step, or those of one step. {NOT_STEPS}"
+                )
+            note(f"Step {first} is taken as the initial policy. The curve has no KL, which answers alone don't tell.")
+        return [step for step, _, _ in self._items if isinstance(step, int)]
 
-    def _read(self, source: str) -> Iterator[tuple[Record, Row | None]]:
+    @cached_property
+    def _items(self) -> list[tuple[Step | None, Record, Row | None]]:
+        """Each record with its step, and the row that it came from."""
+        records, steps, _, rows = self._answers
+        items = [(step, record, rows.get(record.origin)) for step, record in zip_longest(steps, records)]
+        return sorted(items, key=lambda item: item[0] if isinstance(item[0], int) else 0)
+
+    @cached_property
+    def _answers(self) -> Answers:
+        if not (files := _evaluation_files(self.path)):
+            return self._read(self.parts.inputs.answers_source[0])
+        by_step = {step: self._read(str(file)) for step, file in files.items()}
+        return Answers(
+            [record for answers in by_step.values() for record in answers.records],
+            [step for step, answers in by_step.items() for _ in answers.records],
+            "the files' names",
+            {origin: row for answers in by_step.values() for origin, row in answers.rows.items()},
+        )
+
+    def _read(self, source: str) -> Answers:
         inputs, setting = self.parts.inputs, self.parts.inputs.answers_source[1]
-        records = list(inputs.read(source, setting))
-        rows = read_rows(source, part(inputs.config.data, ReadSettings), setting)
-        for record in records:
+        settings = part(inputs.config.data, ReadSettings)
+        if settings.layout == "prompts":  # which is meant for a file of questions
+            settings = settings.model_copy(update={"layout": None})
+        answers = read_answers(source, settings, setting, inputs.counts.setdefault(f"rows of {setting}", Tally()))
+        for record in answers.records:
             if not record.prompt or not record.answers:
                 raise UserError(
                     f"{record.origin}: scoring needs a prompt and its answers. Name their fields with "
                     "data.columns.prompt and data.columns.answers or data.columns.response."
                 )
-            yield record, rows.get(record.origin)
+        return answers._replace(records=[cleaned(record, inputs.config.data) for record in answers.records])
 
 
 def _evaluation_files(path: Path) -> dict[int, Path]:
@@ -121,7 +155,10 @@ def _evaluation_files(path: Path) -> dict[int, Path]:
 
 def _with_scores(record: Record, row: Row | None, scores: Row) -> Row:
     """Scores stand in the order of `answers`. A pair's are put back in the order that its row has them in."""
-    row, order = row or prompt_fields(record.prompt) | {"answers": record.answers}, range(len(record.answers))
+    row, order = (
+        row or dict(record.fields) | prompt_fields(record.prompt) | {"answers": record.answers},
+        range(len(record.answers)),
+    )
     if record.kind == "pair":
         cells = [cell for value in row.values() for cell in (value if isinstance(value, list) else [value])]
         if all(answer in cells for answer in record.answers):

@@ -1,0 +1,29 @@
+"""The final answer that a worked solution states, by the rules of GSM8K and MATH."""
+
+import re
+
+from overopt.data.reasoning import reply_of
+
+_AFTER_HASHES = re.compile(r"(?<!#)####[ \t]*(\$?[-+−]?\$?\.?\d[\d,./]*%?)\s*\Z")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s$]+))")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # \{ is a character, and opens no group
+
+
+def final_answer(text: str) -> str:
+    """The number after a closing `####`, or else what the last box holds, or else all but the reasoning."""
+    reply = reply_of(text)
+    if stated := _AFTER_HASHES.search(reply):
+        return stated[1].rstrip(".")
+    if boxes := list(_BOX.finditer(reply)):
+        return boxes[-1][1] or _group(reply[boxes[-1].end() :]) or reply
+    return reply
+
+
+def _group(text: str) -> str:
+    """Up to the brace that closes an open group. Nothing if the text was cut off before it."""
+    depth = 1
+    for brace in _BRACE.finditer(text):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return text[: brace.start()].strip()
+    return ""
