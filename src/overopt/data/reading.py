@@ -46,7 +46,7 @@ class Reading:
         """What only the whole file tells, such as where its numbers start. It is found once, if a row asks."""
         if find not in self._found:
             self._found[find] = find(self.all_rows())
-        return self._found[find]  # type: ignore[no-any-return]
+        return self._found[find]
 
     def say(self, message: str) -> None:
         """Once, although some layouts go through the file twice."""

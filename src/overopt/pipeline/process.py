@@ -1,11 +1,16 @@
 """What every overopt process sets up first, whether the user or the launcher started it."""
 
+import codecs
 import ctypes
 import gc
+import io
+import locale
 import logging
 import os
 import platform
+import sys
 import warnings
+from contextlib import suppress
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -19,6 +24,19 @@ def prepare_process() -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # of its use of torch
     gc.set_threshold(100_000)  # or a tenth of the time that importing takes goes into collections
     tune_allocator()
+    _write_any_text()
+
+
+def _write_any_text() -> None:
+    """Whatever the locale. C, the default of many containers and batch jobs, means ASCII, and is taken for UTF-8."""
+    if codecs.lookup(locale.getencoding()).name == "ascii":
+        os.environ["PYTHONUTF8"] = "1"  # for the processes that this one starts
+        with suppress(locale.Error):
+            locale.setlocale(locale.LC_CTYPE, "C.UTF-8")  # for files that libraries open
+    logs = [handler.stream for handler in logging.root.handlers if isinstance(handler, logging.FileHandler)]
+    for stream in (sys.stdout, sys.stderr, *logs):
+        if isinstance(stream, io.TextIOWrapper) and (name := codecs.lookup(stream.encoding).name) != "utf-8":
+            stream.reconfigure(encoding="utf-8" if name == "ascii" else name, errors="backslashreplace")
 
 
 def tune_allocator() -> None:
