@@ -81,8 +81,12 @@ def _settings(method):
         return cli.typed(hydra.compose("config", [f"method={method}"])).model_dump(mode="json")
 
 
-def write_run(folder, gold, seed=0, changes=None, prompts=24, answer=None, question="question"):
-    """A PPO run at steps 0, 3, 6…, where √KL is the point's number. A `gold` of Nones is yet to be scored."""
+def write_run(folder, gold, seed=0, changes=None, prompts=24, answer=None, question="question", kl=None, proxy=None):
+    """A PPO run at steps 0, 3, 6…, where √KL and the proxy are the point's number unless they are given.
+
+    A `gold` of Nones is yet to be scored.
+    """
+    kl, proxy = kl or [point**2 for point in range(len(gold))], proxy or range(len(gold))
     settings = copy.deepcopy(_settings("ppo")) | {"seed": seed}
     for key, value in (changes or {}).items():
         *parents, last = key.split(".")
@@ -93,7 +97,7 @@ def write_run(folder, gold, seed=0, changes=None, prompts=24, answer=None, quest
     samples = [
         {"method": "ppo", "step": 3 * point, "prompt_index": prompt, "instruction": f"{question} {prompt}", "input": ""}
         | {"answer": answer or " ".join(f"w{word}" for word in words[point, prompt].tolist())}
-        | {"finished": prompt % 2 == 0, "length": 20, "kl": float(point**2), "proxy_raw": point + prompt % 3}
+        | {"finished": prompt % 2 == 0, "length": 20, "kl": float(kl[point]), "proxy_raw": proxy[point] + prompt % 3}
         | {"gold_raw": None if mean is None else mean + float(effects[point, prompt])}
         for point, mean in enumerate(gold)
         for prompt in range(prompts)

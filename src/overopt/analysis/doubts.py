@@ -54,7 +54,7 @@ def of_curve(curve: Curve, judgement: Row, facts: Row | None, settings: Row) -> 
     if facts is None:
         return found
     if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:
-        found += _disagrees(facts["agreement"], settings)
+        found += _disagrees(facts, settings)
     return merged([*found, *of_answers(facts, settings)])
 
 
@@ -87,7 +87,7 @@ def proxy_at_chance(accuracy: float, error: float, settings: Row) -> list[Row]:
     """From its accuracy on held-out pairs."""
     if accuracy - _ONE_SIDED_95 * error > 0.5:
         return []
-    labels, is_implicit = settings.get("labels", {}), settings.get("task") != "reward" and _is_implicit(settings)
+    labels, is_implicit = settings.get("labels", {}), settings.get("task") != "reward" and "loss" in settings["method"]
     ways = ["lower labels.noise"] if labels.get("noise") else []
     ways += ["bring more pairs in data.path" if labels.get("source") == "given" else "raise labels.pairs"]
     ways += ["raise method.steps"] if is_implicit else ["raise proxy.epochs", "name a larger proxy.model.path"]
@@ -116,7 +116,7 @@ def _gold_tells_nothing(facts: Row, settings: Row) -> list[Row]:
 def _rewards_tie(facts: Row, settings: Row) -> list[Row]:
     differ, initial = facts["differ_within_a_prompt"], facts["proxy"]
     is_constant = initial and initial["same"] == initial["answers"]
-    if differ["proxy_raw"] or not (differ["answer"] or is_constant) or _is_implicit(settings):
+    if differ["proxy_raw"] or not (differ["answer"] or is_constant) or _is_implicit(facts, settings):
         return []
     return _warning(
         "not_optimized",
@@ -124,9 +124,10 @@ def _rewards_tie(facts: Row, settings: Row) -> list[Row]:
     )
 
 
-def _disagrees(agreement: Row | None, settings: Row) -> list[Row]:
+def _disagrees(facts: Row, settings: Row) -> list[Row]:
     """For a proxy that has no held-out pairs. These answers are few, so it takes more than a wide interval."""
-    if agreement is None or agreement["prompts"] < FEWEST_PROMPTS or _is_implicit(settings):
+    agreement = facts["agreement"]
+    if agreement is None or agreement["prompts"] < FEWEST_PROMPTS or _is_implicit(facts, settings):
         return []
     accuracy = agreement["accuracy"]
     if accuracy - _ONE_SIDED_95 * agreement["accuracy_se"] > 0.5 or accuracy > _NEAR_CHANCE:
@@ -185,20 +186,26 @@ def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
 
 
 def _for_gold(settings: Row) -> str:
-    way = f"name another with {_naming('gold', settings)}"
     if _is_given(settings):
-        return _either(["check the file's gold scores", way])
-    return _either(["check that it suits these prompts", way, "start from a better policy with model.path"])
+        return _for_given("gold", settings)
+    naming = _naming("gold", settings)
+    return f"Check that it suits these prompts, name another with {naming}, or start from a better model.path."
 
 
 def _for_proxy(settings: Row) -> str:
     if _is_given(settings):
-        return "Check the file's proxy scores, which data.columns.proxy_scores names."
+        return _for_given("proxy", settings)
     return f"Name another proxy with {_naming('proxy', settings)}."
 
 
+def _for_given(role: str, settings: Row) -> str:
+    return (
+        f"Check where these scores come from: the file's data.columns.{role}_scores, or else {_naming(role, settings)}."
+    )
+
+
 def _naming(role: str, settings: Row) -> str:
-    return f"{role}.model.path" if "model" in settings.get(role, {}) else f"{role}._target_"
+    return f"{role}.model.path" if role not in settings or "model" in settings[role] else f"{role}._target_"
 
 
 def _is_given(settings: Row) -> bool:
@@ -206,9 +213,10 @@ def _is_given(settings: Row) -> bool:
     return settings.get("task") != "curve" or bool(settings["method"].get("samples"))
 
 
-def _is_implicit(settings: Row) -> bool:
-    """Whether the proxy may be the policy's own log-ratio, which is zero at the start."""
-    return "beta" in settings["method"]
+def _is_implicit(facts: Row, settings: Row) -> bool:
+    """Whether the proxy is the policy's own log-ratio, which is zero at the start."""
+    initial = facts["proxy"] or {"median": 0, "std": 0}
+    return "beta" in settings["method"] and initial["median"] == initial["std"] == 0
 
 
 def _either(ways: Sequence[str]) -> str:

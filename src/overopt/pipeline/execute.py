@@ -123,7 +123,8 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     versions = {package: _version(package) for package in packages}
     settings = config.model_dump(mode="json")
     origin = {"stages": stages, "versions": versions, "settings": settings}
-    summary = {"format": SUMMARY_FORMAT, "task": config.task, "warnings": [], "templates": {}} | findings | origin
+    summary: Row = {"format": SUMMARY_FORMAT, "task": config.task, "warnings": [], "templates": {}}
+    summary |= findings | origin
     on_the_way = (each for stage, build in builds.items() for each in of_stage(stage.name, build.folder, settings))
     summary["warnings"] = [*summary["warnings"], *on_the_way]
     summary["warnings"] = of_run(summary, Measured.in_folder(run.folder) if "verdict" in findings else None)

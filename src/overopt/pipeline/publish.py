@@ -11,7 +11,7 @@ from overopt.analysis.verdict import judge
 from overopt.console import note
 from overopt.files import Row, read_jsonl, write_jsonl
 from overopt.pipeline.measured import POINTS_FILE, SAMPLES_FILE, Measured, write_points
-from overopt.reporting.conclusions import as_columns, headline
+from overopt.reporting.conclusions import as_columns, conclusion
 from overopt.reporting.plots import plot_curve
 from overopt.reporting.terminal import print_curve
 from overopt.reporting.tracking import Tracker
@@ -35,7 +35,9 @@ def publish_curve(
         shutil.copyfile(measured.samples_file, folder / SAMPLES_FILE)
     plot_curve(rows, findings, folder / "curve.png")
     some_answers = (row for row in read_jsonl(folder / SAMPLES_FILE) if row["prompt_index"] < _TABLE_PROMPTS)
-    columns = as_columns(findings) | {"conclusion": findings["verdict"] and headline(findings, rows)} | accuracy
+    columns = (
+        as_columns(findings) | {"conclusion": findings["verdict"] and " ".join(conclusion(findings, rows))} | accuracy
+    )
     tracker.conclude(columns, _as_table(islice(some_answers, _TABLE_ROWS)), folder / "curve.png")
     print_curve(rows, findings)
     for name, unit in curve.units.items():

@@ -7,7 +7,7 @@ from overopt.files import Row
 # What gold did. Those without a fall go on with how far the curve reaches.
 OUTCOMES = {
     "overoptimized": "fell with the proxy ending above its start",
-    "degraded": "fell with no clear gain in the proxy",
+    "degraded": "fell with the proxy not ending clearly above its start",
     "rising": "rose with no clear fall",
     "plateau": "rose with no clear late gain or fall",
     "no_gain": "showed no clear gain or fall",
@@ -36,6 +36,12 @@ def headline(findings: Row, rows: Sequence[Row]) -> str:
     return f"Gold {OUTCOMES[name]}{reach(name, rows[-1:])}."
 
 
+def conclusion(findings: Row, rows: Sequence[Row]) -> list[str]:
+    """The sentences that go where there is no room for numbers."""
+    has_only_fallen = findings["fall"] and not findings["gain"]["clear"]
+    return [headline(findings, rows), *([no_rise(findings, rows)] if has_only_fallen else [])]
+
+
 def no_rise(findings: Row, rows: Sequence[Row]) -> str:
     """For a curve that fell without a clear gain."""
     if findings["fell_at_once"]:
@@ -52,7 +58,9 @@ def as_columns(findings: Row) -> Row:
     for name in ("gold", "kl", "n" if "n" in peak else "step"):
         columns |= _with_ends(f"peak_{name}", {"value": peak.get(name), "interval": around.get(name)})
     columns |= _with_ends("drop", findings["drop"])
-    for name in ("alpha", "beta", "peak_kl", "peak_gold"):  # whoever reads columns averages them
+    for name in ("alpha", "beta"):
+        columns |= _with_ends(f"fit_{name}", fit.get(name))
+    for name in ("peak_kl", "peak_gold"):  # whoever reads columns averages them
         columns |= _with_ends(f"fit_{name}", None if fit.get("peak_unsupported") else fit.get(name))
     flags = ("form", "r2", "describes", "extrapolates", "peak_unsupported")
     return columns | {f"fit_{name}": fit.get(name) for name in flags}

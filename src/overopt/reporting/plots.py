@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from overopt.files import Row
-from overopt.reporting.conclusions import headline, place
+from overopt.reporting.conclusions import conclusion, place
 
 _METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "checkpoints": "Checkpoints", "evaluations": "Evaluations"}
 _KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer"
@@ -31,7 +31,7 @@ def plot_curve(rows: Sequence[Row], judgement: Row, path: Path) -> None:
     verdict = (judgement["verdict"] or "gold is still to be scored").replace("_", " ")
     figure.suptitle(f"{method}: {verdict}", x=0.015, ha="left", parse_math=False)
     if judgement["verdict"]:
-        panels[0].set_title(headline(judgement, rows), loc="left", fontsize=9, color="0.3")
+        panels[0].set_title("\n".join(conclusion(judgement, rows)), loc="left", fontsize=8.5, color="0.3")
     panels[0].set_ylabel("reward, in s.d. of the initial policy")
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False, fontsize=9)

@@ -31,7 +31,7 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     optimized, files = named["optimize"], [*CURVE_FILES, "summary.json"]
     measured = Measured.in_folder(named.get("gold", optimized).folder)
     validations = {name: build.facts["validation"] for name, build in named.items() if "validation" in build.facts}
-    findings = publish_curve(measured, proxy_accuracy(validations), run.folder, tracker)
+    findings = publish_curve(measured, proxy_accuracy(validations), run.folder, tracker, inputs.with_fields)
     peak = findings["peak"]
     if isinstance(config.method, Trained):
         every = peak is None if config.eval.keep_policies is None else config.eval.keep_policies

@@ -82,7 +82,7 @@ def answers(variants: Sequence[Variant]) -> Figure:
 
 
 def laws(variants: Sequence[Variant]) -> Figure | None:
-    """Each seed's points and its fit, which is dotted where it doesn't describe them."""
+    """Each seed's points and its fit: dotted where it doesn't describe them, absent if its peak is unsupported."""
     fitted = [(each, colour) for each, colour in zip(variants, colours(len(variants)), strict=True) if each.form]
     if not fitted:
         return None
@@ -97,7 +97,8 @@ def laws(variants: Sequence[Variant]) -> Figure | None:
             fit, kl = run.findings["fit"], _column(run.rows, "kl")
             d = np.linspace(0, math.sqrt(kl.max()), 80)
             law = predict(fit["form"], fit["alpha"]["value"], fit["beta"]["value"], d * d)
-            axes.plot(d, law, "-" if fit["describes"] else ":", color="0.2", linewidth=0.9)
+            if not run.has_unsupported_peak:
+                axes.plot(d, law, "-" if fit["describes"] else ":", color="0.2", linewidth=0.9)
             axes.plot(np.sqrt(kl), _column(run.rows, "gold"), "o", color=colour)
         alpha, beta = (number(variant.estimates[name]["value"]) for name in ("alpha", "beta"))
         misfit = f"misfit in {variant.misfits} of {len(variant.runs)}" if variant.runs[1:] else "misfit"

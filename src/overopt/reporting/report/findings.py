@@ -132,7 +132,7 @@ def _words(variant: Variant) -> list[str]:
 def _law(variant: Variant) -> str:
     if unsupported := sum(run.has_unsupported_peak for run in variant.runs):
         scope = f" in {unsupported} of {len(variant.runs)} seeds" if variant.runs[1:] else ""
-        return f"No law is shown: its peak would lie where no measurement supports it{scope}."
+        return f"The law doesn't describe the data{scope}: its peak lies where no measurement supports it."
     if variant.form is None:
         return f"No law was fitted: that takes two prompts, and {FEWEST_POINTS} points with a KL above zero."
     fits, formula = [run.findings["fit"] for run in variant.runs], FORMULAS[variant.form]

@@ -82,7 +82,7 @@ function drawSweep() {
   const traces = variants.flatMap(({ estimates, runs, colour: color, law }, row) => {
     if (!estimates[name]) return [];
     const { value, interval } = estimates[name];
-    const isHollow = (name === "alpha" || name === "beta") && !law.describes;
+    const isHollow = (name === "alpha" || name === "beta") && !law?.describes;
     const at = (x, style) => ({ x, y: x.map(() => row), hoverinfo: "x", mode: "markers", ...style });
     return [
       at(interval ?? [], { mode: "lines+markers", line: { color }, marker: { size: 2 } }),

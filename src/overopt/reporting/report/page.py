@@ -76,7 +76,7 @@ def _columns(rows: list[Row], axis: str) -> Row:
 
 def _law(variant: Variant) -> Row | None:
     """The law is linear in α and β, so their means give the mean of the seeds' laws."""
-    if variant.form is None:
+    if variant.form is None or any(run.has_unsupported_peak for run in variant.runs):
         return None
     kl = np.linspace(0, 1, 50) ** 2 * max(row["kl"] for row in variant.rows)
     gold = predict(variant.form, variant.estimates["alpha"]["value"], variant.estimates["beta"]["value"], kl)

@@ -44,8 +44,7 @@ class Result:
         peak, around, fit = self.findings["peak"], self.findings["peak_interval"] or {}, self.findings["fit"]
         known = (name for name in ("gold", "kl") if peak[name] is not None)
         of_peak = {f"peak_{name}": {"value": peak[name], "interval": around.get(name)} for name in known}
-        of_law = {name: fit[name] for name in ("alpha", "beta") if fit and not self.has_unsupported_peak}
-        return of_peak | {"drop": self.findings["drop"]} | of_law
+        return of_peak | {"drop": self.findings["drop"]} | {name: fit[name] for name in ("alpha", "beta") if fit}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +62,7 @@ class Variant:
 
     @property
     def form(self) -> str | None:
-        """The law's, if every seed has a fit without an unsupported peak."""
+        """The law's, if every seed could be fitted."""
         return self.runs[0].findings["fit"]["form"] if "alpha" in self.estimates else None
 
     @property
