@@ -159,7 +159,7 @@ def test_a_function_counts_by_its_source_and_arguments_and_keeps_its_secrets(ove
     module(source.replace("*", "+"))
     assert not reused(overopt(*settings))["pool_proxy"]
     monkeypatch.setenv("JUDGE", "other")
-    assert not reused(overopt(*settings))["pool_proxy"]
+    assert reused(overopt(*settings))["pool_proxy"]
 
 
 @pytest.mark.parametrize(

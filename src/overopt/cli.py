@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import json
 import os
 import re
 import sys
@@ -23,6 +24,8 @@ from pydantic import ValidationError
 from overopt import ranks
 from overopt.config import Config
 from overopt.errors import UserError, first_line, release_frames
+from overopt.files import Row
+from overopt.functions import FunctionSettings, secrets
 from overopt.interruption import STOPPED, interrupt, on_sigterm
 from overopt.methods.settings import METHODS
 from overopt.pipeline.joining import Place, given_place
@@ -37,6 +40,7 @@ _PACKAGE = Path(__file__).parent
 # A wheel carries conf/ inside the package; a checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 _TASKS_ON_RANKS = ("curve", "sft", "reward", "score")
+_SCORERS = ("gold", "proxy")
 _DEFAULT_TEMPLATES = {
     "policy": ("template", "qa"),
     "proxy": ("proxy.template", "qa"),
@@ -54,7 +58,7 @@ def main() -> None:
         except UserError as error:
             _fail(str(error))
         except (HydraException, OmegaConfBaseException) as error:
-            _fail(_explain_composition(error))
+            _fail(_without_secret_values(_explain_composition(error)))
         except OSError as error:
             _fail(f"{error}\nCheck the path, its permissions and the free disk space.")
         except BrokenExecutor:
@@ -82,7 +86,9 @@ def _for_rank(arguments: list[str], place: Place, scratch: str) -> list[str]:
 def _job(composed: DictConfig) -> None:
     """Hydra's launchers call this in processes of their own, which never see `main`."""
     job = HydraConfig.get()
-    overrides = tuple(job.overrides.task)
+    written: Any = OmegaConf.to_container(job.overrides, resolve=False)  # reading one would resolve ${oc.env:…} in it
+    overrides = tuple(written["task"])
+    sys.argv[1:] = map(_without_secrets, sys.argv[1:])  # Hydra is done with it, and W&B saves it
     sweep = Path(job.sweep.dir).name if job.mode == RunMode.MULTIRUN else None
     prepare_process()
     if place := given_place():
@@ -107,15 +113,61 @@ def perform(
     config = typed(composed)
     if not ranks.is_main() and (config.dry_run or config.task not in _TASKS_ON_RANKS):
         return
-    run = Run(folder, overrides, sweep, _chosen_template_keys(composed, overrides), frozenset(swept))
+    shown, template_keys = tuple(map(_without_secrets, overrides)), _chosen_template_keys(composed, overrides)
+    run = Run(folder, shown, sweep, template_keys, frozenset(swept), tuple(_secret_warnings(config)))
     importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
 
 
 def typed(composed: DictConfig) -> Config:
+    values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    written: Any = OmegaConf.to_container(composed, resolve=False)
+    for role in _SCORERS:
+        if isinstance(values[role], dict) and "arguments" in values[role]:
+            values[role]["arguments"] = secrets.with_origins(values[role], written[role])["arguments"]
     try:
-        return Config.model_validate(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        return Config.model_validate(values)
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(map(_explain_value, error.errors())))) from None
+
+
+def _without_secrets(override: str) -> str:
+    key, name = override.partition("=")[0], key_of(override)
+    if key == override or not re.fullmatch(rf"~?({'|'.join(_SCORERS)})(\.arguments(\W.*)?)?", name):
+        return override
+    if secrets.HIDDEN in override:  # by an earlier job of this process
+        return override
+    parsed = OverridesParser.create().parse_overrides([override])[0]
+    if parsed.is_choice_sweep():
+        values = (_without_secrets(f"{key}={each}").partition("=")[2] for each in parsed.sweep_string_iterator())
+        return f"{key}={','.join(values)}"
+    if parsed.is_sweep_override() or (shown := secrets.shown_as_typed(name, parsed.value())) == parsed.value():
+        return override
+    return f"{key}={shown if isinstance(shown, str) else json.dumps(shown)}"
+
+
+def _without_secret_values(message: str) -> str:
+    """Hydra quotes the override that it stumbled over, which then can't be taken apart."""
+    for override in sys.argv[1:]:
+        key, equals, _ = override.lstrip("+~").partition("=")
+        if equals and (secrets.may_be_secret(key) or (key in _SCORERS and "arguments" in override)):
+            message = message.replace(override, f"{override.partition('=')[0]}=…")
+            message = re.sub(rf"{re.escape(key)}=(?!…).*", lambda found: f"{found[0].partition('=')[0]}=…", message)
+    return message
+
+
+def _secret_warnings(config: Config) -> Iterator[Row]:
+    for role in _SCORERS:
+        settings = getattr(config, role)
+        if isinstance(settings, FunctionSettings) and (names := secrets.in_the_clear(settings.arguments)):
+            keys = [f"{role}.arguments.{name}" for name in names]
+            example = keys[0] if re.fullmatch(r"[\w-]+", names[0]) else f"{role}.arguments.NAME"
+            message = (
+                f"A secret is written out in {', '.join(keys)}, and Hydra has saved it in the run folder's .hydra/ (in "
+                "a sweep, in multirun.yaml too). Put it in an environment variable, and refer to that where the value "
+                f"stood, as in '+{example}=${{oc.env:VARIABLE}}'. If it is no secret, rename the argument: a new "
+                "value of a secret reuses the stored scores."
+            )
+            yield {"code": "secret", "message": message}
 
 
 def _swept_keys(job: Any) -> list[str]:
@@ -148,7 +200,7 @@ def _explain_value(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         return _unknown_key(key)
     message = problem["msg"].removeprefix("Value error, ")
-    if isinstance(problem["input"], dict):
+    if isinstance(problem["input"], dict) or "arguments" in problem["loc"]:  # these may hold a secret
         return f"{key}: {message}." if key else f"{message}."
     return f"{key}={problem['input']}: {message}."
 

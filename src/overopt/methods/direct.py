@@ -32,14 +32,14 @@ def answer_logprobs(policy: Policy, pairs: Sequence[Pair], batch_tokens: int) ->
 
 
 def objective(function: Function, beta: float) -> Objective[Comparison]:
-    pair_loss = function.load()
+    pair_loss = function.caller()
 
     def loss(forward: Callable[[list[Encoded]], Prediction], batch: list[Comparison]) -> Loss:
         rows = [side for item in batch for side in item.sides]
         log_ratios = row_sums(forward(rows).logprobs, rows) - joined([item.initial_logprobs for item in batch])
         chosen, rejected = log_ratios.view(-1, 2).unbind(1)
         with function.blamed():
-            losses = pair_loss(chosen, rejected, beta)
+            losses = pair_loss(chosen=chosen, rejected=rejected, beta=beta)
         if not isinstance(losses, Tensor) or losses.shape != chosen.shape or not losses.requires_grad:
             raise UserError(f"{function.setting}: {function.target} must return a tensor with one loss per pair.")
         rewards = {"chosen_reward": beta * chosen.sum(), "rejected_reward": beta * rejected.sum()}

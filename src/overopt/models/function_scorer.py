@@ -3,8 +3,9 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -16,18 +17,20 @@ from overopt.data.records import Prompt
 from overopt.data.splits import prompt_key
 from overopt.errors import NotFinite, UserError
 from overopt.files import Row
-from overopt.functions import Function, FunctionSettings
+from overopt.functions import Function, FunctionSettings, secrets
 from overopt.models.roles import Role
 from overopt.text.examples import chunks
 from overopt.text.fitting import Tally
 from overopt.timing import timed
+
+_LARGEST_SCORE = 1e50  # variances and fits take powers of a score, which must stay finite
 
 
 @dataclass(frozen=True)
 class FunctionRole:
     name: str
     function: Function
-    arguments: Row
+    arguments: Row = field(repr=False)
     references: Mapping[bytes, Sequence[str]] | None = None  # by prompt key, if the function takes them
     hides_reasoning: bool = False
 
@@ -39,19 +42,18 @@ class FunctionRole:
     @property
     def identity(self) -> Row:
         references = sorted((key.hex(), answers) for key, answers in (self.references or {}).items())
-        given = json.dumps([self.arguments, references], sort_keys=True)  # hashed, since an argument may be secret
+        given = json.dumps([secrets.counted(self.arguments), references], sort_keys=True)
         hidden = {"reasoning": "hide"} if self.hides_reasoning else {}
         return self.function.identity | {"given": hashlib.sha256(given.encode()).hexdigest()} | hidden
 
     def takes(self, parameter: str) -> bool:
-        return parameter in inspect.signature(self.function.load()).parameters
+        return self.function.bind(self.arguments).passes(parameter)
 
     def with_references(self, references: Mapping[bytes, Sequence[str]]) -> Self:
         return replace(self, references=references)
 
     def check(self) -> None:
-        optional = {name: [] for name in ("messages", "references") if self.takes(name)}  # type: ignore[var-annotated]
-        self.function.check_call(f"(prompts, answers) and {self.name}.arguments", [], [], **optional | self.arguments)
+        self.function.bind(self.arguments)
 
 
 ScorerRole = Role | FunctionRole
@@ -59,7 +61,8 @@ ScorerRole = Role | FunctionRole
 
 class FunctionScorer:
     def __init__(self, role: FunctionRole) -> None:
-        self._role, self._call, self._takes_messages = role, role.function.load(), role.takes("messages")
+        self._role, self._call = role, role.function.caller(role.arguments)
+        self._takes_messages = role.takes("messages")
         self.tally = Tally()
 
     def score(self, items: Sequence[tuple[Prompt, str]]) -> list[float]:
@@ -94,18 +97,62 @@ class FunctionScorer:
                 for prompt in prompts
             ]
         asked = [_text(prompt[-1].content, prompt[-1].context) for prompt in prompts]
-        with role.function.blamed():
-            returned = self._call(asked, answers, **optional | role.arguments)
-        try:
-            scores = [float(score) for score in returned]
-        except (TypeError, ValueError):
-            scores = []
-        if len(scores) != len(prompts):
+        handed = list(answers)
+        with role.function.blamed(role.arguments):
+            returned = self._call(prompts=asked, answers=handed, **optional)
+            if _is_ordered(returned):  # a generator does its work here, and may never end
+                returned = list(islice(returned, len(answers) + 1))
+        if handed != answers and sorted(map(str, handed)) == sorted(answers):
             raise UserError(
-                f"{role.function.setting}: {role.function.target} must return one number for each of its "
-                f"{len(prompts)} answers, but returned {str(returned)[:60]}"
+                f"{role.function.setting}: {role.function.target} reordered its list of answers, so its scores may "
+                "belong to other answers. Have it work on a copy, and return the scores in the order given."
             )
-        return scores
+        return self._numbers(returned, len(answers))
+
+    def _numbers(self, returned: Any, count: int) -> list[float]:
+        if inspect.iscoroutine(returned):
+            returned.close()
+            problem = "a coroutine. Wait for it with asyncio.run"
+        elif not isinstance(returned, list):
+            problem = f"{self._quoted(returned)}. Return a list, in the order of the answers"
+        elif len(returned) != count:
+            problem = f"{len(returned) if len(returned) < count else 'more'}: {self._quoted(returned)}"
+        elif faults := [(score, fault) for score in returned if (fault := _fault(score))]:
+            problem = f"{self._quoted(faults[0][0])} for one. {faults[0][1]}"
+        else:
+            return list(map(float, returned))
+        function = self._role.function
+        raise UserError(
+            f"{function.setting}: {function.target} must return one number for each of its {count} answers, "
+            f"but returned {problem}."
+        )
+
+    def _quoted(self, value: Any) -> str:
+        try:
+            text = secrets.scrubbed(repr(value), self._role.arguments)
+        except ValueError:  # Python refuses to write an integer of thousands of digits
+            return "a huge number"
+        return text if len(text) <= 60 else f"{text[:60]}…"
+
+
+def _is_ordered(returned: Any) -> bool:
+    """Others can be iterated too, and would give their keys, letters or column names as scores."""
+    is_other = isinstance(returned, Mapping | Set | str | bytes | bytearray) or hasattr(returned, "keys")
+    is_series = getattr(returned, "ndim", None) == 1
+    return isinstance(returned, Iterable) and (is_series or not is_other) and getattr(returned, "ndim", 1) > 0
+
+
+def _fault(score: Any) -> str | None:
+    """NaN and infinity pass: they are reported with the step at which they came."""
+    try:
+        size = None if isinstance(score, np.complexfloating) else abs(float(score))
+    except OverflowError:
+        size = 2 * _LARGEST_SCORE
+    except (TypeError, ValueError, RuntimeError):
+        size = None
+    if size is None:
+        return "Give every answer a plain number"
+    return f"Keep scores within ±{_LARGEST_SCORE:g}" if _LARGEST_SCORE < size < np.inf else None
 
 
 def _text(instruction: str, context: str) -> str:

@@ -40,6 +40,8 @@ class Inputs:
         self.counts: dict[str, Tally] = {}
         self.warnings: list[Row] = []
         self.templates: dict[str, Row] = {}  # by role, as they are in effect
+        for warning in run.warnings:
+            self.warn(**warning)
 
     @cached_property
     def policy(self) -> Role:

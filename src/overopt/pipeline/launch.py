@@ -25,7 +25,7 @@ from overopt.training.settings import Trainer
 Result = TypeVar("Result")
 
 # Files in the private folder through which launcher and ranks talk. Only our own pickles are ever there.
-WORK, RESULT, EVENTS, RENDEZVOUS = "work.pickle", "result.pickle", "events.jsonl", "rendezvous"
+RESULT, EVENTS, RENDEZVOUS = "result.pickle", "events.jsonl", "rendezvous"
 _PROGRAM = "overopt.pipeline.rank"
 
 
@@ -61,11 +61,12 @@ def launch(work: Callable[[Log], Result], processes: int, log: Log) -> Result:
     """Run `work` on fresh ranks. Returns the main rank's result, and passes on what it logs meanwhile."""
     with TemporaryDirectory(prefix="overopt-") as name:
         folder = Path(name)
-        (folder / WORK).write_bytes(pickle.dumps(work))
+        packed = pickle.dumps(work)
         started: list[subprocess.Popen[bytes]] = []
         try:
             with (folder / EVENTS).open("w+b") as events, on_sigterm(partial(_pass_on_sigterm, started)):
                 started.extend(_start(folder, rank, processes) for rank in range(processes))
+                _hand_over(packed, started)
                 while True:
                     codes = [process.poll() for process in started]
                     _forward(events, log)
@@ -104,6 +105,15 @@ def _start(folder: Path, rank: int, processes: int) -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,  # a rank ends when this closes, even if the launcher was killed
         start_new_session=True,  # Ctrl-C goes to the launcher alone
     )
+
+
+def _hand_over(packed: bytes, started: list[subprocess.Popen[bytes]]) -> None:
+    """Through a pipe, since the work may hold a function's secrets, and a killed launcher leaves its files behind."""
+    for process in started:
+        with suppress(BrokenPipeError):  # it has ended, and its exit code says why
+            assert process.stdin
+            pickle.dump(packed, process.stdin)
+            process.stdin.flush()
 
 
 def _pass_on_sigterm(started: list[subprocess.Popen[bytes]]) -> None:

@@ -12,7 +12,7 @@ from overopt import ranks
 from overopt.errors import UserError
 from overopt.files import Row, append_jsonl
 from overopt.interruption import STOPPED, interrupt, on_sigterm
-from overopt.pipeline.launch import EVENTS, RENDEZVOUS, RESULT, WORK
+from overopt.pipeline.launch import EVENTS, RENDEZVOUS, RESULT
 from overopt.pipeline.process import prepare_process
 
 
@@ -21,13 +21,13 @@ def _end_with_launcher() -> None:
     os._exit(1)
 
 
-def _work(folder: Path, rank: int) -> None:
+def _work(packed: bytes, folder: Path, rank: int) -> None:
     def log(section: str, row: Row) -> None:
         append_jsonl(folder / EVENTS, [{"section": section, "row": row}])
 
     ranks.take_place(rank, int(os.environ["WORLD_SIZE"]))
     ranks.connect((folder / RENDEZVOUS).as_uri())
-    result = pickle.loads((folder / WORK).read_bytes())(log)
+    result = pickle.loads(packed)(log)
     if ranks.is_main():
         (folder / RESULT).write_bytes(pickle.dumps(result))
     ranks.gather(None)
@@ -35,6 +35,10 @@ def _work(folder: Path, rank: int) -> None:
 
 def main() -> None:
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    try:
+        packed = pickle.load(sys.stdin.buffer)  # unpacked later, since that imports the model libraries
+    except (EOFError, pickle.UnpicklingError):  # the launcher was killed
+        sys.exit(1)
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     prepare_process()
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
@@ -42,7 +46,7 @@ def main() -> None:
     code = 0
     try:
         with on_sigterm(interrupt):
-            _work(folder, rank)
+            _work(packed, folder, rank)
     except KeyboardInterrupt:
         code = STOPPED
     except Exception as error:

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from overopt.files import Row
+
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    overrides: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()  # as typed, less their secrets
     sweep: str | None = None  # the name that a sweep's jobs share
     template_keys: dict[str, set[str]] = field(default_factory=dict)  # per role, those that the user chose
     swept_keys: frozenset[str] = frozenset()
+    warnings: tuple[Row, ...] = ()  # about how it was started; each has a code and a message
 
     @property
     def differences(self) -> list[str]:

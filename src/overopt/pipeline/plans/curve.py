@@ -60,7 +60,7 @@ def _proxy(parts: Parts) -> dict[str, Any]:
 def _direct(parts: Parts, method: Direct) -> dict[str, Any]:
     parts.inputs.warn_unused(["proxy"], f"method={method.name} has no reward model")
     loss = Function("method.loss", method.loss)
-    loss.check_call("(chosen, rejected, beta)", None, None, method.beta)
+    loss.bind()
     return {"labels": plan_labels(parts), "limits": parts.inputs.limits, "loss": loss}
 
 

@@ -4,12 +4,10 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from overopt.errors import UserError
 from overopt.pipeline.measured import POINTS_FILE
+from overopt.tasks.saved_settings import hydra_file
 
 SUMMARY_FILE = "summary.json"
 
@@ -32,14 +30,6 @@ def find_runs(paths: Sequence[str]) -> dict[str, Path]:
     shared = os.path.commonpath([folder.parent for folder in found.values()])
     named = {folder.relative_to(shared).as_posix(): folder for folder in found.values()}
     return dict(sorted(named.items(), key=lambda item: re.sub(r"\d+", lambda digits: digits[0].zfill(20), item[0])))
-
-
-def hydra_file(folder: Path, name: str) -> Any:
-    """What Hydra saved when the job began, or None."""
-    try:
-        return yaml.safe_load((folder / ".hydra" / name).read_bytes())
-    except (OSError, yaml.YAMLError):
-        return None
 
 
 def _folders_under(folder: Path, seen: set[Path]) -> Iterator[Path]:

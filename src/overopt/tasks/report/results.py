@@ -14,7 +14,8 @@ from overopt.pipeline.measured import POINTS_FILE, Measured
 from overopt.reporting.report.differences import effective
 from overopt.reporting.report.study import LeftOut, Result
 from overopt.reporting.settings import Report
-from overopt.tasks.report.folders import SUMMARY_FILE, hydra_file
+from overopt.tasks.report.folders import SUMMARY_FILE
+from overopt.tasks.saved_settings import hydra_file, without_secrets
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -27,7 +28,11 @@ def read_run(name: str, folder: Path, settings: Report) -> Result | LeftOut:
         curve = measured.curve
         if "gold" not in curve.units:
             return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
-        made_with, rows, judgement = _settings(summary, curve.method), curve.rows(), judge(curve)
+        made_with, rows, judgement = (
+            _settings(without_secrets(summary, folder), curve.method),
+            curve.rows(),
+            judge(curve),
+        )
         seed = int(made_with["seed"])
     except UserError as error:
         return LeftOut(name, str(error).replace(str(folder), name))

@@ -11,6 +11,7 @@ from overopt.analysis.curve import Curve
 from overopt.console import note
 from overopt.errors import UserError
 from overopt.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.functions.secrets import comparable
 from overopt.pipeline.execute import write_summary
 from overopt.pipeline.export import POLICIES, export_best
 from overopt.pipeline.measured import POINTS_FILE, SAMPLES_FILE, Measured
@@ -20,9 +21,11 @@ from overopt.pipeline.publish import CURVE_FILES, publish_curve
 from overopt.pipeline.run import Run
 from overopt.pipeline.stage import Stage
 from overopt.pipeline.store import Builds
+from overopt.reporting.report.differences import is_under
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 from overopt.settings import flattened
+from overopt.tasks.saved_settings import without_secrets
 
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
 _OF_THE_MACHINE = (".when", ".path", ".file", ".allow_pickle", ".trust_remote_code")
@@ -34,6 +37,11 @@ def is_from_a_run(path: Path) -> bool:
     with suppress(OSError, ValueError, StopIteration, TypeError):
         return path.suffix == ".jsonl" and set(next(read_jsonl(path))) >= _SAMPLE_FIELDS
     return False
+
+
+def _is_of_the_machine(key: str, own: Row) -> bool:
+    """Such as a path: it may have another value here, but a function's argument may not be left out."""
+    return key.endswith(_OF_THE_MACHINE) and (key in own or not key.startswith("gold.arguments."))
 
 
 @dataclass
@@ -50,12 +58,9 @@ class EarlierRun:
             raise UserError("hydra.run.dir is the folder to be scored. Name another, or leave it out.")
         self.parts.inputs.warn_unused(["method.n", "proxy"], "a run's curve keeps its points and its proxy")
         if self._summary:
-            self._check_gold(
-                *(
-                    flattened(gold, "gold.")
-                    for gold in (self._summary["settings"]["gold"], config.gold.model_dump(mode="json"))
-                )
-            )
+            own = config.gold.model_dump(mode="json")
+            own |= {"arguments": comparable(own.get("arguments", {}))}
+            self._check_gold(flattened(self._summary["settings"]["gold"], "gold."), flattened(own, "gold."))
         return plan_gold(self.parts, self._measured)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
@@ -84,7 +89,7 @@ class EarlierRun:
         forgotten = [
             f"{key}={value!r}"
             for key, value in earlier.items()
-            if own.get(key) != value and not key.endswith(_OF_THE_MACHINE) and not key.startswith(tuple(typed))
+            if own.get(key) != value and not is_under(key, typed) and not _is_of_the_machine(key, own)
         ]
         if was != now or forgotten:
             raise UserError(
@@ -114,8 +119,8 @@ class EarlierRun:
     @cached_property
     def _summary(self) -> Row:
         try:
-            return read_json(self._folder / "summary.json") if self._folder else {}
-        except ValueError as error:
+            return without_secrets(read_json(self._folder / "summary.json"), self._folder) if self._folder else {}
+        except (ValueError, LookupError, TypeError) as error:
             raise UserError(f"{self._folder}/summary.json is damaged. Copy the run folder again.") from error
 
     @cached_property

@@ -1,0 +1,211 @@
+"""What a user's function is given, and what it may return."""
+
+import hashlib
+import json
+
+import pytest
+import torch
+from support import rows, write_rows
+
+from overopt.data.records import question
+from overopt.data.splits import prompt_key
+from overopt.errors import UserError
+from overopt.functions import Function
+from overopt.models.function_scorer import FunctionRole, FunctionScorer
+
+ITEMS = [(question("why"), "because"), (question("how so"), "x")]
+BOTH = "[10 * len(p) + len(a) for p, a in zip({}, {})]"
+OF_BOTH, OF_ANSWERS = [37, 61], [7, 1]
+
+
+@pytest.fixture
+def role(module):
+    def made(source, **arguments):
+        role = FunctionRole("gold", Function("gold._target_", f"{module(source)}.f"), arguments)
+        role.check()
+        right = {prompt_key(prompt): ["because"] for prompt, _ in ITEMS}
+        return role.with_references(right) if role.takes("references") else role
+
+    return made
+
+
+def scores(role):
+    return FunctionScorer(role).score(ITEMS)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "prompts", "answers"),
+    [
+        ("prompts, answers", "prompts", "answers"),
+        ("p, a", "p", "a"),
+        ("a, p, /", "a", "p"),
+        ("questions, outputs", "questions", "outputs"),
+        ("queries, responses, **kwargs", "queries", "responses"),
+        ("problems, solutions", "problems", "solutions"),
+        ("user_prompts, generated_texts", "user_prompts", "generated_texts"),
+        ("xs, ys, prompt='Rate:', labels=None", "xs", "ys"),
+        ("*args, **kwargs", "args[0]", "args[1]"),
+    ],
+)
+def test_two_positional_parameters_keep_their_order_and_their_key(role, parameters, prompts, answers):
+    source = f"def f({parameters}): return {BOTH.format(prompts, answers)}"
+    assert scores(role(source)) == OF_BOTH
+    file, given = (hashlib.sha256(text.encode()).hexdigest() for text in (source, json.dumps([{}, []])))
+    assert role(source).identity == {"target": "users_own.f", "sources": [file, file], "given": given}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "body", "expected"),
+    [
+        ("answers, prompts", BOTH.format("prompts", "answers"), OF_BOTH),
+        ("responses, questions, /", BOTH.format("questions", "responses"), OF_BOTH),
+        ("*, completions, prompts", BOTH.format("prompts", "completions"), OF_BOTH),
+        ("completions, prompts=None", BOTH.format("prompts", "completions"), OF_BOTH),
+        ("completions, **kwargs", BOTH.format("kwargs['prompts']", "completions"), OF_BOTH),
+        ("completions, scale=2", "[scale * len(each) for each in completions]", [14, 2]),
+        ("completions, prompt='ab'", "[len(prompt + each) for each in completions]", [9, 3]),
+        ("predictions, references", "[a in right for a, right in zip(predictions, references)]", [1, 0]),
+        ("messages, answers", BOTH.format("[each[0]['content'] for each in messages]", "answers"), OF_BOTH),
+    ],
+)
+def test_arguments_go_by_name_under_a_key_of_their_own(role, parameters, body, expected):
+    made = role(f"def f({parameters}): return {body}")
+    assert scores(made) == expected
+    assert made.identity.keys() > {"target", "sources", "given"}
+
+
+def test_a_fixed_argument_may_stand_anywhere(role):
+    assert scores(role("def f(word, answers): return [a.count(word) for a in answers]", word="e")) == [2, 0]
+    source = "def f(completions, ground_truth, **kwargs): return [c == ground_truth for c in completions]"
+    assert scores(role(source, ground_truth="x")) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "problem"),
+    [
+        ("completions, ground_truth, **kwargs", "nothing is given for `ground_truth`"),
+        ("prompts, completions, ground_truth=None, **kwargs", "nothing is given for `ground_truth`"),
+        ("completions, solution, **kwargs", "`completions` and `solution` could each mean"),
+        ("completions, answer, **kwargs", "`completions` and `answer` could each mean"),
+        ("prompts, completions, answer, **kwargs", "nothing is given for `answer`"),
+        ("completions, topic", "nothing is given for `topic`"),
+        ("data_source, solution_str, ground_truth, extra_info=None", "`ground_truth`"),
+        ("solution_str, ground_truth", "`solution_str` and `ground_truth`"),
+        ("queries, prompts, labels", "`queries` and `prompts` could each mean"),
+        ("model_outputs, user_prompts", "`model_outputs`"),
+        ("texts, gold_answers", "`gold_answers`"),
+        ("texts, verbose=False", "`texts`"),
+        ("prompts, **kwargs", "no parameter is named `answers`"),
+    ],
+)
+def test_what_cant_be_supplied_is_refused_before_any_call(role, parameters, problem):
+    with pytest.raises(UserError, match=problem):
+        role(f"def f({parameters}): pass")
+
+
+def test_the_advice_for_another_trainers_function_works(overopt, module, tmp_path):
+    name = module(
+        "import asyncio\n"
+        "async def slow(completions, ground_truth): return [c == t for c, t in zip(completions, ground_truth)]\n"
+        "def theirs(completions, ground_truth, **kwargs): return asyncio.run(slow(completions, ground_truth))\n"
+        "def ours(prompts, answers, references): return theirs(answers, [each[0] for each in references])\n"
+    )
+    asked = write_rows(tmp_path / "q.jsonl", [{"question": "q", "answer": "4"}])
+    pool = write_rows(tmp_path / "p.jsonl", [{"instruction": "q", "answers": ["5", "4"], "proxy_scores": [0, 1]}])
+    settings = ["method=bon", f"data.path={asked}", f"method.samples={pool}"]
+    for function, advice in [("slow", "asyncio.run"), ("theirs", r"\(prompts, answers, references\)")]:
+        with pytest.raises(UserError, match=advice):
+            overopt(*settings, f"gold._target_={name}.{function}")
+    assert not list(tmp_path.glob("store/*/stage.json"))
+    run = overopt(*settings, f"gold._target_={name}.ours")
+    assert [row["gold_raw"] for row in rows(run / "samples.jsonl")] == [0, 1]
+
+
+def test_a_decorator_doesnt_hide_the_names(role):
+    source = (
+        "import functools\ndef timed(inner):\n    {}\n    def outer(*args): return inner(*args)\n    return outer\n"
+        f"@timed\ndef f(answers, prompts): return {BOTH.format('prompts', 'answers')}"
+    )
+    with pytest.raises(UserError, match=r"functools\.wraps"):
+        role(source.format(""))
+    assert scores(role(source.format("@functools.wraps(inner)"))) == OF_BOTH
+
+
+@pytest.mark.parametrize(
+    "returned", ["{}", "tuple({})", "iter({})", "numpy.array({})", "torch.tensor({})[:, None]", "pandas.Series({})"]
+)
+def test_scores_may_come_in_any_ordered_container(role, returned):
+    body = returned.format("[len(each) for each in answers]")
+    assert scores(role(f"import numpy, pandas, torch\ndef f(prompts, answers): return {body}")) == OF_ANSWERS
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return {0: 0.3, 1: 0.9}", r"returned \{0: 0.3, 1: 0.9\}"),
+        ("return {0.3, 0.9}", "Return a list"),
+        ("return '12'", "Return a list"),
+        ("return b'12'", "Return a list"),
+        ("return pandas.DataFrame([[5, 6], [7, 8]])", "Return a list"),
+        ("return numpy.array(1.0)", "Return a list"),
+        ("return None", "returned None"),
+        ("return [1]", r"returned 1: \[1\]"),
+        ("return itertools.count()", "returned more"),
+        ("return [1, None]", "returned None for one"),
+        ("return [[1, 2], [3, 4]]", "a plain number"),
+        ("return torch.ones(2, 2)", "a plain number"),
+        ("return numpy.array([1j, 2])", "a plain number"),
+        ("return [{'score': 1}] * 2", "a plain number"),
+        ("return [1e200, 0]", "Keep scores within"),
+        ("return [10**400, 0]", "Keep scores within"),
+        ("return [-(10**5000), 0]", "Keep scores within"),
+        ("return [float('inf'), 0]", "NaN or infinity in the gold"),
+        ("return asyncio.sleep(0)", "asyncio.run"),
+        ("return (int(each) for each in answers)", "raised ValueError at .*users_own.py, line 2"),
+        ("sys.exit(0)", "raised SystemExit at .*users_own.py, line 2"),
+        ("raise asyncio.CancelledError", "raised CancelledError"),
+        ("answers.sort(key=len); return list(map(len, answers))", "reordered"),
+    ],
+)
+def test_what_is_no_score_gives_one_clear_error(role, body, message):
+    with pytest.raises(UserError, match=message):
+        scores(role(f"import asyncio, itertools, numpy, pandas, sys, torch\ndef f(prompts, answers): {body}"))
+
+
+def test_a_script_that_exits_when_imported_is_named(role):
+    with pytest.raises(UserError, match="__main__"):
+        role("import sys\ndef f(prompts, answers): pass\nsys.exit(0)")
+
+
+def test_a_function_may_use_up_its_arguments(role):
+    source = (
+        "def f(prompts, answers, bonus):\n    extra = bonus.pop()\n    prompts.clear()\n"
+        "    return [extra + len(answers.pop(0)) for _ in range(2)]"
+    )
+    made = role(source, bonus=[1, 100])
+    assert scores(made) == scores(made) == [107, 101]
+    assert made.arguments == {"bonus": [1, 100]}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "is_released"),
+    [("chosen, rejected, beta", True), ("rejected, chosen, beta", False), ("beta, *, rejected, chosen", False)],
+)
+def test_a_loss_gets_its_arguments_by_name(module, parameters, is_released):
+    loss = Function("method.loss", module(f"def f({parameters}): return beta * (rejected - 2 * chosen)") + ".f")
+    assert loss.caller()(chosen=torch.tensor([3.0]), rejected=torch.tensor([1.0]), beta=0.5).tolist() == [-2.5]
+    assert (loss.identity.keys() == {"target", "sources"}) == is_released
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def f(rejected_ratios, chosen_ratios, beta): pass", r"must take \(chosen, rejected, beta\)"),
+        ("async def f(chosen, rejected, beta): pass", "async"),
+        ("def f(w, l, b): raise SystemExit", "method.loss: .* raised SystemExit"),
+        ("def f(w, l, b): return {0: w - l}", "one loss per pair"),
+    ],
+)
+def test_a_faulty_loss_is_named(overopt, module, source, message):
+    with pytest.raises(UserError, match=message):
+        overopt("method=dpo", f"method.loss={module(source)}.f")
