@@ -10,11 +10,11 @@ from overopt.sources import Source
 from overopt.text.settings import CHAT_ONLY, FALLBACKS, Template
 
 _OF_CHAT_TEMPLATES = {*CHAT_ONLY, "user_role", "assistant_role"}  # any other key asks for a text template
-_CHAT = {"name": "chat", "kind": "chat", "system": "{system}\n\n", "turn_end": "\n\n", "end": "{eos}"}
+_CHAT: Row = {"name": "chat", "kind": "chat", "system": "{system}\n\n", "turn_end": "\n\n", "end": "{eos}"}
 _CHAT |= dict.fromkeys(("prompt", "prompt_with_input", "followup", "user_role", "assistant_role"))
 _CHAT |= {"separator": "", "answer_prefix": ""}
-_PLAIN = {"name": "plain", "prompt": "{instruction}", "prompt_with_input": "{instruction}\n{input}"}
-_PLAIN |= dict.fromkeys(("user_role", "assistant_role"))  # type: ignore[arg-type]
+_PLAIN: Row = {"name": "plain", "prompt": "{instruction}", "prompt_with_input": "{instruction}\n{input}"}
+_PLAIN |= dict.fromkeys(("user_role", "assistant_role"))
 
 
 class Choice(NamedTuple):
