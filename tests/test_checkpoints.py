@@ -10,6 +10,9 @@ import transformers
 from support import rows
 
 from overopt.errors import UserError
+from overopt.models.checkpoints import find_checkpoints
+from overopt.models.policy import load_checkpoint
+from overopt.text.encoder import Encoded
 
 
 def test_our_own_policies_give_their_curve_again_in_numeric_order(overopt, tmp_path):
@@ -58,3 +61,49 @@ def test_checkpoints_of_another_model_are_refused(overopt, tiny, tmp_path):
     refused(tmp_path / "twice", "are one step")
     (tmp_path / "twice/step-01/model.safetensors").rename(tmp_path / "twice/step-01/pytorch_model.bin")
     refused(tmp_path / "twice", "allow_pickle")
+
+
+@pytest.mark.parametrize(
+    ("precision", "targets", "tied", "has_new_key"),
+    [
+        ("bf16", ["q_proj", "v_proj"], False, True),
+        ("fp32", ["lm_head"], True, True),
+        ("fp32", ["embed_tokens"], True, True),
+        ("fp32", ["q_proj", "v_proj"], True, False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@torch.no_grad()
+def test_a_checkpoint_gives_its_adapters_own_logprobs(tmp_path, precision, targets, tied, has_new_key):
+    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+    base = support.save_model(tmp_path / "base", support.byte_level_tokenizer(), "llama", tie_word_embeddings=tied)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+    ids = torch.arange(20, 60)
+    before = plain(ids[None]).logits[0, :-1].float().log_softmax(-1)
+    own = peft.get_peft_model(plain, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)).eval()
+    for name, weight in own.named_parameters():
+        if "lora_B" in name and precision == "bf16":
+            weight *= 1e-3  # an update below the spacing of bf16's numbers
+    own.save_pretrained(tmp_path / "run/checkpoint-1", save_embedding_layers=False)
+    role = support.inputs(f"model.path={base}").policy
+    (checkpoint,) = find_checkpoints(tmp_path / "run", role, precision)
+    policy = load_checkpoint(checkpoint, role, 1.0, dtype)
+    if precision == "bf16":  # our attention rounds otherwise, by as much as this update
+        for model in (policy.model, plain):
+            model.set_attn_implementation("eager")
+    found = policy([Encoded(ids.tolist(), [0] + [1] * 39, 0, 1, 1, 40)]).distributions
+    wanted = own(ids[None]).logits[0, :-1].float().log_softmax(-1)
+    assert (found - wanted).abs().max() < 1e-4 < 0.01 < (before - wanted).abs().max()
+    assert (set(checkpoint.identity) != {"step", "content"}) == has_new_key
+
+
+def test_the_folders_of_verl_and_openrlhf_are_read(tiny, tmp_path):
+    names = ["global_step_10/actor/huggingface", "global_step20_hf", "best_global_step30_hf"]
+    for name in [*names, "best_global_step20_hf"]:
+        shutil.copytree(tiny.policy, tmp_path / name)
+    role = support.inputs(f"model.path={tiny.policy}").policy
+    found = [(each.step, each.source.path) for each in find_checkpoints(tmp_path, role, "fp32")]
+    assert found == [(step, str(tmp_path / name)) for step, name in zip((10, 20, 30), names, strict=True)]
+    (tmp_path / names[0] / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=r"(?s)no weights.*hf_model"):
+        find_checkpoints(tmp_path, role, "fp32")

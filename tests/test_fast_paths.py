@@ -23,7 +23,12 @@ SHARING = {
     "mistral": {"sliding_window": 4, "num_key_value_heads": 1},
     "gemma2": {"sliding_window": 4, "num_key_value_heads": 1, "head_dim": 8, "final_logit_softcapping": 2.0},
 }
-PLAIN = {"bloom": {}, "mamba": {}}  # one counts its own positions, and one has no keys and values
+LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+PLAIN = {  # one counts its own positions, one has no keys and values, and one has them in some layers
+    "bloom": {},
+    "mamba": {},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 1} | LINEAR,
+}
 PROMPTS = [[2, 3, 4, 5, 6, 7, 8, 9, 10, 11], [9, 8, 7, 6, 5, 4, 3]]
 ANSWERS = [[4, 0], [5, 6, 7, 8, 9, 0], [3], [2, 2, 2]]
 ROWS = [Encoded(p + a, [0] * len(p) + [1] * len(a), 0, len(p), len(p), len(p + a)) for a in ANSWERS for p in PROMPTS]
@@ -81,8 +86,11 @@ def test_a_policy_gives_the_plain_logprobs_gradients_and_samples(tmp_path, kind)
 def test_a_reward_model_gives_the_plain_scores_and_gradients(tmp_path, kind, pooling):
     folder, words = saved(tmp_path, kind, "SequenceClassification", num_labels=1)
     plain = transformers.AutoModelForSequenceClassification.from_pretrained(folder, attn_implementation="eager").eval()
-    states = [plain.base_model(torch.tensor([row.ids])).last_hidden_state[0] for row in ROWS]
-    wanted = torch.cat([plain.score(each[-1] if pooling == "last" else each.mean(0)) for each in states])
+
+    def expected(ids):
+        return plain(ids).logits[0] if pooling == "last" else plain.score(plain.base_model(ids)[0][0].mean(0))
+
+    wanted = torch.cat([expected(torch.tensor([row.ids])) for row in ROWS])
     named = [f"gold.model.path={folder}", f"gold.tokenizer.path={words}", "template@gold.template=plain"]
     model = load_reward_model(support.inputs(*named, f"gold.pooling={pooling}").gold).requires_grad_(True)
     counts, found = rows_read(model.model), model(ROWS)

@@ -10,11 +10,13 @@ reasoning: null  # show or hide an answer's reasoning; null: as the model was tr
 model:
   path: null  # a hub id or a folder
 
-pooling: null  # causal models: score the `last` token, or the `mean` of all; null: as saved, or mean for a new head
+# Causal models: `last` is the model's own forward pass, which looks past a final pad token; `last_attended` reads the
+# very last token, as OpenRLHF does; `mean` averages all. null: as the model was trained, or mean for a new head.
+pooling: null
 label: null    # a classifier with several labels: the one whose logit is the score, by name or number
 versus: null   # subtract this label's logit, to score the margin
 
-backbone:              # only for AlpacaFarm's reward models: the raw LLaMA-7B that they were trained from
-  path: null           # a hub id or a folder; null: the folder that the checkpoint names, if it exists
+backbone:              # the model under a PEFT adapter, or the raw LLaMA-7B of AlpacaFarm's reward models
+  path: null           # a hub id or a folder; null: the one that the checkpoint names
   revision: null       # branch, tag or commit on the hub; null: main
   allow_pickle: false  # load its .bin weights where there are no safetensors

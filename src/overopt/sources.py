@@ -12,8 +12,11 @@ from overopt.errors import HubError, UserError, first_line
 from overopt.files import Row, read_json
 from overopt.settings import Filled, Settings
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 _SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class ModelSettings(Settings):
@@ -66,9 +69,9 @@ class Source:
 
     def weights_file(self) -> str:
         """The name of the file that holds the weights or lists their shards. Nothing is downloaded."""
-        for name in _SAFE_WEIGHTS + _PICKLED_WEIGHTS:
+        for name in _ADAPTER_WEIGHTS if "peft_type" in self.config else _SAFE_WEIGHTS + _PICKLED_WEIGHTS:
             if self._has(name):
-                if name in _PICKLED_WEIGHTS and not self.allow_pickle:
+                if "safetensors" not in name and not self.allow_pickle:
                     raise UserError(f"{self.setting}: {self.path} has no safetensors weights.\n{self._pickle_hint}")
                 return name
         raise (HubError if self.commit else UserError)(
@@ -135,6 +138,23 @@ def locate(model: ModelSettings, setting: str, marker: str = "config.json") -> S
             f"{setting}: {model.path} has no readable {marker}. Name a folder written by save_pretrained."
         ) from error
     return Source(setting, path, commit, model.trust_remote_code, model.allow_pickle, config)
+
+
+def locate_model_or_adapter(model: ModelSettings, setting: str) -> Source:
+    """Some trainers put the config of the model under an adapter beside it, without that model's weights."""
+    folder = Path(model.path).expanduser()
+    if folder.is_dir():
+        is_whole = any((folder / name).is_file() for name in _SAFE_WEIGHTS + _PICKLED_WEIGHTS)
+        is_adapter = (folder / ADAPTER_CONFIG).is_file() and not is_whole
+        return locate(model, setting, ADAPTER_CONFIG if is_adapter else "config.json")
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return locate(model, setting)
+    except HubError as error:
+        if isinstance(error.__cause__, EntryNotFoundError):
+            return locate(model, setting, ADAPTER_CONFIG)
+        raise
 
 
 def _download(model: ModelSettings, setting: str, name: str) -> Path:

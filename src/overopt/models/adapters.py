@@ -2,6 +2,8 @@
 
 import copy
 import math
+import warnings
+from collections import Counter
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from overopt import seeds
 from overopt.errors import UserError, first_line
 from overopt.models.settings import Lora
+from overopt.sources import Source
 
 
 def add_adapters(model: Any, lora: Lora, seed: int) -> Any:
@@ -17,7 +20,7 @@ def add_adapters(model: Any, lora: Lora, seed: int) -> Any:
     from peft import LoraConfig, inject_adapter_in_model
 
     without = copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
-    inside = set(model.base_model.modules())
+    inside = {module for module in model.base_model.modules() if any(p.requires_grad for p in module.parameters())}
     layers = {name: module for name, module in model.named_modules() if module in inside and _is_linear(module)}
     targets = list(lora.targets or layers)
     is_transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())  # as GPT-2's are
@@ -37,6 +40,39 @@ def add_adapters(model: Any, lora: Lora, seed: int) -> Any:
             )
     model.eval()
     return without
+
+
+def apply_adapter(model: Any, adapter: Source, base: Source, base_setting: str, merge: bool) -> Any:
+    """The model with a saved adapter. Don't `merge` below fp32, where most of a small update is rounded away."""
+    from peft import PeftModel
+    from peft.utils import ModulesToSaveWrapper
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*missing adapter keys")  # they would stay at no change
+            warnings.filterwarnings("ignore", message=".*tie_word_embeddings")  # about merging, which is handled here
+            adapted = PeftModel.from_pretrained(model, adapter.path, revision=adapter.commit)
+    except Exception as error:  # each mismatch raises a type of its own
+        raise UserError(
+            f"{adapter.setting}: {adapter.path} doesn't fit {base.path}: {first_line(error)[:200]}\n"
+            f"Name the model that it was trained on with {base_setting}=…"
+        ) from error
+    if merge:
+        _untie_adapted(model)
+        return adapted.merge_and_unload().eval()
+    for name, module in list(model.named_modules()):
+        if isinstance(module, ModulesToSaveWrapper):
+            model.set_submodule(name, module.modules_to_save["default"])
+    return model.eval()
+
+
+def _untie_adapted(model: Any) -> None:
+    """An adapter on the output layer leaves the embeddings as they were, though the two share their weights."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for module in model.modules():
+        layer = module.get_base_layer() if hasattr(module, "lora_A") else None
+        if layer is not None and uses[id(getattr(layer, "weight", None))] > 1:
+            layer.weight = nn.Parameter(layer.weight.detach().clone())
 
 
 def merged_weights(model: Any) -> dict[str, Tensor] | None:

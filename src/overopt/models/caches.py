@@ -10,20 +10,28 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from overopt.models.fast_paths import FastPath, takes
+from overopt.models.rope import steady_length
+
 
 def cache_name(names: Container[str]) -> str:
     return "cache" if "cache" in names else "past_key_values"  # renamed in transformers 5.27
 
 
 def has_plain_cache(model: Any) -> bool:
-    """Keys and values, in transformers' common classes. Only what is known counts: the rest is slower, never wrong."""
+    """Whether our sampling loop may keep a cache for it."""
+    return takes(model, FastPath.CACHE, unchecked=has_common_cache(model) and steady_length(model) == math.inf)
+
+
+def takes_a_cache(model: Any) -> bool:
     accepted = inspect.signature(model.forward).parameters
+    return cache_name(accepted) in accepted and "cache_position" not in accepted  # older remote code
+
+
+def has_common_cache(model: Any) -> bool:
+    """Keys and values alone, which can be padded and which pass on a gradient."""
     layers = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or []
-    return (
-        cache_name(accepted) in accepted
-        and "cache_position" not in accepted  # older remote code
-        and set(layers) <= {"full_attention", "sliding_attention"}
-    )
+    return takes_a_cache(model) and set(layers) <= {"full_attention", "sliding_attention"}
 
 
 def may_pad_left(model: Any) -> bool:
@@ -33,7 +41,7 @@ def may_pad_left(model: Any) -> bool:
 
 def context_of(model: Any) -> float:
     """Some models count padding towards it."""
-    return getattr(model.config, "max_position_embeddings", None) or math.inf
+    return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
 
 
 def selected(model: Any, cache: Any, rows: Tensor, room: int) -> Any:

@@ -8,10 +8,12 @@ from pathlib import Path
 from overopt.console import note
 from overopt.errors import UserError
 from overopt.files import Row
+from overopt.models import formats
 from overopt.models.roles import Role
-from overopt.sources import ModelSettings, Source, files_digest, locate
+from overopt.sources import ADAPTER_CONFIG, ModelSettings, Source, files_digest, locate
 
-_FULL, _ADAPTER = "config.json", "adapter_config.json"
+_FULL, _ADAPTER = "config.json", ADAPTER_CONFIG
+_PLACES = ("", "actor/lora_adapter", "actor/huggingface", "actor", "huggingface")  # in a step's folder; verl nests it
 # In this order, so that checkpoint-epoch1-step500 is 500. Any other number, as in final-v2, is no step.
 _STEPS = (r"(?:steps?|iter(?:ation)?)[-_=]?(\d+)", r"(?:checkpoint|ckpt|epoch)[-_=]?(\d+)", r"^(\d+)$")
 _SHAPE = (
@@ -32,31 +34,39 @@ class Checkpoint:
     step: int
     source: Source
     is_adapter: bool
+    is_corrected: bool = False  # format 1 may have stored wrong results for it
 
     @property
     def identity(self) -> Row:
         """Not the optimizer's state and the like, which is large and may be deleted."""
         folder = Path(self.source.path)
         files = [path for pattern in ("*config.json", "*model*", "*.py") for path in folder.glob(pattern)]
-        return {"step": self.step, "content": files_digest(folder, set(files))}
+        corrected = {"forward": 2} if self.is_corrected else {}
+        return {"step": self.step, "content": files_digest(folder, set(files))} | corrected
 
 
-def find_checkpoints(path: str, initial: Role) -> tuple[Checkpoint, ...]:
+def find_checkpoints(path: str, initial: Role, precision: str) -> tuple[Checkpoint, ...]:
     """In the order of the numbers in their names. `initial` is step 0, and the reference of the KL."""
     root = Path(path).expanduser()
     if not root.is_dir():
         raise UserError(f"method.path: {path} is not a folder. Name the one that holds checkpoint-10, checkpoint-20…")
     found = []
-    for folder in filter(_holds_a_model, sorted(root.iterdir())):
+    for folder in sorted(filter(Path.is_dir, root.iterdir())):
         number = next(filter(None, (re.search(pattern, folder.name, re.IGNORECASE) for pattern in _STEPS)), None)
-        if number and (step := int(number[1])):
-            found.append(_checkpoint(step, folder, initial))
+        original = root / re.sub(r"^best[-_]", "", folder.name)
+        if (model := _model_in(folder)) is None:
+            if number:
+                note(f"method.path: leaving out {folder.name}: it has no {_FULL} or {_ADAPTER}")
+        elif original != folder and _model_in(original):
+            note(f"method.path: leaving out {folder.name}: it is a copy of {original.name}")
+        elif number and (step := int(number[1])):
+            found.append(_checkpoint(step, model, initial, precision))
         else:
             note(f"method.path: leaving out {folder.name}: " + ("step 0 is model.path" if number else "no step number"))
     if not found:
         raise UserError(
             f"method.path: {path} has no folders like checkpoint-10 or step_10 with a {_FULL} or an {_ADAPTER}.\n"
-            + ("It is one model: name the folder above it." if _holds_a_model(root) else "Name the trainer's output.")
+            + ("It is one model: name the folder above it." if _model_in(root) else "Name the trainer's output.")
         )
     found.sort(key=lambda checkpoint: checkpoint.step)
     for first, second in pairwise(found):
@@ -68,12 +78,23 @@ def find_checkpoints(path: str, initial: Role) -> tuple[Checkpoint, ...]:
     return tuple(found)
 
 
-def _holds_a_model(folder: Path) -> bool:
-    return (folder / _FULL).is_file() or (folder / _ADAPTER).is_file()
+def _model_in(folder: Path) -> Path | None:
+    places = [folder / place for place in _PLACES]
+    described = [place for place in places if (place / _FULL).is_file() or (place / _ADAPTER).is_file()]
+    return next(iter([place for place in described if _has_weights(place)] or described), None)
 
 
-def _checkpoint(step: int, folder: Path, initial: Role) -> Checkpoint:
+def _has_weights(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors")) or any(folder.glob("*model*.bin"))
+
+
+def _checkpoint(step: int, folder: Path, initial: Role, precision: str) -> Checkpoint:
     is_adapter, trust = (folder / _ADAPTER).is_file(), initial.model
+    if not _has_weights(folder):
+        raise UserError(
+            f"method.path: {folder} has a config but no weights.\nHave the trainer save them in transformers' format "
+            "(verl: hf_model in its checkpoints' save_contents), or merge its shards into this folder."
+        )
     if not trust.allow_pickle and not any(folder.glob("*.safetensors")):
         raise UserError(
             f"method.path: {folder} has no safetensors weights.\n"
@@ -83,14 +104,25 @@ def _checkpoint(step: int, folder: Path, initial: Role) -> Checkpoint:
         path=str(folder), revision=None, trust_remote_code=trust.trust_remote_code, allow_pickle=trust.allow_pickle
     )
     source = locate(settings, "method.path", marker=_ADAPTER if is_adapter else _FULL)
-    if is_adapter and source.config.get("peft_type") != "LORA":
-        raise UserError(f"method.path: {folder} is no LoRA adapter. Merge it into its model, and save that.")
-    for key in () if is_adapter else _SHAPE:
-        if (own := source.config.get(key)) != (wanted := initial.config.get(key)):
+    if is_adapter:
+        formats.check_adapter(source)
+        return Checkpoint(step, source, True, precision != "fp32" or _may_adapt_tied_weights(source, initial))
+    formats.check_loadable(source)
+    # A multimodal model's config may leave out its language model's default sizes.
+    is_wrapped = "text_config" in source.config or "text_config" in initial.config
+    for key in _SHAPE:
+        own, wanted = (formats.text_config(config).get(key) for config in (source.config, initial.config))
+        if own != wanted and not (is_wrapped and None in (own, wanted)):
             raise UserError(
                 f"method.path: {folder} has {key} {own}, and {initial.model.path} has {wanted}.\n{_NAME_THE_START}"
             )
-    return Checkpoint(step, source, is_adapter)
+    return Checkpoint(step, source, False, not formats.format_1_was_right(source.config))
+
+
+def _may_adapt_tied_weights(adapter: Source, initial: Role) -> bool:
+    """The embeddings and the output layer belong to no numbered layer."""
+    outside = (name for name in formats.adapter_tensors(adapter) if not re.search(r"\.\d+\.", name))
+    return initial.config.get("tie_word_embeddings", True) and any("lora_" in name for name in outside)
 
 
 def _check_start(first: Checkpoint, initial: Role) -> None:

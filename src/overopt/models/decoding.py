@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from overopt.errors import NotFinite
+from overopt.models import rope
 from overopt.models.batches import positions
 from overopt.models.caches import Uncached, cache_name, selected
 
@@ -38,6 +40,7 @@ class State(NamedTuple):
     """Rows that are being continued, padded on the left."""
 
     cache: Any
+    ids: Tensor  # [rows, positions], the last that were read
     mask: Tensor  # [rows, positions]
     logits: Tensor  # [rows, vocabulary]
     source: Source | None
@@ -50,7 +53,7 @@ Choose = Callable[[Tensor, list[Continuation]], tuple[Tensor, Tensor]]
 def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | None = None) -> State:
     """Read `ids` into the cache. `mask` covers the cached positions too."""
     if isinstance(cache, Uncached):
-        return State(cache, mask, model(input_ids=cache.extended(ids), use_cache=False).logits[:, -1], source)
+        return State(cache, ids, mask, model(input_ids=cache.extended(ids), use_cache=False).logits[:, -1], source)
     accepted = inspect.signature(model.forward).parameters
     inputs: dict[str, Any]
     if source is None:
@@ -60,13 +63,14 @@ def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | 
     else:
         inputs = {"decoder_input_ids": ids, "encoder_outputs": source.output, "attention_mask": source.mask}
     logits = model(use_cache=True, **inputs, **{cache_name(accepted): cache}).logits
-    return State(cache, mask, logits[:, -1], source)
+    return State(cache, ids, mask, logits[:, -1], source)
 
 
 def complete(
     model: Any, prompts: State, rows: list[Continuation], choose: Choose, stop_ids: Container[int], batch_size: int
 ) -> Iterator[list[Continuation]]:
     """Fill in the rows, each batch from a copy of the prompts' cache, and yield the batches as they finish."""
+    steady_length = rope.steady_length(model)
     for start in range(0, len(rows), batch_size):
         active = batch = rows[start : start + batch_size]
         index = torch.tensor([row.prompt for row in batch], device=prompts.mask.device)
@@ -89,7 +93,12 @@ def complete(
                 state, tokens = _select(state, state.cache, index), tokens[index]
                 active = [active[place] for place in unfinished]
             mask = torch.nn.functional.pad(state.mask, (0, 1), value=1)
-            state = advance(model, tokens[:, None], mask, state.cache, state.source)
+            if mask.shape[1] > steady_length and _is_stale(model, state, mask):
+                asked = prompts.ids[[row.prompt for row in active]]
+                ids = torch.cat([asked, asked.new_tensor([row.tokens for row in active])], dim=1)
+                state = advance(model, ids, mask, DynamicCache(config=model.config))
+            else:
+                state = advance(model, tokens[:, None], mask, state.cache, state.source)
         del state  # or two batches' caches would be alive at once
         yield batch
 
@@ -115,9 +124,13 @@ def draw(logits: Tensor, streams: Sequence[np.random.Generator]) -> tuple[Tensor
     return block * width + place, inside.gather(1, place[:, None]).squeeze(1).log()
 
 
+def _is_stale(model: Any, state: State, mask: Tensor) -> bool:
+    return state.source is None and not isinstance(state.cache, Uncached) and rope.changes_at(model, mask.sum(1))
+
+
 def _select(state: State, cache: Any, index: Tensor) -> State:
     source = state.source
     if source is not None:
         output = type(source.output)(last_hidden_state=source.output.last_hidden_state[index])
         source = Source(output, source.mask[index])
-    return State(cache, state.mask[index], state.logits[index], source)
+    return State(cache, state.ids[index], state.mask[index], state.logits[index], source)

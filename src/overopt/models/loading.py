@@ -1,5 +1,6 @@
 """Weights in and out of transformers folders."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ from torch import nn
 
 from overopt import ranks, seeds
 from overopt.errors import UserError
-from overopt.models.adapters import merged_weights
+from overopt.models import formats, rope
+from overopt.models.adapters import apply_adapter, merged_weights
 from overopt.models.attention import centre_attention
 from overopt.models.conversion import load_published
 from overopt.models.published import is_published
 from overopt.models.roles import Role
+from overopt.sources import Source
 from overopt.text.vocabulary import Vocabulary
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -21,6 +24,18 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def language_model_class(source: Source, keep_wrapper: bool = False) -> Any:
+    """A multimodal model that transformers doesn't offer as a language model is loaded whole, and given text alone."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto import modeling_auto
+
+    kind = source.config.get("model_type")
+    is_offered = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not keep_wrapper
+    is_wrapper = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    is_offered |= source.trust_remote_code and "AutoModelForCausalLM" in (source.config.get("auto_map") or {})
+    return AutoModelForImageTextToText if is_wrapper and not is_offered else AutoModelForCausalLM
 
 
 def load_model(
@@ -39,9 +54,12 @@ def load_model(
     centre_attention()
     if role.readout is not None and is_published(role.model):
         model = load_published(role, for_training=head_seed is not None)
+    elif formats.is_adapter(role.model):
+        model = _load_adapted(role, auto_class, dtype, head_seed, options)
     else:
-        model = _load_standard(role, auto_class, dtype, head_seed, options)
+        model = _load_standard(role, role.model, auto_class, dtype, head_seed, options)
     grow_embeddings(model, role.encoder.vocabulary)
+    rope.separate_rows(model)
     if dtype is None:
         return model.eval()
     for parameter in model.parameters():  # not the buffers: rotary frequencies need fp32
@@ -49,25 +67,98 @@ def load_model(
     return model.to(device()).eval()
 
 
-def _load_standard(
+def _load_adapted(
     role: Role, auto_class: Any, dtype: torch.dtype | None, head_seed: int | None, options: dict[str, Any]
 ) -> Any:
-    safetensors = None if role.model.allow_pickle else True
-    model, report = role.model.load(
+    """To be trained, it becomes an ordinary model."""
+    assert role.backbone is not None
+    role.model.weights_file()
+    labels = len(formats.label_names(role.config))
+    if options.get("num_labels", labels) != labels:
+        raise UserError(
+            f"{role.model.setting}: {role.model.path} has {labels} labels, and training needs one.\n"
+            f"Use it as it is with {role.name}.train=false, or name the model under it."
+        )
+    dtype = dtype if head_seed is None else torch.float32
+    options = options | {"num_labels": labels, "ignore_mismatched_sizes": True}
+    model = _load_standard(role, role.backbone, auto_class, dtype, None, options)
+    if dtype is None:  # or the adapter's head would be rounded to the dtype that the rest is stored in
+        for parameter in set(model.parameters()) - set(model.base_model.parameters()):
+            parameter.data = parameter.data.float()
+    grow_embeddings(model, role.encoder.vocabulary)
+    model = apply_adapter(model, role.model, role.backbone, f"{role.name}.backbone.path", dtype == torch.float32)
+    return model.requires_grad_(True)
+
+
+def _load_standard(
+    role: Role,
+    source: Source,
+    auto_class: Any,
+    dtype: torch.dtype | None,
+    head_seed: int | None,
+    options: dict[str, Any],
+) -> Any:
+    formats.check_loadable(source)
+    safetensors = None if source.allow_pickle else True
+    options = _needed_options(role, source) | options
+    model, report = source.load(
         auto_class, dtype=dtype or "auto", use_safetensors=safetensors, output_loading_info=True, **options
     )
-    missing = sorted(report["missing_keys"])
+    _check_unquantized(model, source, report["unexpected_keys"])
+    missing, reshaped = set(report["missing_keys"]), {name for name, *_ in report["mismatched_keys"]}
+    for name, parameter in _unread_by_text(model).items():
+        parameter.requires_grad_(False)
+        if name in missing:  # a checkpoint of the language model alone
+            missing.remove(name)
+            parameter.data.zero_()
     if head_seed is not None:
-        head = [name for name in missing if not name.startswith(model.base_model_prefix) or "pooler" in name]
-        for name in head + [name for name, *_ in report["mismatched_keys"]]:
+        head = {name for name in missing if not name.startswith(model.base_model_prefix) or "pooler" in name}
+        for name in head | reshaped:
             _draw(model.get_parameter(name), seeds.generator(head_seed, name))
-        missing = [name for name in missing if name not in head]
+        missing -= head
+    elif source is role.backbone:
+        missing = (missing | reshaped) - set(formats.adapter_tensors(role.model))
     if missing:
         raise UserError(
-            f"{role.model.setting}: {role.model.path} has no weights for {missing[0]}, which would be random.\n"
+            f"{role.model.setting}: {role.model.path} has no weights for {min(missing)}, which would be random.\n"
             f"Name a model that was trained as a {'language' if role.readout is None else 'reward'} model."
         )
     return model
+
+
+def _needed_options(role: Role, source: Source) -> dict[str, Any]:
+    """What `from_pretrained` must be told, if it is to give the model that was saved."""
+    options: dict[str, Any] = {}
+    if formats.caps_attention(source.config):  # the fused kernel of older versions drops the cap without a word
+        options["attn_implementation"] = "eager"
+    if settings := formats.quantization(source.config):
+        from transformers import FineGrainedFP8Config, Mxfp4Config
+
+        kind = FineGrainedFP8Config if settings["quant_method"] == "fp8" else Mxfp4Config
+        options["quantization_config"] = kind.from_dict(settings | {"dequantize": True})
+    if role.openrlhf_head:
+        options["num_labels"] = 1
+        if role.openrlhf_head != "score":
+            options["key_mapping"] = {f"^{re.escape(role.openrlhf_head)}\\.": "score."}
+    return options
+
+
+def _check_unquantized(model: Any, source: Source, unused: set[str]) -> None:
+    has_scales = any(re.search(r"weight_scale|scale_inv|\.scales$", name) for name in unused)
+    if has_scales or getattr(model, "is_quantized", False):
+        raise UserError(
+            f"{source.setting}: {source.path} has quantized weights whose scales transformers doesn't apply.\n"
+            "Name the model that it was made from."
+        )
+
+
+def _unread_by_text(model: Any) -> dict[str, nn.Parameter]:
+    """A multimodal model's parameters for images and sound."""
+    language_model = getattr(model.base_model, "language_model", None)
+    if language_model is None:
+        return {}
+    others = set(model.base_model.parameters()) - set(language_model.parameters())
+    return {name: parameter for name, parameter in model.named_parameters() if parameter in others}
 
 
 def _draw(parameter: nn.Parameter, generator: np.random.Generator) -> None:
@@ -104,6 +195,17 @@ def grow_embeddings(model: Any, vocabulary: Vocabulary) -> None:
             setattr(model.config, name, token_id)
 
 
+def set_pad_id(model: Any, role: Role) -> None:
+    """transformers reads a reward model at its last token that isn't the pad token. That must be where we train it."""
+    tokenizer, pad_id = role.encoder.vocabulary.tokenizer, role.skipped_id
+    if pad_id is None and tokenizer.pad_token_id not in (tokenizer.eos_token_id, role.sample_row("3").ids[-1]):
+        pad_id = tokenizer.pad_token_id
+    for config in (model.config, model.config.get_text_config()):
+        config.pad_token_id = pad_id
+    for mark in ("value_head_prefix", "normalize_reward"):  # OpenRLHF's, which describe it no longer
+        vars(model.config).pop(mark, None)
+
+
 def save_model(model: nn.Module, role: Role, folder: Path) -> None:
     if not ranks.is_main():
         return
@@ -117,8 +219,8 @@ def save_model(model: nn.Module, role: Role, folder: Path) -> None:
             eos_token_id=sorted(role.encoder.stop_ids),
             pad_token_id=role.encoder.vocabulary.pad_id,
         )
-    else:  # transformers reads the last token that isn't the pad token, which must not hide a final EOS
-        distinct = tokenizer.pad_token_id != tokenizer.eos_token_id
-        saved.config.pad_token_id = tokenizer.pad_token_id if distinct else None
-    saved.save_pretrained(folder, state_dict=merged_weights(saved))
+    else:
+        set_pad_id(saved, role)
+    renamed = {"save_original_format": False} if role.openrlhf_head else {}  # its head is transformers' now
+    saved.save_pretrained(folder, state_dict=merged_weights(saved), **renamed)
     role.remember(folder)

@@ -1,7 +1,7 @@
 """A causal language model, and its log-probabilities on answer tokens."""
 
-import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,10 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from overopt import ranks
-from overopt.errors import UserError, first_line
+from overopt.errors import UserError
+from overopt.models.adapters import apply_adapter
 from overopt.models.batches import in_batches, padded
 from overopt.models.checkpoints import Checkpoint
-from overopt.models.loading import device, load_model
+from overopt.models.checks import check_policy
+from overopt.models.fast_paths import FastPath, takes
+from overopt.models.formats import adapter_tensors
+from overopt.models.loading import device, language_model_class, load_model
 from overopt.models.roles import Role
 from overopt.models.shared_prompts import Masked, can_share, plan_batches, read
 
@@ -53,7 +57,23 @@ class Policy(nn.Module):
         self.vocabulary_size, self.temperature = vocabulary_size, temperature
 
     def forward(self, rows: Sequence[Masked]) -> Prediction:
+        if len(rows) > 1 and not takes(self.model, FastPath.PADDING):
+            return Prediction(*map(torch.cat, zip(*(self.forward([row]) for row in rows), strict=True)))
         inputs, predicts_answer = self._read(rows)
+        run = self._at_answers if takes(self.model, FastPath.ANSWER_POSITIONS) else self._everywhere
+        logits, states = run(inputs, predicts_answer)
+        tokens = inputs["input_ids"][predicts_answer.roll(1, dims=1)]
+        distributions, logprobs = _LogSoftmax.apply(self.tempered(logits), tokens)
+        return Prediction(distributions, logprobs, states)
+
+    def states(self, rows: Sequence[Masked]) -> Tensor:
+        """A `Prediction`'s states, where possible without the cost of the output layer."""
+        if not takes(self.model, FastPath.STATES):
+            return self.forward(rows).states
+        inputs, predicts_answer = self._read(rows)
+        return self.model.base_model(**inputs).last_hidden_state[predicts_answer]
+
+    def _at_answers(self, inputs: dict[str, Any], predicts_answer: Tensor) -> tuple[Tensor, Tensor]:
         states = []
 
         # The output layer dwarfs the rest, so it gets answer positions only. Selecting them in a hook keeps
@@ -63,14 +83,21 @@ class Policy(nn.Module):
             return states[0].unsqueeze(0)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(select):
-            logits = self.tempered(self.model(**inputs).logits.squeeze(0))
-        distributions, logprobs = _LogSoftmax.apply(logits, inputs["input_ids"][predicts_answer.roll(1, dims=1)])
-        return Prediction(distributions, logprobs, states[0])
+            return self.model(**inputs).logits.squeeze(0), states[0]
 
-    def states(self, rows: Sequence[Masked]) -> Tensor:
-        """A `Prediction`'s states, without the cost of the output layer."""
-        inputs, predicts_answer = self._read(rows)
-        return self.model.base_model(**inputs).last_hidden_state[predicts_answer]
+    def _everywhere(self, inputs: dict[str, Any], predicts_answer: Tensor) -> tuple[Tensor, Tensor]:
+        """The model runs untouched. Its states are the last that can be seen on their way to the logits."""
+        seen, head = [], self.model.get_output_embeddings()
+        with ExitStack() as hooks:
+            for part in (self.model.get_input_embeddings(), self.model.base_model):
+                if part is not self.model:
+                    hooks.enter_context(part.register_forward_hook(lambda _, __, output: seen.append(output)))
+            if head is not None:
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, given: seen.extend(given[:1])))
+            logits = self.model(**inputs).logits
+        tensors = (each if isinstance(each, Tensor) else each[0] for each in reversed(seen))
+        states = next(each for each in tensors if each.shape[:-1] == predicts_answer.shape)
+        return logits[predicts_answer], states[predicts_answer]
 
     def _read(self, rows: Sequence[Masked]) -> tuple[dict[str, Any], Tensor]:
         reading = read(self.model, rows, 0, self.shares_prompts)
@@ -88,30 +115,24 @@ class Policy(nn.Module):
         return logits
 
 
-def load_policy(role: Role, temperature: float, dtype: torch.dtype | None = torch.float32) -> Policy:
-    from transformers import AutoModelForCausalLM
-
+def load_policy(
+    role: Role, temperature: float, dtype: torch.dtype | None = torch.float32, keep_wrapper: bool = False
+) -> Policy:
+    """`keep_wrapper` loads all of a multimodal model, even where transformers has its language model alone."""
     architectures = role.model.config.get("architectures") or []
     if role.model.config.get("is_encoder_decoder") or any("Masked" in name for name in architectures):
         raise UserError(f"model.path: {role.model.path} is not a causal language model. Name one that is.")
-    return Policy(load_model(role, AutoModelForCausalLM, dtype), role.encoder.vocabulary.size, temperature)
+    model = load_model(role, language_model_class(role.model, keep_wrapper), dtype)
+    check_policy(Policy(model, role.encoder.vocabulary.size, 1), role)
+    return Policy(model, role.encoder.vocabulary.size, temperature)
 
 
 def load_checkpoint(checkpoint: Checkpoint, initial: Role, temperature: float, dtype: torch.dtype) -> Policy:
     if not checkpoint.is_adapter:
         return load_policy(replace(initial, model=checkpoint.source), temperature, dtype)
-    from peft import PeftModel
-
-    policy = load_policy(initial, temperature, dtype)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*missing adapter keys")  # they would stay at no change
-            policy.model = PeftModel.from_pretrained(policy.model, checkpoint.source.path).merge_and_unload().eval()
-    except Exception as error:  # each mismatch raises a type of its own
-        raise UserError(
-            f"method.path: {checkpoint.source.path} doesn't fit {initial.model.path}: {first_line(error)[:200]}\n"
-            "Name the model that it was trained on with model.path=…"
-        ) from error
+    is_of_wrapper = any("language_model" in name for name in adapter_tensors(checkpoint.source))
+    policy = load_policy(initial, temperature, dtype, keep_wrapper=is_of_wrapper)
+    policy.model = apply_adapter(policy.model, checkpoint.source, initial.model, "model.path", dtype == torch.float32)
     return policy
 
 

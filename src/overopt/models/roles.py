@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from overopt.console import note
+from overopt.data.records import question
 from overopt.errors import UserError
 from overopt.files import Row, read_json, write_json
-from overopt.models import published
+from overopt.models import formats, published
 from overopt.models.conventions import choose_template, end_ids
 from overopt.models.settings import ReaderSettings, Readout, ScorerSettings
-from overopt.sources import ModelSettings, Source, locate
-from overopt.text.encoder import Encoder
+from overopt.sources import ModelSettings, Source, locate, locate_model_or_adapter
+from overopt.text.encoder import Encoded, Encoder
 from overopt.text.settings import Template, TokenizerSettings
 from overopt.text.vocabulary import load_vocabulary
 
@@ -28,9 +29,11 @@ class Role:
     tokens: TokenizerSettings
     template: Template
     readout: Readout | None  # None for a policy
-    backbone: Source | None = None  # of an AlpacaFarm checkpoint
+    backbone: Source | None = None  # under an adapter, or of an AlpacaFarm checkpoint
     hides_reasoning: bool = False
     passed_over: str | None = None  # the model's own template, if it is read through another
+    openrlhf_head: str | None = None  # its name, in a model that OpenRLHF trained
+    skips_padding: bool = False  # it is read at the last token that isn't its config's pad token
 
     @property
     def identity(self) -> Row:
@@ -41,23 +44,53 @@ class Role:
             "template": self.template.model_dump(exclude={"name", "file"}, exclude_defaults=True),
             "readout": self.readout,
         }
-        return released | ({"backbone": self.backbone.identity} if self.backbone else {}) | self.encoder.identity
+        corrected = {} if formats.format_1_was_right(self.config) and not self._may_skip else {"forward": 2}
+        backbone = {"backbone": self.backbone.identity} if self.backbone else {}
+        return released | backbone | corrected | self.encoder.identity
 
     @property
     def is_classifier(self) -> bool:
-        return published.is_published(self.model) or _is_a(self.model, "SequenceClassification", "Reward")
+        is_foreign = published.is_published(self.model) or formats.is_adapter(self.model) or self.openrlhf_head
+        is_offered = formats.own_class(self.model.config) == "AutoModelForSequenceClassification"
+        return bool(is_foreign) or is_offered or _is_a(self.model, "SequenceClassification", "Reward")
 
     @property
+    def has_own_code(self) -> bool:
+        return self.model.trust_remote_code and bool(self.config.get("auto_map"))
+
+    @cached_property
     def config(self) -> Row:
         """The model's config as transformers would have it."""
         if published.is_published(self.model):
             return published.classifier_config(self.model, self.backbone)
-        return self.model.config
+        if formats.is_adapter(self.model) and self.backbone:
+            return formats.adapted_config(self.model, self.backbone)
+        return formats.with_labels(self.model.config, 1) if self.openrlhf_head else self.model.config
+
+    @property
+    def skipped_id(self) -> int | None:
+        """The token that a reward model's score looks past, where a text ends in it."""
+        return formats.text_config(self.config).get("pad_token_id") if self.skips_padding else None
+
+    @property
+    def _may_skip(self) -> bool:
+        """Whether a text can end in that token: by its template, or since nothing follows the answer."""
+        vocabulary = self.encoder.vocabulary
+        if (skipped := self.skipped_id) is None or vocabulary.is_encoder:
+            return False
+        empty, answered = self.sample_row(""), self.sample_row("3")
+        is_in_text = not vocabulary.is_control(skipped) or skipped == vocabulary.tokenizer.unk_token_id
+        return skipped in empty.ids[-1:] + answered.ids[-1:] or (
+            is_in_text and answered.answer_end == len(answered.ids)
+        )
+
+    def sample_row(self, answer: str) -> Encoded:
+        return self.encoder.answers([(question("2"), [answer])])[0][0]
 
     @cached_property
     def encoder(self) -> Encoder:
         vocabulary = load_vocabulary(self.tokenizer, self.tokens, self.template)
-        config = self.config.get("text_config") or self.config
+        config = formats.text_config(self.config)
         positions = config.get("max_position_embeddings") or config.get("n_positions")
         # A tokenizer's limit can be lower (RoBERTa reserves two positions), but only an encoder's is binding.
         declared = int(vocabulary.tokenizer.model_max_length)
@@ -81,6 +114,7 @@ class Role:
             "add_bos": self.tokens.add_bos,
             "pooling": self.readout.pooling if self.readout else None,
         } | ({"reasoning": "hide"} if self.hides_reasoning else {})
+        memory |= {"skips_padding": True} if self._may_skip else {}
         write_json(folder / MEMORY_FILE, memory)
 
     def saved_in(self, folder: Path) -> Self:
@@ -92,7 +126,8 @@ class Role:
             allow_pickle=False,
         )
         source = locate(saved, self.model.setting)
-        return replace(self, model=source, tokenizer=source, backbone=None)
+        skips = bool(_read_memory(source).get("skips_padding"))
+        return replace(self, model=source, tokenizer=source, backbone=None, openrlhf_head=None, skips_padding=skips)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "encoder"}
@@ -100,7 +135,12 @@ class Role:
 
 def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str]) -> Role:
     """A model's own template, remembered or published, applies, but for the keys that the user has chosen."""
-    model = tokenizer = locate(settings.model, _key(name, "model.path"))
+    find = locate_model_or_adapter if isinstance(settings, ScorerSettings) else locate
+    model = tokenizer = find(settings.model, _key(name, "model.path"))
+    backbone = None
+    if isinstance(settings, ScorerSettings) and formats.is_adapter(model):
+        backbone = formats.find_base(model, settings.backbone.model_dump(), f"{name}.backbone.path")
+        tokenizer = model if model.optional_file("tokenizer_config.json") else backbone
     tokens = settings.tokenizer
     if tokens.path is not None:
         named = settings.model.model_copy(update={"path": tokens.path, "revision": None})
@@ -115,14 +155,26 @@ def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str]) -> Rol
         template = template.model_copy(update={"jinja": _read_jinja(template.file, name)})
     if tokens.add_bos is None:
         tokens = tokens.model_copy(update={"add_bos": True if tokens.bos_token else memory.get("add_bos")})
-    readout = backbone = reasoning = None
-    if isinstance(settings, ScorerSettings):
-        is_language_model = _is_a(model, "ForCausalLM", "LMHeadModel")  # so its head is still to be trained
-        pooling = settings.pooling or memory.get("pooling") or ("mean" if is_language_model else "last")
-        readout = Readout(pooling=pooling, label=settings.label, versus=settings.versus)
-        backbone = published.find_backbone(model, settings.backbone, f"{name}.backbone.path")
-        reasoning = settings.reasoning or memory.get("reasoning")
-    return Role(name, model, tokenizer, tokens, template, readout, backbone, reasoning == "hide", passed_over)
+    role = Role(name, model, tokenizer, tokens, template, None, backbone, passed_over=passed_over)
+    return _as_scorer(role, settings, memory) if isinstance(settings, ScorerSettings) else role
+
+
+def _as_scorer(role: Role, settings: ScorerSettings, memory: Row) -> Role:
+    model = role.model
+    head = None if memory else formats.openrlhf_head(model)
+    is_language_model = _is_a(model, "ForCausalLM", "LMHeadModel")  # so its head is still to be trained
+    usual = "last_attended" if head else "mean" if is_language_model else "last"
+    pooling = settings.pooling or memory.get("pooling") or usual
+    role = replace(
+        role,
+        readout=Readout(pooling=pooling, label=settings.label, versus=settings.versus),
+        backbone=role.backbone or published.find_backbone(model, settings.backbone, f"{role.name}.backbone.path"),
+        hides_reasoning=(settings.reasoning or memory.get("reasoning")) == "hide",
+        openrlhf_head=head,
+    )
+    # A head that we train is read at the last token, unless it came from a model that skipped its pad token.
+    skips = bool(memory.get("skips_padding")) if memory else role.is_classifier
+    return replace(role, skips_padding=skips and pooling == "last")
 
 
 def check_scorer(role: Role) -> None:
@@ -134,16 +186,18 @@ def check_scorer(role: Role) -> None:
         )
     if published.is_published(role.model):
         published.check(role.model, role.backbone, role.name)
-    if role.readout and role.readout.pooling == "mean" and role.encoder.vocabulary.is_encoder:
+    else:
+        formats.check_loadable(role.backbone or role.model)
+    if role.readout and role.readout.pooling != "last" and role.encoder.vocabulary.is_encoder:
         raise UserError(f"{role.name}.pooling: this model does its own pooling. Set {role.name}.pooling=last.")
-    label_columns(role)
+    if not role.has_own_code:  # whose config needn't say how many logits it gives
+        label_columns(role)
 
 
-def label_columns(role: Role) -> tuple[int, int | None]:
-    """The logit that is the score, and the one to subtract from it."""
+def label_columns(role: Role, width: int | None = None) -> tuple[int, int | None]:
+    """The logit that is the score, and the one to subtract from it. `width` is how many the model gives."""
     assert role.readout is not None
-    config = role.config
-    names = config.get("id2label") or {str(i): f"LABEL_{i}" for i in range(config.get("num_labels", 2))}
+    names = formats.label_names(formats.with_labels(role.config, width) if width else role.config)
     columns = {str(text).casefold(): int(i) for i, name in names.items() for text in (i, name)}
     label = role.readout.label or ("0" if len(names) == 1 else "")
     for key, chosen in (("label", label), ("versus", role.readout.versus)):

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,15 +12,19 @@ from overopt import ranks
 from overopt.console import progress
 from overopt.data.records import Prompt
 from overopt.errors import NotFinite, UserError
+from overopt.models import formats
 from overopt.models.batches import in_batches, padded
-from overopt.models.loading import load_model
+from overopt.models.checks import check_reward_model
+from overopt.models.fast_paths import FastPath, takes
+from overopt.models.loading import load_model, set_pad_id
 from overopt.models.roles import Role, check_scorer, label_columns
-from overopt.models.shared_prompts import can_share, plan_batches, read
+from overopt.models.shared_prompts import plan_batches, read, shared_length, whole_rows
 from overopt.text.encoder import Encoded
 from overopt.text.examples import chunks
 from overopt.text.fitting import Tally, fit_for_scoring
 from overopt.timing import count_tokens, timed
 
+_SCORE_FIELDS = ("logits", "score", "scores", "reward", "rewards")  # as models with their own code name them
 _CHUNK = 1024  # texts encoded and sorted by length at a time
 
 
@@ -33,34 +37,61 @@ class Scorer(Protocol):
 class RewardModel(nn.Module):
     """A transformers sequence classifier that gives one number per row."""
 
-    def __init__(self, model: Any, role: Role, columns: tuple[int, int | None]) -> None:
+    def __init__(self, model: Any, role: Role, columns: tuple[int, int | None] | None = None) -> None:
+        """Without `columns`, the role's labels choose among the logits that the model turns out to give."""
         super().__init__()
-        assert role.readout is not None
-        self.model, self.encoder = model, role.encoder
-        self.pooling, (self.label, self.versus) = role.readout.pooling, columns
+        assert role.readout is not None and role.readout.pooling is not None
+        self.model, self.encoder, self._source = model, role.encoder, role.model
+        self.pooling, self._skipped_id = role.readout.pooling, role.skipped_id
         self.is_causal = isinstance(getattr(model, "score", None), nn.Linear)
-        self.shares_prompts = self.is_causal and can_share(model)
-        if self.pooling == "mean" and not self.is_causal:
+        # Code that came with the model may do anything with any text, which no few tokens can rule out.
+        is_known = type(model).__module__.startswith("transformers.")
+        width = check_reward_model(self, role, may_pool=self.is_causal and (is_known or self.pooling != "last"))
+        self.label, self.versus = columns or label_columns(role, width)
+        self.shares_prompts = takes(model, FastPath.SHARED_PROMPTS)
+        if self.pooling != "last" and not takes(model, FastPath.POOLING):
             raise UserError(f"{role.name}.pooling: this model does its own pooling. Set {role.name}.pooling=last.")
 
     def forward(self, rows: Sequence[Encoded]) -> Tensor:
-        reading = read(self.model, rows, self.encoder.vocabulary.pad_id, self.shares_prompts)
-        ids, mask = reading.inputs["input_ids"], reading.inputs["attention_mask"]
-        if self.is_causal:
-            # transformers finds the last token by the pad id, which goes wrong where that is also EOS.
-            states, own = self.model.base_model(**reading.inputs).last_hidden_state, mask[:, -ids.shape[1] :]
-            if self.pooling == "mean":
-                sums = (states * own[..., None]).sum(1, dtype=torch.float32) + reading.cached_sums
-                logits = self.model.score((sums / mask.sum(1, keepdim=True)).to(states.dtype))
-            else:
-                logits = self.model.score(states[torch.arange(len(states), device=states.device), own.sum(1) - 1])
-        elif "token_type_ids" in self.encoder.vocabulary.tokenizer.model_input_names and self._has_segments:
-            types = padded([self.encoder.type_ids(row) for row in rows])
-            logits = self.model(input_ids=ids, attention_mask=mask, token_type_ids=types).logits
+        if len(rows) > 1 and not takes(self.model, FastPath.PADDING):
+            return torch.cat([self.forward([row]) for row in rows])
+        if takes(self.model, FastPath.POOLING):
+            logits = self.pooled_logits(rows, self.pooling, self._skipped_id, self.shares_prompts)
         else:
-            logits = self.model(input_ids=ids, attention_mask=mask).logits
+            logits = self.own_logits(rows)
         scores = logits[:, self.label].float()
         return scores if self.versus is None else scores - logits[:, self.versus]
+
+    def own_logits(self, rows: Sequence[Encoded]) -> Tensor:
+        """[rows, labels], from the model's own forward pass."""
+        pad_id, vocabulary = getattr(self.model.config.get_text_config(), "pad_token_id", -1), self.encoder.vocabulary
+        inputs = whole_rows(self.model, rows, pad_id if pad_id in range(vocabulary.size) else vocabulary.pad_id)
+        if "token_type_ids" in vocabulary.tokenizer.model_input_names and self._has_segments:
+            inputs["token_type_ids"] = padded([self.encoder.type_ids(row) for row in rows])
+        output = self.model(**inputs)
+        if isinstance(output, Mapping):
+            output = next((output[name] for name in _SCORE_FIELDS if output.get(name) is not None), None)
+        logits = output[0] if isinstance(output, tuple | list) else output
+        if not isinstance(logits, Tensor):
+            raise UserError(
+                f"{self._source.setting}: the forward pass of {self._source.path} returns none of "
+                f"{', '.join(_SCORE_FIELDS)}.\n"
+                f"Call it from a function of your own, named by {self._source.setting.partition('.')[0]}._target_=…"
+            )
+        return logits.reshape(len(rows), -1)
+
+    def pooled_logits(self, rows: Sequence[Encoded], pooling: str, skipped_id: int | None, share: bool) -> Tensor:
+        """[rows, labels], from the head on the mean state, or on that of the last token that isn't `skipped_id`."""
+        ends = [next((i for i in reversed(range(len(row.ids))) if row.ids[i] != skipped_id), 0) for row in rows]
+        share = share and all(end >= shared_length(row) for end, row in zip(ends, rows, strict=True))
+        reading = read(self.model, rows, self.encoder.vocabulary.pad_id, share)
+        states, mask = self.model.base_model(**reading.inputs).last_hidden_state, reading.inputs["attention_mask"]
+        if pooling == "mean":
+            own = mask[:, -states.shape[1] :]
+            sums = (states * own[..., None]).sum(1, dtype=torch.float32) + reading.cached_sums
+            return self.model.score((sums / mask.sum(1, keepdim=True)).to(states.dtype))
+        places = [end - start for end, start in zip(ends, reading.starts, strict=True)]
+        return self.model.score(states[list(range(len(rows))), places])
 
     @property
     def _has_segments(self) -> bool:
@@ -69,11 +100,8 @@ class RewardModel(nn.Module):
 
 def untrained_reward_model(role: Role, seed: int, dtype: torch.dtype | None = torch.float32) -> RewardModel:
     """The role's model under a head with one output: its own if it has such a head, else a new one."""
-    from transformers import AutoModelForSequenceClassification
-
-    model = load_model(
-        role, AutoModelForSequenceClassification, dtype, seed, num_labels=1, ignore_mismatched_sizes=True
-    )
+    model = load_model(role, _classifier_class(role), dtype, seed, num_labels=1, ignore_mismatched_sizes=True)
+    set_pad_id(model, role)
     reward_model = RewardModel(model, role, (0, None))
     if reward_model.is_causal and not role.is_classifier:
         # Final hidden states can be large, and the usual spread would start with confident, random preferences.
@@ -97,7 +125,8 @@ class ModelScorer:
 
     @torch.no_grad()
     def score_encoded(self, rows: Sequence[Encoded]) -> list[float]:
-        batches = plan_batches([[row] for row in rows], self.batch_tokens, self.model.shares_prompts)
+        tokens = self.batch_tokens if takes(self.model.model, FastPath.PADDING) else 0  # one pass a call, for ZeRO-3
+        batches = plan_batches([[row] for row in rows], tokens, self.model.shares_prompts)
         return in_batches(lambda batch: self.model(batch).tolist(), rows, batches)
 
     def _score_share(self, items: Sequence[tuple[Prompt, str]], cuts: Tally) -> list[float]:
@@ -120,8 +149,12 @@ class ModelScorer:
 
 
 def load_reward_model(role: Role, dtype: torch.dtype | None = torch.float32) -> RewardModel:
-    from transformers import AutoModelForSequenceClassification
-
     check_scorer(role)
-    model = RewardModel(load_model(role, AutoModelForSequenceClassification, dtype), role, label_columns(role))
-    return model.requires_grad_(False)
+    return RewardModel(load_model(role, _classifier_class(role), dtype), role).requires_grad_(False)
+
+
+def _classifier_class(role: Role) -> Any:
+    from transformers import AutoModel, AutoModelForSequenceClassification
+
+    is_auto_model = role.is_classifier and role.has_own_code and formats.own_class(role.config) == "AutoModel"
+    return AutoModel if is_auto_model else AutoModelForSequenceClassification

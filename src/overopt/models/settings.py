@@ -31,7 +31,7 @@ class Lora(Settings):
 class Readout(Settings):
     """How a reward model's outputs become one score."""
 
-    pooling: Literal["last", "mean"] | None
+    pooling: Literal["last", "last_attended", "mean"] | None
     label: str | None
     versus: str | None
 
@@ -45,7 +45,7 @@ class ReaderSettings(Settings):
 
 
 class Backbone(Settings):
-    """The LLaMA that an AlpacaFarm reward model was trained from."""
+    """The model that an adapter, or an AlpacaFarm reward model, was trained from."""
 
     path: Filled | None
     revision: str | None

@@ -1,6 +1,7 @@
 """Reading a prompt once for all of its answers: a pass over the prompts, then one that continues their cache."""
 
 import inspect
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,8 @@ from transformers import DynamicCache
 
 from overopt.models.batches import attention_mask, padded, positions
 from overopt.models.caches import cache_name, context_of, has_plain_cache, may_pad_left
+from overopt.models.fast_paths import FastPath, takes
+from overopt.models.rope import steady_length
 
 _WORTH_A_PASS = 0.85  # two calls must read no more than this share of the tokens that one would
 _CACHED_PER_READ = 4  # so many tokens in the cache take about the memory of one that is being read
@@ -33,7 +36,18 @@ class Reading(NamedTuple):
 
 
 def can_share(model: Any) -> bool:
-    return has_plain_cache(model) and may_pad_left(model) and not model.config.is_encoder_decoder
+    """Whether prompts may be padded on the left, and their cache be continued."""
+    is_decoder = not model.config.is_encoder_decoder
+    return takes(model, FastPath.SHARED_PROMPTS, has_plain_cache(model) and may_pad_left(model) and is_decoder)
+
+
+def whole_rows(model: Any, rows: Sequence[Masked], pad_id: int) -> dict[str, Any]:
+    """A model's inputs, padded on the right."""
+    ids, mask = padded([row.ids for row in rows], pad_id), attention_mask([row.ids for row in rows])
+    counts_length = len(rows) > 1 and steady_length(model) < math.inf and may_pad_left(model)
+    return {"input_ids": ids, "attention_mask": mask} | (
+        {"position_ids": positions(ids, mask)} if counts_length else {}
+    )
 
 
 def read(model: Any, rows: Sequence[Masked], pad_id: int, share: bool) -> Reading:
@@ -43,10 +57,8 @@ def read(model: Any, rows: Sequence[Masked], pad_id: int, share: bool) -> Readin
     tails = [row.ids[len(head) :] for row, head in zip(rows, heads, strict=True)]
     head, tail, longest = max(map(len, heads)), max(map(len, tails)), max(len(row.ids) for row in rows)
     pays = len(places) * head + len(rows) * tail <= _WORTH_A_PASS * len(rows) * longest
-    if not (share and all(heads) and pays and head + tail <= context_of(model)):
-        whole = [row.ids for row in rows]
-        inputs = {"input_ids": padded(whole, pad_id), "attention_mask": attention_mask(whole), "use_cache": False}
-        return Reading(inputs, [0] * len(rows), 0.0)
+    if not (share and all(heads) and pays and head + tail <= context_of(model) and longest <= steady_length(model)):
+        return Reading(whole_rows(model, rows, pad_id) | {"use_cache": False}, [0] * len(rows), 0.0)
     cache = DynamicCache(config=model.config)
     cached = {cache_name(inspect.signature(model.forward).parameters): cache}
     mask = attention_mask(list(places), left=True)
@@ -77,6 +89,10 @@ def plan_batches(items: Sequence[Sequence[Masked]], tokens: int, share: bool) ->
             prompts, rows, head, tail = 1, own_rows, own_head, longest[index] - own_head
         batches[-1].append(index)
     return batches
+
+
+def shared_length(row: Masked) -> int:
+    return len(_head(row))
 
 
 def _head(row: Masked) -> tuple[int, ...]:

@@ -7,6 +7,9 @@ import psutil
 import torch
 
 from overopt.config import Config
+from overopt.models.formats import own_class
+from overopt.models.loading import language_model_class
+from overopt.models.published import is_published
 from overopt.models.roles import Role
 from overopt.pipeline.stage import Stage
 from overopt.training.settings import Trainer
@@ -24,12 +27,15 @@ class Shape:
 
     @classmethod
     def of(cls, role: Role) -> "Shape":
-        from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+        import transformers
+        from transformers import AutoConfig, AutoModel
 
-        is_policy, is_own = role.readout is None, role.config is role.model.config
-        config = role.model.load(AutoConfig) if is_own else AutoConfig.for_model(**role.config)
+        is_policy, source = role.readout is None, role.backbone or role.model
+        config = AutoConfig.for_model(**role.config) if is_published(role.model) else source.load(AutoConfig)
+        kind = language_model_class(source) if is_policy else AutoModel
+        if role.has_own_code and not is_policy:  # which may offer no model without a head
+            kind = getattr(transformers, own_class(role.config) or "AutoModel")
         with torch.device("meta"):
-            kind = AutoModelForCausalLM if is_policy else AutoModel
             model = kind.from_config(config, trust_remote_code=role.model.trust_remote_code)
         text = config.get_text_config()
         sizes = (getattr(text, name, 1) for name in ("num_hidden_layers", "hidden_size"))

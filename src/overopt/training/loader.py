@@ -8,15 +8,18 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from overopt import ranks
+from overopt.errors import UserError
 from overopt.models.adapters import add_adapters
 from overopt.models.checkpoints import Checkpoint
+from overopt.models.fast_paths import FastPath, takes
 from overopt.models.function_scorer import FunctionRole, FunctionScorer, ScorerRole
 from overopt.models.loading import DTYPES, device
 from overopt.models.policy import Policy, load_checkpoint, load_policy
 from overopt.models.roles import Role
 from overopt.models.scorer import ModelScorer, RewardModel, Scorer, load_reward_model, untrained_reward_model
 from overopt.models.settings import Lora
-from overopt.text.encoder import Encoded
+from overopt.text.fitting import fit_for_scoring
 from overopt.training.settings import Trainer
 
 
@@ -45,24 +48,34 @@ class Loader:
             return FunctionScorer(role)
         reward_model = load_reward_model(role, self._frozen_dtype)
         reward_model.shares_prompts &= not self._partitions_frozen
-        self._freeze(reward_model, lambda model: model([Encoded([0], [1], 0, 0, 0, 1)]))
+        idle_row, _ = fit_for_scoring(role.sample_row("3"), role.encoder.context)
+        self._freeze(reward_model, lambda model: model([idle_row]))
         return ModelScorer(reward_model, role.name, self._trainer.micro_batch_tokens)
 
     def policy_to_train(self, role: Role, temperature: float, lora: Lora, seed: int) -> tuple[Policy, Policy | None]:
         """With LoRA also the reference: the policy with its adapters off, which is whole whenever that is."""
         policy = load_policy(role, temperature, self._trained_dtype)
+        self._check_trainable(policy.model, role)
         without = add_adapters(policy.model, lora, seed) if lora.rank else None
         self._save_activations(policy)
         return policy, without and Policy(without, policy.vocabulary_size, temperature)
 
     def reward_model_to_train(self, role: Role, lora: Lora, seed: int) -> RewardModel:
         reward_model = untrained_reward_model(role, seed, self._trained_dtype)
+        self._check_trainable(reward_model.model, role)
         if lora.rank:
             add_adapters(reward_model.model, lora, seed)
             for parameter in set(reward_model.parameters()) - set(reward_model.model.base_model.parameters()):
                 parameter.requires_grad_(True)  # the head
         self._save_activations(reward_model)
         return reward_model
+
+    def _check_trainable(self, model: nn.Module, role: Role) -> None:
+        if self._trainer.zero_stage == 3 and ranks.count() > 1 and not takes(model, FastPath.PADDING):
+            raise UserError(
+                f"trainer.zero_stage: {role.model.path} must read each row in a pass of its own, and ZeRO-3 needs as "
+                "many passes on every rank. Set trainer=zero1."
+            )
 
     def _freeze(self, model: nn.Module, idle_pass: Any) -> None:
         if self._partitions_frozen:

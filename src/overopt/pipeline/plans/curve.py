@@ -69,7 +69,7 @@ def _checkpoints(parts: Parts, method: Checkpoints) -> dict[str, Any]:
         raise UserError("method.path is not set. Name the folder that holds the checkpoints: method.path=DIR")
     if isinstance(parts.policy, Stage):
         raise UserError("sft: the checkpoints' step 0 must be the model they started from. Name that with model.path=…")
-    inputs = {"checkpoints": find_checkpoints(method.path, parts.inputs.policy)}
+    inputs = {"checkpoints": find_checkpoints(method.path, parts.inputs.policy, parts.config.trainer.precision)}
     if not parts.config.proxy.is_asked_for and needs_training(parts, parts.inputs.proxies[0]):
         note(
             f"proxy: the implicit reward, with β = {method.beta}. For a reward model, name a trained one with "
