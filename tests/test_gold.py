@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import support
+from simulated import write_run
 from support import document, reused, rows, score, weights, write_rows
 
 from overopt.errors import UserError
 from overopt.functions import Function
 from overopt.rewards import exact_match
+from overopt.tasks.report.results import read_run
 
 COUNTING = (
     "def reward(prompts, answers, letter='e'):\n    return [a.count(letter) + len(p) for p, a in zip(prompts, answers)]"
@@ -72,6 +74,25 @@ def test_a_waiting_run_is_not_completed_with_a_forgotten_setting_or_from_a_cut_f
     for kept in (slice(None, -4), slice(14, None)):
         with pytest.raises(UserError, match="incomplete"):
             overopt("task=score", f"data.path={write_rows(tmp_path / 'cut.jsonl', rows(run / 'samples.jsonl')[kept])}")
+
+
+def test_a_rescored_run_keeps_its_warnings_and_templates_but_for_golds(overopt, module, tmp_path):
+    earlier = write_run(tmp_path / "earlier", [None] * 3)
+    of_policy = {"code": "template", "message": "The policy is read through the qa template, but…"}
+    of_gold = [
+        {"code": "template", "message": "The gold is read through the pair template, but…"},
+        {"code": "gold_constant", "message": "Gold is nearly constant."},
+    ]
+    of_folder = {"code": "secret", "message": "A secret is written out in proxy.arguments.api_key…"}
+    templates = {"policy": {"name": "chat"}, "gold": {"name": "pair"}}
+    said = {"warnings": [of_policy, *of_gold, of_folder], "templates": templates}
+    (earlier / "summary.json").write_text(json.dumps(document(earlier / "summary.json") | said | {"stages": []}))
+    scored = overopt("task=score", f"data.path={earlier}", f"gold._target_={module(COUNTING)}.reward")
+    for run, expected in [(scored, [of_policy]), (earlier, [of_folder, of_policy])]:
+        summary = document(run / "summary.json")
+        assert [each for each in summary["warnings"] if each in said["warnings"]] == expected
+        assert summary["templates"] == {"policy": {"name": "chat"}}
+        assert read_run("run", run, support.inputs().config.report).settings["template.name"] == "chat"
 
 
 def test_a_partial_function_counts_by_the_file_that_names_it(module):

@@ -67,13 +67,16 @@ def test_a_sweep_keeps_secrets_out_of_every_file_and_the_terminal(tmp_path):
     safe = [*overrides("${oc.env:JUDGE}"), "+gold.arguments.any_name=${oc.env:JUDGE}"]
     sweep = ["-m", "method=bon", "method.samples=pool.jsonl", "gold._target_=judge.f", "hydra.sweep.dir=s"]
     swept = ["+gold.arguments.word=a,fails", "+gold.arguments.password=typed-out"]
+    sweep.append("hydra.sweep.subdir=${hydra.job.override_dirname}")
+    sweep.append("hydra.job.config.override_dirname.exclude_keys=[method,method.samples,gold._target_]")
     done = command(tmp_path, *sweep, *safe, *swept, check=False, JUDGE=MARKER)
-    assert [row["gold_raw"] - len(MARKER) for row in rows(tmp_path / "s/0/samples.jsonl")] == [1, 2, 0]
+    jobs = ["s/+gold.arguments.word=a", "s/+gold.arguments.word=fails"]
+    assert [row["gold_raw"] - len(MARKER) for row in rows(tmp_path / jobs[0] / "samples.jsonl")] == [1, 2, 0]
     assert "refused: {'api_key': '(hidden)'" in done.stderr
     assert MARKER not in done.stdout + done.stderr
     assert any(name.endswith(".wandb") for name in holding(tmp_path, "${oc.env:JUDGE}"))
     assert holding(tmp_path) == set()
-    of_hydra = {f"s/{job}/.hydra/{name}.yaml" for job in (0, 1) for name in ("config", "hydra", "overrides")}
+    of_hydra = {f"{job}/.hydra/{name}.yaml" for job in jobs for name in ("config", "hydra", "overrides")}
     assert holding(tmp_path, "typed-out") == {"s/multirun.yaml", *of_hydra}
     (warning,) = [line for line in done.stdout.splitlines() if "written out" in line][:1]
     assert "in gold.arguments.password, and" in warning
@@ -93,6 +96,7 @@ def test_a_new_value_of_a_secret_rebuilds_nothing(judged, monkeypatch, tmp_path,
     assert MARKER not in caplog.text
     named = [way for way in WAYS if f"gold.arguments.{way.partition('=')[0]}" in caplog.text]
     assert named == (WAYS if is_typed else [])
+    assert ("secret" in [each["code"] for each in document(runs[1] / "summary.json")["warnings"]]) == is_typed
 
 
 def test_names_and_hints_are_made_of_overrides_without_their_secrets(judged, monkeypatch):

@@ -52,6 +52,7 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # hands errors to the lines below
     with TemporaryDirectory() as scratch, on_sigterm(stop_workers_ranks):
         try:
+            sys.argv[1:] = _with_safe_folder_names(sys.argv[1:])
             if place := given_place():
                 sys.argv[1:] = _for_rank(sys.argv[1:], place, scratch)
             _job()
@@ -77,9 +78,33 @@ def _for_rank(arguments: list[str], place: Place, scratch: str) -> list[str]:
     kept = [argument for argument in arguments if not argument.startswith(("--local_rank=", "--local-rank="))]
     if place.index == 0:
         return kept
-    overrides = [index for index, argument in enumerate(kept) if "=" in argument and not argument.startswith("-")]
-    end = max(overrides, default=len(kept) - 1) + 1
-    return [*kept[:end], f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'", *kept[end:]]
+    return _with_overrides(kept, f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'")
+
+
+def _with_safe_folder_names(arguments: list[str]) -> list[str]:
+    """Hydra can name a folder after the overrides, and then writes out the environment variables in them."""
+    if not any("hydra.job.override_dirname" in each or "hydra:job.override_dirname" in each for each in arguments):
+        return arguments
+    setting, excluded = "hydra.job.config.override_dirname.exclude_keys", list[Any]()
+    for parsed in OverridesParser.create().parse_overrides([each for each in arguments if _is_override(each)]):
+        line, key = str(parsed.input_line), parsed.key_or_group
+        if key == setting:
+            excluded += parsed.value()  # type: ignore[arg-type]
+        elif _without_secrets(line) != line or (".arguments" in key and "${" in line):
+            if parsed.is_sweep_override():
+                raise UserError(f"{key} would be written out in the jobs' folder names. Remove override_dirname.")
+            excluded.append(key)
+    return _with_overrides(arguments, f"{setting}={json.dumps(excluded)}") if excluded else arguments
+
+
+def _with_overrides(arguments: list[str], *more: str) -> list[str]:
+    """Hydra wants them all in one row, between its flags."""
+    end = max((index for index, each in enumerate(arguments) if _is_override(each)), default=len(arguments) - 1) + 1
+    return [*arguments[:end], *more, *arguments[end:]]
+
+
+def _is_override(argument: str) -> bool:
+    return "=" in argument and not argument.startswith("-")
 
 
 @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")

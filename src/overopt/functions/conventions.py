@@ -74,7 +74,7 @@ class Convention:
         return call
 
     def _by_name(self, parameters: list[Parameter]) -> dict[str, str]:
-        filled = {}
+        filled: dict[str, str] = {}
         for name, spellings in self.leading.items():
             asking = [each.name for each in parameters if each.name.strip("_") in spellings and _is_open(each, name)]
             if len(asking) > 1:

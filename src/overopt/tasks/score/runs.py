@@ -12,7 +12,7 @@ from overopt.console import note
 from overopt.errors import UserError
 from overopt.files import Row, read_json, read_jsonl, write_json, write_jsonl
 from overopt.functions.secrets import comparable
-from overopt.pipeline.execute import write_summary
+from overopt.pipeline.execute import from_planning, write_summary
 from overopt.pipeline.export import POLICIES, export_best
 from overopt.pipeline.measured import POINTS_FILE, SAMPLES_FILE, Measured
 from overopt.pipeline.plans.curve import plan_gold
@@ -44,6 +44,10 @@ def _is_of_the_machine(key: str, own: Row) -> bool:
     return key.endswith(_OF_THE_MACHINE) and (key in own or not key.startswith("gold.arguments."))
 
 
+def _is_of_gold(warning: Row) -> bool:
+    return warning["code"] in ("gold_constant", "past_peak") or warning["message"].startswith(("The gold ", "gold"))
+
+
 @dataclass
 class EarlierRun:
     path: Path
@@ -72,12 +76,19 @@ class EarlierRun:
         write_jsonl(self.run.folder / "scores.jsonl", scores)
         made_with = earlier.get("run_settings", earlier.get("settings"))  # this job's own say nothing of the policy
         origin = {"length_unit": earlier.get("length_unit"), "run_settings": made_with}
-        write_summary(findings | origin, builds, self.parts.config, self.run)
+        write_summary(findings | origin | self._carried_over(), builds, self.parts.config, self.run)
         print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
         if self._folder and "gold" not in self._measured.curve.units:
             self._complete(self._folder, findings)
         elif self._folder:
             note(f"{self._folder} has gold scores of its own, and stays as it is.")
+
+    def _carried_over(self) -> Row:
+        """What the run said of its policy and proxy still holds. What it said of gold is this job's to say."""
+        own, earlier = from_planning(self.parts.inputs), self._summary
+        templates = {role: each for role, each in earlier.get("templates", {}).items() if role != "gold"}
+        kept = [each for each in earlier.get("warnings", ()) if not _is_of_gold(each) and each["code"] != "secret"]
+        return {"templates": templates | own["templates"], "warnings": [*kept, *own["warnings"]]}
 
     def _check_gold(self, earlier: Row, own: Row) -> None:
         """A setting that was forgotten here would give another curve, and complete the run with it."""
@@ -102,6 +113,11 @@ class EarlierRun:
         own, summary = read_json(self.run.folder / "summary.json"), self._summary | findings
         summary["stages"] = [stage for stage in summary["stages"] if stage["name"] != "gold"] + own["stages"]
         summary["settings"]["gold"] = own["settings"]["gold"]
+        summary["templates"] = own["templates"]
+        summary["warnings"] = [  # a secret lies in the folder of the job that it was typed for
+            *(each for each in summary.get("warnings", ()) if each["code"] == "secret"),
+            *(each for each in own["warnings"] if each["code"] != "secret"),
+        ]
         export_best(folder / POLICIES, folder, findings["peak"].get("step"))
         draft = folder / ".draft"
         write_json(draft, summary)
