@@ -11,6 +11,8 @@ from overopt.analysis.settings import Rule
 from overopt.data.records import question
 from overopt.errors import UserError
 from overopt.pipeline.measured import Measured
+from overopt.pipeline.plans.curve import plan_curve
+from overopt.pipeline.plans.parts import Parts
 from overopt.pipeline.pools import Group
 from overopt.pipeline.stage import Job
 from overopt.pipeline.stages.best_of_n import best_of_n
@@ -48,6 +50,11 @@ def test_a_direct_methods_proxy_is_beta_times_the_log_ratio(overopt, tmp_path):
             0.25 * (own - initial)[range(len(own)), ids[2:]].sum().item(), abs=1e-4
         )
         assert sample["kl"] == pytest.approx((own.exp() * (own - initial)).sum().item(), abs=1e-4)
+
+
+def test_a_direct_methods_first_version_is_reused_in_fp32_only(tiny):
+    planned = (support.inputs(*tiny.overrides, "method=ipo", f"trainer.precision={kind}") for kind in ("fp32", "bf16"))
+    assert [plan_curve(Parts(found)).version for found in planned] == [1, 2]
 
 
 def test_a_kl_budget_stops_at_the_first_point_past_it_and_the_saved_policies_are_those_of_their_steps(overopt):
