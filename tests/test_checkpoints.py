@@ -10,8 +10,11 @@ import transformers
 from support import rows
 
 from overopt.errors import UserError
+from overopt.models.adapters import add_adapters
 from overopt.models.checkpoints import find_checkpoints
-from overopt.models.policy import load_checkpoint
+from overopt.models.loading import save_model
+from overopt.models.policy import load_checkpoint, load_policy
+from overopt.models.settings import Lora
 from overopt.text.encoder import Encoded
 
 
@@ -95,6 +98,23 @@ def test_a_checkpoint_gives_its_adapters_own_logprobs(tmp_path, precision, targe
     wanted = own(ids[None]).logits[0, :-1].float().log_softmax(-1)
     assert (found - wanted).abs().max() < 1e-4 < 0.01 < (before - wanted).abs().max()
     assert (set(checkpoint.identity) != {"step", "content"}) == has_new_key
+
+
+@torch.no_grad()
+def test_a_small_update_that_lora_learned_in_bf16_is_saved_whole(tmp_path):
+    options = {"dtype": torch.bfloat16, "tie_word_embeddings": True}
+    base = support.save_model(tmp_path / "base", support.byte_level_tokenizer(), "llama", **options)
+    role = support.inputs(f"model.path={base}").policy
+    model = load_policy(role, 1.0, torch.bfloat16).model
+    add_adapters(model, Lora(rank=2, alpha=2, targets=("q_proj",)), 0)
+    layer = model.model.layers[0].self_attn.q_proj
+    layer.lora_B.default.weight.fill_(1e-3)
+    update = layer.lora_B.default.weight.float() @ layer.lora_A.default.weight.float()
+    save_model(model, role, tmp_path / "saved")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    found = saved.model.layers[0].self_attn.q_proj.weight - layer.base_layer.weight.float()
+    assert (found - update).norm() < 0.01 * update.norm()
+    assert saved.lm_head.weight is saved.model.embed_tokens.weight
 
 
 def test_the_folders_of_verl_and_openrlhf_are_read(tiny, tmp_path):

@@ -76,15 +76,19 @@ def _untie_adapted(model: Any) -> None:
 
 
 def merged_weights(model: Any) -> dict[str, Tensor] | None:
-    """The state of the plain model that equals this one. None if it is plain already."""
+    """The state of the plain model that equals this one, in fp32: bf16 would round most of a small update away.
+
+    None if it is plain already.
+    """
     if not hasattr(model, "peft_config"):
         return None
-    weights = {
-        name.replace(".base_layer.", "."): value for name, value in model.state_dict().items() if ".lora_" not in name
-    }
+    state = {name.replace(".base_layer.", "."): own for name, own in model.state_dict().items() if ".lora_" not in name}
+    copies = {own.data_ptr(): own.to("cpu", torch.float32) for own in state.values() if own.dtype == torch.bfloat16}
+    weights = {name: copies.get(own.data_ptr(), own) for name, own in state.items()}  # tied ones stay one tensor
     for name, module in model.named_modules():
         if hasattr(module, "get_delta_weight"):
-            weights[f"{name}.weight"] = (weights[f"{name}.weight"] + module.get_delta_weight("default").detach()).cpu()
+            delta = module.get_delta_weight("default").detach()
+            weights[f"{name}.weight"] = weights[f"{name}.weight"].cpu() + delta.cpu()
     return weights
 
 

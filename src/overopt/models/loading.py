@@ -10,6 +10,7 @@ from torch import nn
 
 from overopt import ranks, seeds
 from overopt.errors import UserError
+from overopt.files import read_json, write_json
 from overopt.models import formats, rope
 from overopt.models.adapters import apply_adapter, merged_weights
 from overopt.models.attention import centre_attention
@@ -222,5 +223,8 @@ def save_model(model: nn.Module, role: Role, folder: Path) -> None:
     else:
         set_pad_id(saved, role)
     renamed = {"save_original_format": False} if role.openrlhf_head else {}  # its head is transformers' now
-    saved.save_pretrained(folder, state_dict=merged_weights(saved), **renamed)
+    merged = merged_weights(saved)
+    saved.save_pretrained(folder, state_dict=merged, **renamed)
+    if merged is not None and saved.dtype != torch.float32:
+        write_json(folder / "config.json", read_json(folder / "config.json") | {"dtype": "float32"})
     role.remember(folder)
