@@ -108,6 +108,12 @@ def test_answers_are_scored_by_their_own_rows_references(overopt, tmp_path):
         assert [row["gold_raw"] for row in rows(overopt("gold=exact-match", *source) / "curve.jsonl")] == [0.5, 1]
 
 
+def test_a_response_is_scored_by_the_answer_beside_it(overopt, tmp_path):
+    said = [{"question": "2 + 2?", "answer": "Add.\n#### 4", "response": text} for text in ("4", "5", "")]
+    run = overopt("task=score", "gold=exact-match", f"data.path={write_rows(tmp_path / 'said.jsonl', said)}")
+    assert [row["gold_scores"] for row in rows(run / "scores.jsonl")] == [[1], [0], [0]]
+
+
 def test_an_answer_is_never_its_own_reference(overopt, tmp_path):
     path = write_rows(tmp_path / "said.jsonl", [{"question": "2 + 2?", "response": "#### 5", "truth": 4}])
     score = ["task=score", "gold=exact-match", f"data.path={path}"]

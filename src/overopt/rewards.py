@@ -20,7 +20,8 @@ _SPELLINGS = [
         (r"\\[dt]frac", r"\\frac"),
         (r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1"),
         (r"([_^])\{(\w)\}", r"\1\2"),
-        (r"\A[\s*`\"“]+|[\s*`\"”.]+\Z", ""),
+        (r"\A[\s*`\"“]+", ""),
+        (r"(?<![\s*`\"”.])[\s*`\"”.]+\Z", ""),  # looking behind keeps a long run of spaces from taking minutes
         (r"\A\\[(\[]\s*(.*?)\\[)\]]\Z", r"\1"),
         (r"\A\(?(\w+)\)\Z", r"\1"),  # the choice (B)
         (r"(?<=\d)\.0+(?![\w.])", ""),

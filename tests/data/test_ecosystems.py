@@ -45,7 +45,9 @@ def test_a_pair_without_its_prompt_is_named(stream, write, lacking, line):
     "row",
     [
         {"question": FRUIT, "choices": TREES, "answer": 1},  # MMLU
+        {"question": FRUIT, "choices": TREES, "answer": 1.0},
         {"question": FRUIT, "choices": TREES, "answer": 2},
+        {"question": FRUIT, "choices": TREES, "answer": 1, "correct": True},
         {"question": FRUIT, "choices": TREES, "answer": "Pear"},
         {"question": FRUIT, "choices": TREES, "label": 1},
         {"question": FRUIT, "options": TREES, "answer": "B", "answer_index": 1},  # MMLU-Pro
@@ -82,6 +84,20 @@ def test_the_whole_file_tells_how_choices_are_named(read_rows, read, write):
     assert [record.answers for record in read(table)] == [("B",), ("A",)]
     (unkeyed,) = read_rows({"question": FRUIT, "choices": TREES, "answer": -1})
     assert (unkeyed.kind, unkeyed.prompt, unkeyed.references) == ("prompt", LETTERED, ())
+
+
+@pytest.mark.parametrize("line", [1, 2])
+@pytest.mark.parametrize("name", ["question", "choices"])
+def test_a_question_with_an_empty_field_is_named(read_rows, line, name):
+    rows = [{"question": FRUIT, "choices": TREES, "answer": 1} for _ in range(2)]
+    rows[line - 1][name] = None
+    with pytest.raises(UserError, match=f"line {line}: .*the field '{name}' is missing or empty"):
+        read_rows(*rows)
+
+
+def test_a_reference_may_have_a_decimal_comma(read, write):
+    (record,) = read(write("sums.csv", "question;answer\nq;1.200,5\n"))
+    assert (record.answers, record.references) == (("1.200,5",), ("1200.5", "1.200,5"))
 
 
 def test_a_word_problem_keeps_its_body(read_rows):
@@ -235,8 +251,9 @@ def test_reasoning_leads_the_answer(read_rows, row):
     assert (record.prompt, record.answers[0]) == (ASKED, THOUGHT)
 
 
-def test_a_judges_reasoning_is_not_the_answers(read_rows):
-    assert read_rows({"prompt": "q", "response": "4", "score": 1, "reasoning": "Right."})[0].answers == ("4",)
+@pytest.mark.parametrize("more", [{"score": 1, "reasoning": "Right."}, {"reasoning": "off"}, {"thinking": True}])
+def test_a_judges_reasoning_or_a_switch_is_not_the_answers(read_rows, more):
+    assert read_rows({"prompt": "q", "response": "4"} | more)[0].answers == ("4",)
 
 
 BEGUN = [USER, said("The sum is")]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
@@ -89,8 +90,11 @@ def _counted_from(first: int) -> Rule:
 
 def _rule(rows: Iterable[Row]) -> Rule | None:
     """The first way to name a choice that fits every row."""
-    keyed = [(row, key, choices) for row in rows if (key := _key(row)) is not None and (choices := _choices(row))]
-    reading = keyed[0][0].reading
+    *earlier, last = rows
+    reading = last.reading
+    placed = [replace(row, placed=last.placed) for row in (*earlier, last)]  # the first rows may lack the choices
+    answered = [(row, key, _choices(row)) for row in placed if (key := _key(row)) is not None]
+    keyed = [(row, key, choices) for row, key, choices in answered if choices]
     rules: dict[str, Rule] = {"its label": _by_label, "its text": _by_text}
     rules |= {f"its number, counted from {first}": _counted_from(first) for first in (0, 1)}
     if (first := reading.settings.preference_from) is not None:
@@ -98,6 +102,9 @@ def _rule(rows: Iterable[Row]) -> Rule | None:
     misfits = {name: [item for item in keyed if rule(*item[1:]) is None] for name, rule in rules.items()}
     best = min(misfits, key=lambda name: len(misfits[name]))
     if not misfits[best]:
+        for row, key, choices in answered:  # an open question may stand among the others, but not with such a key
+            if not choices and rules[best](key, keyed[0][2]) is not None:
+                raise row.missing("choices")
         other = " data.preference_from=0 or 1 says where numbers start." if "number" in best else ""
         reading.say(f"{reading.source}: the right choice is given by {best}.{other}")
         return rules[best]

@@ -65,16 +65,17 @@ _TWIN_ENDINGS = ("01", "12", "ab")
 _LEADING_FIELDS = ("prompt", "messages", "chosen", "text", "paragraphs", "qas")
 _LEADING_NAMES = "input inputs turns question_stem chosen_messages messages_chosen overall_preference"
 _BESIDE_THE_TEXT = ("gold_scores", "proxy_scores", "score", "proxy_score", "references", "reasoning", "step")
+_SWITCHES = ("true", "false", "on", "off", "yes", "no", "none", "low", "medium", "high")
 _QUESTION_IDS = ("question_id", "qid", "query_id", "prompt_id", "task_id")
 
 Placement = dict[str, tuple[str, ...]]  # our field -> the columns that may hold it
 
 
 class Names:
-    def __init__(self, columns: Columns, layout: str | None = None, needs_prompts: bool = False) -> None:
+    def __init__(self, columns: Columns, layout: str | None, needs_prompts: bool, as_answers: bool) -> None:
         self.mapped: dict[str, str] = {field: name for field, name in columns if name}
         self.unwanted = {field for field, name in columns if name == ""}
-        self._layout, self._needs_prompts = layout, needs_prompts
+        self._layout, self._needs_prompts, self._as_answers = layout, needs_prompts, as_answers
         self._leading = {plain(part) for name in self.mapped.values() for part in (name, steps_of(name)[0])}
         self._leading.update(_LEADING_NAMES.split(), *(USUAL_NAMES[field].split() for field in _LEADING_FIELDS))
         self._known = self._leading.union(*(n.split() for n in (*USUAL_NAMES.values(), *FALLBACK_NAMES.values())))
@@ -93,6 +94,8 @@ class Names:
             claims.take("prompt", "question.stem")
         if "agg_scores" in claims.free.values():  # search-and-learn's `scores` are the proxy's too, step by step
             claims.pass_over("scores")
+        if self._as_answers:  # beside a model's response, `answer` is the right one
+            claims.take_all("response", ["response", "output", "completion"])
         for field, names in USUAL_NAMES.items():
             claims.take_all(field, names.split())
             claims.take(field, FALLBACK_NAMES.get(field, ""))
@@ -108,6 +111,8 @@ class Names:
             claims.move("response" if "response" in placed else "messages", "chosen")
         if "first" in placed and "first_score" not in placed:  # LLMBar
             claims.move("label", "preference")
+        if _is_switch(thought := claims.example("reasoning")) or isinstance(thought, dict | int | float):
+            claims.release("reasoning")
         self._place_prompt(claims)
         _place_scored_lists(claims)
         _place_choices(claims)
@@ -230,9 +235,15 @@ def _place_choices(claims: _Claims) -> None:
             if count >= (2 if stem else 4):  # columns named a and b alone are likelier to be operands
                 claims.take_all("choices", names[:count])
     if "choices" in claims.placed:
-        claims.take("references", "answer_idx answer_index correct cop gold")
+        keys = ("answer_idx", "answer_index", "correct", "cop", "gold")
+        claims.take("references", " ".join(name for name in keys if not _is_switch(claims.free_value(name))))
         if "response" not in claims.placed:
             claims.move("label", "references")
+
+
+def _is_switch(value: Any) -> bool:
+    """Such as Nemotron's `reasoning: on`."""
+    return isinstance(value, str | bool) and str(value).lower() in _SWITCHES
 
 
 def _has_roles(value: Any) -> bool:

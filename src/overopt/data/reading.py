@@ -32,7 +32,7 @@ class Reading:
         self.source = source
         self.settings = settings
         self.setting = setting
-        self.names = Names(settings.columns, settings.layout, needs_prompts)
+        self.names = Names(settings.columns, settings.layout, needs_prompts, as_answers)
         self.needs_prompts = needs_prompts
         self.as_answers = as_answers  # they are there to be scored, not to be learned from
         self.all_rows: Callable[[], Iterable[Any]] = tuple  # set by the table

@@ -1,6 +1,5 @@
 """A row's right answers, which a verifier compares an answer with."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ from overopt.data.final_answers import final_answer
 from overopt.data.names import RIGHT_ANSWER_NAMES
 from overopt.data.nested import decoded
 from overopt.data.records import Record
-from overopt.data.rows import Row
+from overopt.data.rows import Row, with_decimal_point
 
 _INNER_KEYS = ("target", "ground_truth", "text", "content", "value", "answer")
 
@@ -25,7 +24,7 @@ def with_references(record: Record, row: Row, reads_response: bool) -> Record:
     if record.references:
         return record
     response = row.get("response") if reads_response else None
-    own = _texts(row, response if isinstance(response, float) else record.answers[0])
+    own = _texts(row, response if isinstance(response, float) and not row.has("choices") else record.answers[0])
     return replace(record, references=own) if own != record.answers else record
 
 
@@ -65,6 +64,6 @@ def _texts(row: Row, value: Any) -> tuple[str, ...]:
         return (row.text("references", value),) if value == value else ()  # Parquet has NaN for none
     if not isinstance(value, str) or not value.strip():
         return ()
-    if row.entry.separator == ";" and re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})|-?0,\d+", value):
-        return value.replace(",", "."), value
+    if row.entry.separator == ";" and (number := with_decimal_point(value)) != value:
+        return number, value  # 1,2 may also be two numbers
     return (final_answer(value) or value,)

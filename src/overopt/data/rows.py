@@ -19,7 +19,7 @@ from overopt.errors import UserError
 _TEXT_KEYS = ("text", "content", "value", "response", "answer", "output", "full_text", "completion")
 _OPTIONAL = ("context", "system", "gold_scores", "proxy_scores", "choices", "reasoning")
 _NUMERIC = ("score", "proxy_score", "first_score", "second_score", "preference")
-_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+([eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([. \xa0\u202f]\d{3})+),\d+([eE][-+]?\d+)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _TRUTH = {"true": 1.0, "false": 0.0}
 
@@ -69,9 +69,13 @@ class Row:
     def error(self, message: str) -> UserError:
         return UserError(f"{self.origin}: {message}")
 
+    def columns_for(self, field: str) -> tuple[str, ...]:
+        """Also one that has been null in every row so far."""
+        return self.placed.get(field) or self.reading.names.place(self.entry.values).get(field, ())
+
     def missing(self, field: str) -> UserError:
-        if field in self.placed:
-            cause = f"the field '{self.placed[field][0]}' is missing or empty. Fill it in, or remove the row."
+        if columns := self.columns_for(field):
+            cause = f"the field '{columns[0]}' is missing or empty. Fill it in, or remove the row."
             return self.error(f"no {field}: {cause}")
         advice = f" Name it with {override(field)}." if field in Columns.model_fields else ""
         return self.error(f"no field for '{field}' among: {listed(self.entry.values)}.{advice}")
@@ -112,7 +116,7 @@ class Row:
 
     def optional_number(self, field: str, value: Any) -> float | None:
         if isinstance(value, str):
-            value = _TRUTH.get(value.strip().lower(), self._with_decimal_point(field, value.strip()))
+            value = _TRUTH.get(value.strip().lower(), self._spreadsheet_number(field, value.strip()))
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(number := float(value)):
                 return number
@@ -121,12 +125,12 @@ class Row:
     def other_fields(self, used: Container[str]) -> dict[str, Any]:
         return {column: _as_json(value) for column, value in self.entry.values.items() if column not in used}
 
-    def _with_decimal_point(self, field: str, cell: str) -> str:
+    def _spreadsheet_number(self, field: str, cell: str) -> str:
         """Spreadsheets in much of the world write 4,5 and 1.234,5, and therefore separate cells by semicolons."""
         if self.entry.separator in ("", ","):
             return cell
         if not _EITHER_WAY.fullmatch(cell):
-            return cell.replace(".", "").replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+            return with_decimal_point(cell)
         sign = self.reading.across_rows(_decimal_sign)
         if (sign or ".") not in cell:
             raise self.error(
@@ -151,6 +155,12 @@ class Row:
         if not all(isinstance(item, dict) for item in items):
             raise self.wrong(field, value, "a list of objects")
         return items
+
+
+def with_decimal_point(cell: str) -> str:
+    """1.234,5 as 1234.5. Anything that is not plainly such a number stays as it is."""
+    is_plain = _DECIMAL_COMMA.fullmatch(cell) and not _EITHER_WAY.fullmatch(cell)
+    return re.sub(r"[.\s]", "", cell).replace(",", ".") if is_plain else cell
 
 
 def _decimal_sign(rows: Iterable[Row]) -> str | None:

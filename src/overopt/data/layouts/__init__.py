@@ -35,6 +35,8 @@ def recognise(row: Row) -> Layout:
     if name := row.reading.settings.layout:
         return next(layout for layout in LAYOUTS if layout.name == name)
     matching = [layout for layout in LAYOUTS if layout.matches(row)]
+    if not matching and (empty := [field for field in ("prompt", "messages", "text") if row.columns_for(field)]):
+        raise row.missing(empty[0])
     if not matching:
         raise row.error(
             f"no prompt, and no known layout, in the fields found: {listed(row.entry.values) or 'none'}. "

@@ -45,7 +45,7 @@ def _lists_of_answers(row: Row) -> list[list[str]]:
     """Several answers on a side, as in RM-Bench. Lists that begin with the prompt are turns instead."""
     values = [decoded(row.need(side)) if row.entry.only_text else row.need(side) for side in _SIDES]
     lists = [value if isinstance(value, list) else [value] for value in values]
-    if max(map(len, lists)) < 2 or not row.has("prompt", "messages"):
+    if max(map(len, lists)) < 2 or not (row.columns_for("prompt") or row.has("messages")):
         return []
     if not all(isinstance(item, str) for items in lists for item in items) or row.get("prompt") in lists[0][:1]:
         return []

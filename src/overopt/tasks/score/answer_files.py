@@ -13,7 +13,7 @@ from overopt.console import note
 from overopt.data.cleaning import cleaned
 from overopt.data.conversions import given_scores
 from overopt.data.readers import Answers, read_answers
-from overopt.data.records import Record
+from overopt.data.records import Record, TwoSided
 from overopt.data.settings import ReadSettings
 from overopt.data.splits import prompt_key
 from overopt.data.steps import NOT_STEPS, Step
@@ -159,6 +159,8 @@ def _with_scores(record: Record, row: Row | None, scores: Row) -> Row:
         row or dict(record.fields) | prompt_fields(record.prompt) | {"answers": record.answers},
         range(len(record.answers)),
     )
+    if isinstance(record, TwoSided):
+        row = row | {"answers": record.answers}
     if record.kind == "pair":
         cells = [cell for value in row.values() for cell in (value if isinstance(value, list) else [value])]
         if all(answer in cells for answer in record.answers):
