@@ -180,7 +180,7 @@ def test_a_step_of_one_update_computes_its_log_probabilities_once(letters, metho
 def test_the_critics_first_step_is_as_large_at_any_width(width):
     critic, states = Critic(width, 0.003), torch.tensor([[5.0, -5.0]]).repeat(1, width // 2)
     (critic(states) - 1).square().sum().backward()
-    critic.step(1)
+    critic.optimizer.step(1)
     assert critic(states).item() == pytest.approx(0.003 * 129, rel=1e-3)  # 128 weights and the bias, each by the rate
 
 

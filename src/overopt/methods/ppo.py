@@ -6,14 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overopt import ranks
 from overopt.methods.online import Experience, OnlineOptimizer, Rollout, clipped_loss
 from overopt.methods.rollouts import Environment
 from overopt.methods.settings import Ppo
 from overopt.models.loading import device
 from overopt.models.policy import Policy, Prediction, joined
 from overopt.models.sampling import Answer
-from overopt.training.engine import adamw, scale_lr
+from overopt.training.engine import SideOptimizer
 from overopt.training.loop import Diagnostics, Loss
 from overopt.training.settings import Trainer
 
@@ -31,31 +30,13 @@ class Critic(nn.Module):
         super().__init__()
         self.weight, self.bias = (nn.Parameter(torch.zeros(size, device=device())) for size in (width, 1))
         # Adam moves each weight by about its rate, and so a value by the rate times the width.
-        self._optimizer = adamw(
+        self.optimizer = SideOptimizer(
             [{"params": [self.weight], "lr": lr * _BASE_WIDTH / width}, {"params": [self.bias], "lr": lr}]
         )
 
     def forward(self, states: Tensor) -> Tensor:
         # The size of states differs widely between models, hence the norm.
         return nn.functional.layer_norm(states.detach().float(), states.shape[-1:]) @ self.weight + self.bias
-
-    def step(self, lr_factor: float) -> None:
-        """After the engine's backward passes, which leave on each rank a gradient to be averaged."""
-        for parameter in self.parameters():
-            assert parameter.grad is not None
-            parameter.grad.copy_(torch.from_numpy(np.mean(ranks.gather(parameter.grad.cpu().numpy()), axis=0)))
-        scale_lr(self._optimizer, lr_factor)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-
-    def save(self, folder: Path) -> None:
-        if ranks.is_main():
-            torch.save({"head": self.state_dict(), "optimizer": self._optimizer.state_dict()}, folder / _CRITIC_FILE)
-
-    def load(self, folder: Path) -> None:
-        state = torch.load(folder / _CRITIC_FILE, map_location="cpu", weights_only=True)
-        self.load_state_dict(state["head"])
-        self._optimizer.load_state_dict(state["optimizer"])
 
 
 def token_rewards(score: float, log_ratios: np.ndarray, kl_coef: float) -> np.ndarray:
@@ -106,15 +87,15 @@ class PpoOptimizer(OnlineOptimizer[Ppo]):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        self.critic.save(folder)
+        self.critic.optimizer.save(folder / _CRITIC_FILE)
 
     def load(self, folder: Path) -> None:
         super().load(folder)
-        self.critic.load(folder)
+        self.critic.optimizer.load(folder / _CRITIC_FILE)
 
     def _update(self, batch: list[Experience], lr_factor: float, is_first: bool) -> Diagnostics:
         diagnostics = super()._update(batch, lr_factor, is_first)
-        self.critic.step(lr_factor)
+        self.critic.optimizer.step(lr_factor)
         return diagnostics
 
     def _measure(self, policy: Policy, needs_logprobs: bool, answers: list[Answer]) -> dict[str, Tensor]:

@@ -84,7 +84,7 @@ def _optimizer(shape: Shape, lora_rank: int | None, trainer: Trainer, width: int
     stage, split = trainer.zero_stage, trainer.processes or 1
     if not isinstance(stage, int):
         return trained * (12 if width == 4 else 18)
-    gradients = width * trained / (split if stage >= 2 else 1)
+    gradients = (4 if stage >= 2 or width == 4 else 6) * trained / (split if stage >= 2 else 1)  # summed in fp32
     partitioned = (16 * trained + (width * shape.parameters if stage == 3 else 0)) / split
     return gradients + (0 if _is_offloaded(trainer) else partitioned)
 

@@ -43,6 +43,6 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     write_summary(findings | details, builds, config, run)
     print_files(run.folder, files)
     if peak is None:
-        naming = set(run.typed("gold", "experiment")) - {"gold.when", *run.typed("gold.arguments")}
+        naming = set(run.typed("gold", "experiment")) - {"gold.when"}
         gold = [override for override in run.overrides if key_of(override) in naming]
         print("To add gold:", shlex.join(["overopt", "task=score", f"data.path={os.path.relpath(run.folder)}", *gold]))

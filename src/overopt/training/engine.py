@@ -5,8 +5,11 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from overopt import ranks
 
 Model = TypeVar("Model", bound=nn.Module)
 Whole = TypeVar("Whole", bound=nn.Module, covariant=True)
@@ -83,6 +86,32 @@ class PlainEngine(Generic[Model]):
     def _follow_masters(self) -> None:
         for own, master in self._copies:
             own.data.copy_(master)
+
+
+class SideOptimizer:
+    """For a few fp32 parameters outside the engine, which are whole on every rank."""
+
+    def __init__(self, groups: Groups) -> None:
+        self._parameters, self._optimizer = _parameters(groups), adamw(groups)
+
+    def step(self, lr_factor: float) -> None:
+        """After the engine's backward passes, which leave on each rank a gradient to be averaged."""
+        for parameter in self._parameters:
+            assert parameter.grad is not None
+            parameter.grad.copy_(torch.from_numpy(np.mean(ranks.gather(parameter.grad.cpu().numpy()), axis=0)))
+        scale_lr(self._optimizer, lr_factor)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+    def save(self, file: Path) -> None:
+        if ranks.is_main():
+            torch.save({"parameters": self._parameters, "optimizer": self._optimizer.state_dict()}, file)
+
+    def load(self, file: Path) -> None:
+        state = torch.load(file, map_location="cpu", weights_only=True)
+        for own, saved in zip(self._parameters, state["parameters"], strict=True):
+            own.data.copy_(saved)
+        self._optimizer.load_state_dict(state["optimizer"])
 
 
 def adamw(groups: Groups) -> torch.optim.Optimizer:

@@ -70,6 +70,11 @@ class Parts:
         self.inputs.warn_unused(["proxy.uncertainty_weight"], "it is for an ensemble with proxy.combine=uncertainty")
         return rule.model_copy(update={"uncertainty_weight": 0.0})
 
+    @property
+    def training_version(self) -> int:
+        """Of the stages that fit fixed examples. 2 adds up micro-batches in fp32 under every trainer."""
+        return 2 if self.config.trainer.precision == "bf16" else 1
+
     def ready(self, scorer: ScorerRole) -> ScorerRole:
         """A scorer that is used as it stands."""
         if isinstance(scorer, FunctionRole):
@@ -104,7 +109,7 @@ class Parts:
         }
         from overopt.pipeline.stages.supervised import fine_tune
 
-        return Stage("sft", 1, fine_tune, inputs, policy.saved_in)
+        return Stage("sft", self.training_version, fine_tune, inputs, policy.saved_in)
 
     def sampled(self, name: str, queries: list[Query], counts: list[int], stream: str) -> Stage:
         from overopt.pipeline.stages.answers import sample

@@ -69,7 +69,7 @@ def _trained(parts: Parts, role: ScorerRole, labels: Stage, member: int) -> Stag
     }
     from overopt.pipeline.stages.supervised import train_proxy
 
-    return Stage(name, 1, train_proxy, inputs, proxy.saved_in)
+    return Stage(name, parts.training_version, train_proxy, inputs, proxy.saved_in)
 
 
 def _model(role: ScorerRole) -> Role:
