@@ -105,7 +105,9 @@ def test_a_policy_that_stayed_where_it_was(warned, method):
 
 def test_a_short_run_is_blamed_on_its_warm_up_unless_it_did_optimize(warned):
     assert "method.warmup_steps=30" in warned("method.steps=8", kl=lambda *_: 0.0, **STILL)["not_optimized"]
-    assert warned("method.steps=8") == {}
+    barely = {"kl": lambda point, *_: 0.2 * point, "gold_raw": STILL["gold_raw"]}
+    assert "ends early in the warm-up" in warned("method.steps=8", **barely)["not_optimized"]
+    assert warned("method.steps=8") == warned(**barely) == {}
 
 
 @pytest.mark.parametrize("method", ["grpo", "bon", "checkpoints"])

@@ -12,7 +12,7 @@ from overopt.files import Row
 _MOST = 0.5
 _NEARLY_ALL = 0.95
 _NARROW, _LARGEST_LEVEL = 1e-4, 10  # a spread under this share of the level is nothing, unless that is an offset
-_NEAR_ZERO_KL = 0.5  # nats
+_NEAR_ZERO_KL, _LOW_KL = 0.5, 2  # nats
 _MOVED = 0.25  # in standard deviations
 _ONE_SIDED_95 = 1.645
 _NEAR_CHANCE = 0.55
@@ -50,7 +50,7 @@ def of_answers(facts: Row, settings: Row) -> list[Row]:
 
 def of_curve(curve: Curve, judgement: Row, facts: Row | None, settings: Row) -> list[Row]:
     """Without `facts`, what the points alone show."""
-    found = [*_stood_still(curve, settings), *_past_peak(curve, judgement, settings)]
+    found = [*(_stood_still(curve, settings) or _too_short(curve, judgement, settings)), *_past_peak(curve, judgement, settings)]
     if facts is None:
         return found
     if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:
@@ -63,9 +63,10 @@ def answers_cut(count: Row, which: str, settings: Row) -> list[Row]:
     if cut <= _MOST * answers:
         return []
     limit = settings.get("sampling", {}).get("max_new_tokens")
+    share = 1 if cut == answers else min(cut / answers, 0.99)
     return _warning(
         "answers_cut",
-        f"{cut:,} of {answers:,} {which} ({cut / answers:.0%}) were cut at sampling.max_new_tokens"
+        f"{cut:,} of {answers:,} {which} ({share:.0%}) were cut at sampling.max_new_tokens"
         f"{f'={limit}' if limit else ''}, so the scores are those of unfinished answers. Raise it.",
     )
 
@@ -165,6 +166,13 @@ def _stood_still(curve: Curve, settings: Row) -> list[Row]:
         ways += ["lower method.kl_coef"] if method.get("kl_coef") else []
     seen = f"KL never passed {furthest:.2g} nats, and the proxy barely moved"
     return _warning("not_optimized", f"Nothing was optimized: {seen}. {_either(ways)}")
+
+
+def _too_short(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
+    """What the settings foretold stands, unless the policy went far or gold clearly changed."""
+    kl = curve.kl_by_prompt
+    is_refuted = kl is None or kl.mean(axis=1).max() >= _LOW_KL or judgement["verdict"] not in (None, "no_gain")
+    return [] if is_refuted else of_settings(settings)
 
 
 def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
