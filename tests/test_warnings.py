@@ -8,6 +8,7 @@ import re
 import numpy as np
 import pytest
 import support
+from simulated import write_run
 from support import document, rows, write_rows
 
 from overopt.analysis import doubts
@@ -226,3 +227,16 @@ def test_the_summarys_warnings_reach_wandb(overopt, tmp_path, monkeypatch):
     pool = {"instruction": "q", "answers": ["a", "b"], "proxy_scores": [0, 1], "gold_scores": [0, 0]}
     run = overopt("method=bon", f"method.samples={write_rows(tmp_path / 'pool.jsonl', [pool])}")
     assert (sent["warning_codes"], sent["warnings"]) == ("gold_constant", document(run / "summary.json")["warnings"])
+
+
+def test_the_report_finds_the_warnings_of_runs_that_have_none_written_down(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("overopt.tasks.report.write_figures", lambda *_: "figures/")
+    for seed in range(2):
+        write_run(tmp_path / f"runs/{seed}", [0, -3, -6], seed)
+    (tmp_path / "runs/1/samples.jsonl").unlink()
+    out = support.perform(tmp_path / "out", "task=report", f"report.runs={tmp_path / 'runs'}")
+    assert [[each["code"] for each in run["warnings"]] for run in document(out / "fits.json")["runs"]] == [
+        ["past_peak"]
+    ] * 2
+    for text in (capsys.readouterr().out, (out / "report.html").read_text()):
+        assert "Lower eval.every, or lower method.lr. Likewise in run 1." in text

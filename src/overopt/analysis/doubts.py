@@ -50,7 +50,10 @@ def of_answers(facts: Row, settings: Row) -> list[Row]:
 
 def of_curve(curve: Curve, judgement: Row, facts: Row | None, settings: Row) -> list[Row]:
     """Without `facts`, what the points alone show."""
-    found = [*(_stood_still(curve, settings) or _too_short(curve, judgement, settings)), *_past_peak(curve, judgement, settings)]
+    found = [
+        *(_stood_still(curve, settings) or _too_short(curve, judgement, settings)),
+        *_past_peak(curve, judgement, settings),
+    ]
     if facts is None:
         return found
     if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:

@@ -11,6 +11,7 @@ from overopt.analysis.verdict import judge
 from overopt.errors import UserError
 from overopt.files import Row, read_json
 from overopt.pipeline.measured import POINTS_FILE, Measured
+from overopt.pipeline.warnings import of_run
 from overopt.reporting.report.differences import effective
 from overopt.reporting.report.study import LeftOut, Result
 from overopt.reporting.settings import Report
@@ -28,19 +29,16 @@ def read_run(name: str, folder: Path, settings: Report) -> Result | LeftOut:
         curve = measured.curve
         if "gold" not in curve.units:
             return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
-        made_with, rows, judgement = (
-            _settings(without_secrets(summary, folder), curve.method),
-            curve.rows(),
-            judge(curve),
-        )
-        seed = int(made_with["seed"])
+        made_with = _settings(without_secrets(summary, folder), curve.method)
+        seed, rows, judgement = int(made_with["seed"]), curve.rows(), judge(curve)
+        warnings = of_run(summary, measured)
     except UserError as error:
         return LeftOut(name, str(error).replace(str(folder), name))
     except _DAMAGE:
         return LeftOut(name, f"Its {SUMMARY_FILE} or {POINTS_FILE} is missing or damaged. Copy the folder again.")
     laws = {"fit": fit_law(curve), "forecast": forecast(curve, judgement, settings.early_share)}
     facts = {"prompts": curve.by_prompt("gold").shape[1], "proxy_accuracy": summary.get("proxy_accuracy")}
-    facts["warnings"] = summary.get("warnings", [])
+    facts["warnings"] = warnings
     exploits, digest = _read_answers(measured, settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
