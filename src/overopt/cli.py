@@ -30,7 +30,7 @@ from overopt.interruption import STOPPED, interrupt, on_sigterm
 from overopt.methods.settings import METHODS
 from overopt.pipeline.joining import Place, given_place
 from overopt.pipeline.launch import stop_workers_ranks
-from overopt.pipeline.process import prepare_process
+from overopt.pipeline.process import prepare_process, read_any_arguments
 from overopt.pipeline.run import Run, key_of
 from overopt.pipeline.sharing import take_share
 from overopt.settings import Settings
@@ -49,6 +49,7 @@ _DEFAULT_TEMPLATES = {
 
 
 def main() -> None:
+    read_any_arguments()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # hands errors to the lines below
     with TemporaryDirectory() as scratch, on_sigterm(stop_workers_ranks):
         try:

@@ -27,13 +27,16 @@ def prepare_process() -> None:
     _write_any_text()
 
 
+def read_any_arguments() -> None:
+    """How arguments and paths are decoded is fixed when Python starts, so under the C locale it must start again."""
+    if sys.getfilesystemencoding() == "ascii" and not "".join(sys.argv).isascii():
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
 def _write_any_text() -> None:
     """Whatever the locale. C, the default of many containers and batch jobs, means ASCII, and is taken for UTF-8."""
     if codecs.lookup(locale.getencoding()).name == "ascii":
         os.environ["PYTHONUTF8"] = "1"  # for the processes that this one starts
-        if sys.getfilesystemencoding() == "ascii" and not "".join(sys.argv).isascii():
-            # How arguments and paths are decoded is fixed when Python starts.
-            os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
         with suppress(locale.Error):
             locale.setlocale(locale.LC_CTYPE, "C.UTF-8")  # for files that libraries open
     logs = [handler.stream for handler in logging.root.handlers if isinstance(handler, logging.FileHandler)]
