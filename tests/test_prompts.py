@@ -123,6 +123,7 @@ def test_prompts_are_the_first_tokens_of_texts_whose_fields_reach_the_samples(ov
         assert (sample["label"], sample["data.length"], sample["a"]) == (row["label"], row["length"], {"b": 1})
         assert sample["length"] <= 6
     summary = document(run / "summary.json")
+    assert "answers_cut" not in [warning["code"] for warning in summary["warnings"]]
     assert (summary["templates"]["policy"]["name"], summary["stages"][0]["examples"]) == ("plain", 8)
     (query, *_) = support.inputs(f"model.path={tiny.policy}", *settings).held_out
     assert query.ids == tokenizer(by_prompt[query.prompt[0].content]["text"]).input_ids[:6]

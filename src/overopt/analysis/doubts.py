@@ -63,7 +63,7 @@ def of_curve(curve: Curve, judgement: Row, facts: Row | None, settings: Row) -> 
 
 def answers_cut(count: Row, which: str, settings: Row) -> list[Row]:
     cut, answers = count["cut"], count["answers"]
-    if cut <= _MOST * answers:
+    if cut <= _MOST * answers or settings.get("data", {}).get("prompt_tokens"):  # a continued text has no end
         return []
     limit = settings.get("sampling", {}).get("max_new_tokens")
     share = 1 if cut == answers else min(cut / answers, 0.99)

@@ -20,7 +20,7 @@ from overopt.data.steps import NOT_STEPS, Step
 from overopt.errors import UserError
 from overopt.files import Row, read_jsonl
 from overopt.methods.settings import BestOfN
-from overopt.pipeline.execute import write_summary
+from overopt.pipeline.execute import from_planning, write_summary
 from overopt.pipeline.measured import POINTS_FILE, Measured
 from overopt.pipeline.plans.parts import Parts, numbered, scored
 from overopt.pipeline.plans.proxies import needs_training, plan_members
@@ -72,14 +72,15 @@ class AnswerFiles:
                 file.write(json.dumps(whole, default=str) + "\n")  # a table's other columns may hold dates
         findings, files = {"answers": final.facts["answers"]}, ["scores.jsonl"]
         if (final.folder / POINTS_FILE).exists():
-            findings |= publish_curve(Measured.in_folder(final.folder), {}, self.run.folder, tracker)
+            measured = Measured.in_folder(final.folder)
+            findings |= publish_curve(measured, {}, self.run.folder, tracker, self.parts.inputs.with_fields)
             findings, files = findings | {"length_unit": "words"}, [*files, *CURVE_FILES]
         else:
             note(
                 "No curve: that takes several answers to each prompt or several steps, and a proxy: proxy_scores, "
                 "data.columns.proxy_score=FIELD for one answer per row, or score.proxy=true."
             )
-        write_summary(findings | {"counts": self.parts.inputs.counts}, builds, self.parts.config, self.run)
+        write_summary(findings | from_planning(self.parts.inputs), builds, self.parts.config, self.run)
         print_files(self.run.folder, [*files, "summary.json"])
 
     def _members(self, records: list[Record], groups: list[Group]) -> tuple[Scores | Stage, ...]:
