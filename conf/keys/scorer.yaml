@@ -12,7 +12,7 @@ model:
 
 # Causal models: `last` is the model's own forward pass, which looks past a final pad token; `last_attended` reads the
 # very last token, as OpenRLHF does; `mean` averages all. null: as the model was trained, or mean for a new head.
-pooling: null
+pooling: null  # last, last_attended or mean
 label: null    # a classifier with several labels: the one whose logit is the score, by name or number
 versus: null   # subtract this label's logit, to score the margin
 
