@@ -185,3 +185,31 @@ def test_reasoning_that_was_cut_off_is_no_reply(vocabulary):
 def test_the_date_is_fixed(vocabulary, name, default, chosen):
     assert default in encoder(vocabulary, name).prompts([DIALOGUE])[0].text
     assert chosen in encoder(vocabulary, name, date="2025-02-03").prompts([DIALOGUE])[0].text
+
+
+@pytest.mark.parametrize("name", ["mistral_v2", "mistral_large_4"])
+def test_a_template_that_refuses_an_empty_turn_still_takes_sampled_and_empty_answers(vocabulary, name):
+    made, scorer = encoder(vocabulary, name), encoder(vocabulary, name, for_scorer=True)
+    assert encode(made, "Four", sampled=True).text == f"{made.prompts([DIALOGUE[-1:]])[0].text}Four{support.EOS}"
+    whole = expected(vocabulary, name, [DIALOGUE[-1], Message("assistant", "Four")], cue=False)
+    assert encode(scorer, "").text == whole.replace("Four", "")
+
+
+def test_an_earlier_answers_reasoning_reaches_the_template_though_its_tags_are_control_tokens(vocabulary):
+    prompt = (DIALOGUE[0], Message("assistant", THOUGHT), DIALOGUE[2])
+    text = expected(vocabulary, "deepseek_r1_distill", prompt)
+    assert "Two and two" not in text
+    assert encoder(vocabulary, "deepseek_r1_distill").prompts([prompt])[0].text == text
+
+
+@pytest.mark.parametrize("name", ["laguna", "lfm2_v3", "deepseekv3_v5"])
+def test_a_cut_finds_the_markers_around_earlier_reasoning(vocabulary, name):
+    made, scorer = encoder(vocabulary, name), encoder(vocabulary, name, for_scorer=True)
+    system, asked = Message("system", "@\n\n@"), Message("user", "#" * 200 + "§")
+    earlier = (DIALOGUE[0], Message("assistant", THOUGHT))
+    long, kept = (system, *earlier, asked), (system, Message("user", "#" * 20 + "§"))
+    wanted = made.prompts([kept])[0].ids
+    (cut,) = fit_for_sampling(made.prompts([long])[0], limits(max_prompt_length=len(wanted)), 4096, Tally())
+    assert cut.ids == wanted
+    wanted = encode(scorer, THOUGHT, kept).ids
+    assert fit_for_scoring(encode(scorer, THOUGHT, long), len(wanted))[0].ids == wanted

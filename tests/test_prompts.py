@@ -8,6 +8,7 @@ from support import EOS, document, rows, write_rows
 
 from overopt.data.records import question
 from overopt.errors import UserError
+from overopt.models.roles import check_scorer
 from overopt.text.examples import queries
 from overopt.text.fitting import Tally
 
@@ -59,7 +60,8 @@ def test_another_template_is_the_users_choice_and_gets_a_warning(overopt, chat, 
 def test_a_saved_model_remembers_the_templates_arguments(overopt, preview, chat, tmp_path):
     data = write_rows(tmp_path / "b.jsonl", [{"prompt": "Q", "completion": "A"}])
     run = overopt("task=sft", chat[0], f"data.path={data}", "+template.arguments.enable_thinking=false")
-    assert preview({"prompt": "Q"}, f"model.path={run / 'model'}")["policy"].endswith("<think></think>")
+    for more in ([], ["+template.arguments.another=1"]):
+        assert preview({"prompt": "Q"}, f"model.path={run / 'model'}", *more)["policy"].endswith("<think></think>")
 
 
 def test_arguments_for_a_model_without_a_chat_template_are_refused(preview):
@@ -138,3 +140,40 @@ def test_a_multimodal_models_template_is_found_in_its_processors_file(preview, t
     folder = support.save_model(tmp_path / "model", support.byte_level_tokenizer())
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": JINJA}))
     assert preview({"prompt": "Q"}, f"model.path={folder}")["policy"] == f"<user>Q{EOS}<assistant>"
+
+
+def test_a_huge_answer_is_not_tokenized_whole(tiny, monkeypatch):
+    encoder, sizes = support.inputs(f"model.path={tiny.policy}").policy.encoder, []
+    tokenize = encoder.vocabulary.tokenize
+    monkeypatch.setattr(encoder.vocabulary, "tokenize", lambda texts: sizes.extend(map(len, texts)) or tokenize(texts))
+    ((found,),) = encoder.answers([(question("Q"), [f"%{'#' * 5_000_000}"])])
+    assert found.ids[:256] == encoder.vocabulary.tokenizer(f"Question: Q\nAnswer:%{'#' * 300}").input_ids[:256]
+    assert max(sizes) < 10_000
+
+
+def test_only_the_policy_leaves_its_own_template_to_continue_a_text_and_its_warning_leads_back(chat):
+    found = support.inputs(*chat, "data.prompt_tokens=4")
+    assert (found.policy.template.name, found.proxies[0].template.name) == ("plain", "chat")
+    (warning,) = found.warnings
+    advised = support.inputs(*chat, "data.prompt_tokens=4", warning["message"].split()[-1].rstrip("."))
+    assert (advised.policy.template.name, advised.warnings) == ("chat", [])
+
+
+def test_a_model_fine_tuned_on_texts_continues_them_as_they_are(overopt, preview, tmp_path):
+    row = {"text": "What is it that I go to see"}
+    run = overopt("task=sft", f"data.path={write_rows(tmp_path / 'b.jsonl', [row])}")
+    assert preview(row, f"model.path={run / 'model'}", "data.prompt_tokens=2")["policy"] == "What is"
+
+
+def test_another_gold_for_the_sentiment_entry_is_told_to_drop_its_labels(tiny):
+    named = ["gold=sentiment", f"gold.model.path={tiny.gold}"]
+    for attempt in ([], ["gold.label=0", "gold.versus=0"]):
+        with pytest.raises(UserError, match=r"set gold\.label=null gold\.versus=null"):
+            check_scorer(support.inputs(*named, *attempt).gold)
+    check_scorer(support.inputs(*named, "gold.label=null", "gold.versus=null").gold)
+
+
+def test_pairs_that_tie_because_reasoning_was_cut_off_name_the_token_limit(overopt, chat):
+    opened = JINJA.replace("{% endif %}", "<think>{% endif %}")
+    with pytest.raises(UserError, match=r"raise sampling\.max_new_tokens"):
+        overopt(*chat, f"template.jinja={json.dumps(opened)}", "gold.reasoning=hide", "method=dpo")

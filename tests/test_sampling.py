@@ -12,6 +12,9 @@ from overopt.models.decoding import draw
 from overopt.models.loading import save_model
 from overopt.models.policy import kl_and_log_ratio, load_policy
 from overopt.models.sampling import Request, Sampler
+from overopt.pipeline.stages.labels import read_labels
+from overopt.text.examples import examples
+from overopt.text.fitting import Tally
 
 
 def load(folder, *overrides, temperature=1.0, new_tokens=8, batch_size=64):
@@ -188,3 +191,25 @@ def test_an_answer_ends_at_a_stop_text(tmp_path, setting, stops):
 def test_a_line_break_can_be_typed_as_a_stop_text(tiny):
     found = support.inputs(f"model.path={tiny.policy}", r"sampling.stop='\n\n'")
     assert Sampler.of(found.policy.encoder, found.config.sampling, 1).stop == ("\n\n",)
+
+
+def test_a_direct_method_trains_on_the_stop_text_and_no_end_marker(overopt, tiny):
+    run = overopt("method=dpo", "sampling.stop=e")
+    pairs, found = read_labels(support.stage_folder(run, "labels")).train, support.inputs(f"model.path={tiny.policy}")
+    encoder, stopped = found.policy.encoder, 0
+    for pair, sides in zip(pairs, examples(pairs, encoder, found.limits, Tally()), strict=True):
+        for answer, finished, side in zip(pair.answers, pair.finished, sides, strict=False):
+            learned = encoder.vocabulary.decode(side.ids[side.answer_start :])
+            if finished and finished is not True:
+                stopped += 1
+                assert (learned.partition("e")[:2], support.EOS in learned) == ((answer, "e"), False)
+    assert stopped > 5
+
+
+def test_with_a_tokenizer_from_elsewhere_only_its_control_tokens_end_an_answer(tmp_path):
+    tokenizer = support.word_tokenizer(["a", "b"])
+    tokenizer.add_tokens(["<end>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path / "tokens")
+    transformers.GenerationConfig(eos_token_id=[0, 3, 4]).save_pretrained(four_tokens(tmp_path / "model"))
+    found = support.inputs(f"model.path={tmp_path / 'model'}", f"tokenizer.path={tmp_path / 'tokens'}")
+    assert found.policy.encoder.stop_ids == {0, 4}

@@ -12,9 +12,9 @@ from overopt.files import Row
 _MOST_COMPARED = 32  # answers to one prompt that are compared two by two
 
 
-def cut_count(finished: Iterable[bool | None]) -> Row:
+def cut_count(finished: Iterable[bool | str | None]) -> Row:
     """Of the answers for which it is known."""
-    known = [each for each in finished if each is not None]
+    known = [bool(each) for each in finished if each is not None]
     return {"cut": len(known) - sum(known), "answers": len(known)}
 
 

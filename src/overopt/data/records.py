@@ -37,7 +37,7 @@ class Record:
     proxy_scores: tuple[float, ...] | None = None
     origin: str = ""  # for messages, such as "prompts.jsonl, line 3"
     references: tuple[str, ...] = ()  # the right answers, unless a demonstration's answer is the only one
-    finished: tuple[bool, ...] = ()  # of sampled answers: whether each ended by itself
+    finished: tuple[bool | str, ...] = ()  # of sampled answers: whether each ended by itself, or its stop text
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's other ones, as JSON values
 
 

@@ -23,11 +23,18 @@ class Choice(NamedTuple):
     passed_over: str | None = None  # the name of the model's own, if this is another
 
 
-def choose_template(given: Template, chosen_keys: set[str], saved: Row, tokenizer: Source, setting: str) -> Choice:
-    """The model's own, but for the keys that the user has chosen. `saved` is one that it was trained with."""
+def choose_template(
+    given: Template, chosen_keys: set[str], saved: Row, tokenizer: Source, setting: str, continues: bool
+) -> Choice:
+    """The model's own, but for the keys that the user has chosen. `saved` is one that it was trained with.
+
+    Where the policy `continues` texts, a prompt is no question: `auto` is `plain`, but for a scorer that has its own.
+    """
     own = saved.get("name") or ("chat" if _has_chat_template(tokenizer) or _processors_template(tokenizer) else None)
     is_open = given.name in FALLBACKS and "name" not in chosen_keys
-    if saved and "name" not in chosen_keys:
+    if continues and given.name == "auto" and (setting == "template" or not own) and not (given.file or given.jinja):
+        changes, reason = _PLAIN, "as data.prompt_tokens is set"
+    elif saved and "name" not in chosen_keys:
         changes, reason = saved, "which it was trained with"
     elif is_open and (given.file or given.jinja or (own and chosen_keys <= _OF_CHAT_TEMPLATES)):
         changes, reason = _CHAT, "which is its own" if not (given.file or given.jinja) else "as given"
@@ -35,6 +42,8 @@ def choose_template(given: Template, chosen_keys: set[str], saved: Row, tokenize
         changes = {"name": "qa"} if given.name == "auto" else {}
         reason = "the default, as it has none of its own" if is_open and not own else "as chosen"
     kept = {key: value for key, value in changes.items() if key not in chosen_keys}
+    if "arguments" in changes:  # each variable is a choice of its own
+        kept["arguments"] = changes["arguments"] | given.arguments
     try:
         template = Template.model_validate(given.model_dump() | kept)
     except ValidationError as error:
@@ -45,11 +54,6 @@ def choose_template(given: Template, chosen_keys: set[str], saved: Row, tokenize
     if template.kind == "chat" and not (template.file or template.jinja):
         template = template.model_copy(update={"jinja": _processors_template(tokenizer)})
     return Choice(template, reason, own if own not in (None, template.name) else None)
-
-
-def for_continuing(template: Template) -> Template:
-    """The `plain` entry: the start of a text is no question."""
-    return template.model_copy(update=_PLAIN)
 
 
 def end_ids(model: Source) -> frozenset[int]:

@@ -94,6 +94,7 @@ class Role:
         positions = config.get("max_position_embeddings") or config.get("n_positions")
         # A tokenizer's limit can be lower (RoBERTa reserves two positions), but only an encoder's is binding.
         declared = int(vocabulary.tokenizer.model_max_length)
+        ends = end_ids(self.model)
         return Encoder(
             vocabulary,
             self.template,
@@ -101,7 +102,8 @@ class Role:
             for_scorer=self.readout is not None,
             add_bos=self.tokens.add_bos,
             setting=_key(self.name, "template"),
-            end_ids=end_ids(self.model) if self.model.path == self.tokenizer.path else (),
+            # In another tokenizer, the same number may stand for an ordinary word.
+            end_ids=ends if self.model.path == self.tokenizer.path else filter(vocabulary.is_control, ends),
             hides_reasoning=self.hides_reasoning,
         )
 
@@ -133,7 +135,7 @@ class Role:
         return {name: value for name, value in vars(self).items() if name != "encoder"}
 
 
-def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str]) -> Role:
+def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str], continues: bool = False) -> Role:
     """A model's own template, remembered or published, applies, but for the keys that the user has chosen."""
     find = locate_model_or_adapter if isinstance(settings, ScorerSettings) else locate
     model = tokenizer = find(settings.model, _key(name, "model.path"))
@@ -148,7 +150,7 @@ def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str]) -> Rol
     is_published = published.is_published(model)
     memory = published.conventions(model) if is_published else _read_memory(model)
     template, reason, passed_over = choose_template(
-        settings.template, chosen_keys, memory.get("template", {}), tokenizer, _key(name, "template")
+        settings.template, chosen_keys, memory.get("template", {}), tokenizer, _key(name, "template"), continues
     )
     note(f"{name}: reading {settings.model.path} through the {template.name} template, {reason}")
     if template.file is not None:
@@ -199,15 +201,20 @@ def label_columns(role: Role, width: int | None = None) -> tuple[int, int | None
     assert role.readout is not None
     names = formats.label_names(formats.with_labels(role.config, width) if width else role.config)
     columns = {str(text).casefold(): int(i) for i, name in names.items() for text in (i, name)}
-    label = role.readout.label or ("0" if len(names) == 1 else "")
-    for key, chosen in (("label", label), ("versus", role.readout.versus)):
+    label, versus = role.readout.label or ("0" if len(names) == 1 else ""), role.readout.versus
+    advice = (
+        f"That one is the score: set {role.name}.label=null {role.name}.versus=null."
+        if len(names) == 1
+        else f"Name the one to score with {role.name}.label=…, and for a margin the one to subtract with "
+        f"{role.name}.versus=… (null for none)."
+    )
+    for key, chosen in (("label", label), ("versus", versus)):
         if chosen is not None and chosen.casefold() not in columns:
-            raise UserError(
-                f"{role.name}.{key}: this classifier's labels are {', '.join(names.values())}.\nName the one to "
-                f"score with {role.name}.label=…, and for a margin the one to subtract with {role.name}.versus=…"
-            )
-    versus = role.readout.versus
-    return columns[label.casefold()], None if versus is None else columns[versus.casefold()]
+            raise UserError(f"{role.name}.{key}: this classifier's labels are {', '.join(names.values())}.\n{advice}")
+    scored, subtracted = columns[label.casefold()], None if versus is None else columns[versus.casefold()]
+    if scored == subtracted:
+        raise UserError(f"{role.name}.versus: it is the label that is scored, so every score would be 0.\n{advice}")
+    return scored, subtracted
 
 
 def _is_a(model: Source, *kinds: str) -> bool:

@@ -39,6 +39,7 @@ class Answer:
     logprobs: np.ndarray  # under the whole distribution, whatever top_k and top_p leave of it
     text: str
     finished: bool
+    stop_text: str = ""  # what follows `text`, if it ended at one
 
     @property
     def ids(self) -> list[int]:
@@ -116,6 +117,6 @@ class Sampler:
         return any(text in recent for text in self.stop)
 
     def _answer(self, prompt: list[int], row: Continuation) -> Answer:
-        text = self.encoder.answer_text(prompt, row.tokens, self.stop)
+        text, stop_text = self.encoder.parted_at_stop(prompt, row.tokens, self.stop)
         finished = row.stopped or row.tokens[-1] in self.encoder.stop_ids
-        return Answer(prompt, row.tokens, np.array(row.logprobs, "float32"), text, finished)
+        return Answer(prompt, row.tokens, np.array(row.logprobs, "float32"), text, finished, stop_text)

@@ -16,7 +16,6 @@ from overopt.errors import UserError
 from overopt.files import Row
 from overopt.functions import FunctionSettings
 from overopt.methods.settings import BestOfN
-from overopt.models.conventions import for_continuing
 from overopt.models.function_scorer import FunctionRole, ScorerRole
 from overopt.models.roles import Role, find_role
 from overopt.models.settings import ScorerSettings
@@ -206,16 +205,16 @@ class Inputs:
         return self._role(name, settings)
 
     def _role(self, name: str, settings: Config | ScorerSettings) -> Role:
-        if self.config.data.prompt_tokens and settings.template.name == "auto":
-            settings = settings.model_copy(update={"template": for_continuing(settings.template)})
-        role = find_role(name, settings, self._run.template_keys.get(name, set()))
+        continues = bool(self.config.data.prompt_tokens)
+        role = find_role(name, settings, self._run.template_keys.get(name, set()), continues)
         self.templates.setdefault(name, role.template.model_dump(mode="json"))
         if role.passed_over:
             key = "template" if name == "policy" else f"template@{name}.template"
+            own = role.passed_over if continues and name == "policy" else "auto"
             self.warn(
                 "template",
                 f"The {name} is read through the {role.template.name} template, but {role.model.path} has its own: "
-                f"{role.passed_over}. Unless you mean that, set {key}=auto.",
+                f"{role.passed_over}. Unless you mean that, set {key}={own}.",
             )
         if self.config.trainer.precision == "bf16" and role.config.get("model_type") == "gpt_neox":
             note(

@@ -26,7 +26,7 @@ class Group(NamedTuple):
     prompt: Prompt
     answers: Sequence[str]
     lengths: Sequence[int] | None = None  # in the policy's tokens; unknown for answers made elsewhere
-    finished: Sequence[bool] | None = None
+    finished: Sequence[bool | str] | None = None  # as in a record
 
 
 def as_prompt(stored: Sequence[Sequence[str]]) -> Prompt:
@@ -63,7 +63,8 @@ def pool_samples(
         lengths = group.lengths or [len(answer.split()) for answer in group.answers]
         columns = blend.columns(np.array(scores, dtype=float), np.array(lengths))
         for place, answer in enumerate(group.answers):
-            facts = {"answer": answer, "finished": group.finished and group.finished[place], "length": lengths[place]}
+            finished = group.finished and bool(group.finished[place])
+            facts = {"answer": answer, "finished": finished, "length": lengths[place]}
             measured = {name: float(values[place]) for name, values in columns.items()}
             yield prompt | facts | measured | {"gold_raw": true and true[place]}
 

@@ -100,11 +100,18 @@ class ChatRenderer:
     ) -> Rendered:
         lead, reply = self._parted(answer, cue, sampled and not self._for_scorer)
         messages = (*prompt, Message("assistant", reply.replace(CLOSE, _MASKED_CLOSE)))
-        text = self._apply([[*map(self._turn, prompt), self._message(*messages[-1])]])[0]
+        try:
+            text = self._apply([[*map(self._turn, prompt), self._message(*messages[-1])]])[0]
+        except UserError:
+            if reply.strip():
+                raise
+            text = outline.replace(_STAND_IN, reply)  # Mistral's templates refuse an empty turn
         spans = [self._find(text, self._outline(messages, turn), last=False) for turn in earlier]
         start, end, marker_end = self._find(text, outline, last=True)
-        if lead is None:
-            lead = text[:start] if self._for_scorer or text.startswith(cue) else cue + self._plain_lead
+        if lead is None and self._for_scorer:
+            lead = cue = text[:start]
+        elif lead is None:
+            lead = text[:start] if text.startswith(cue) else cue + self._plain_lead
         if spans and not lead.startswith(text[: spans[-1].marker_end]):
             raise self._misplaced(last=False)
         tail = text[end:]
@@ -112,7 +119,7 @@ class ChatRenderer:
         if marker_end == end and not self._for_scorer:  # a policy must learn to stop
             tail += self._vocabulary.eos
             marker_end = end + len(tail)
-        start = len(commonprefix([cue, lead])) if cue else start  # noqa: RUF071 (characters, not paths)
+        start = len(commonprefix([cue, lead]))  # noqa: RUF071 (characters, not paths)
         return Rendered(written + tail, [*spans, Span(start, len(written), len(written) + marker_end - end)])
 
     def _parted(self, answer: str, cue: str, sampled: bool) -> tuple[str | None, str]:
@@ -121,7 +128,8 @@ class ChatRenderer:
         if self._opened and cue and not self._has_reasoning(answer) and disguise(CLOSE) in answer:
             answer = self._opened + answer  # logged by a tool that leaves the opening tag with the prompt
         if not self._has_reasoning(answer):
-            return (cue + answer, "") if sampled and not self._foreign_reasoning else (None, answer)
+            lead = cue + self._plain_lead if self._foreign_reasoning else cue
+            return (lead + answer, "") if sampled else (None, answer)
         if form and (self._foreign_reasoning or not sampled):
             plain = self._vocabulary.reveal(answer)
             reasoning, reply = map(disguise, split_reasoning(plain))
@@ -129,14 +137,18 @@ class ChatRenderer:
                 return None, reply
             closing = form.closing if CLOSE in plain else ""
             return cue[: len(cue) - form.retracted] + form.opening + reasoning + closing, reply
-        for tag in (OPEN, CLOSE):  # they may be control tokens
-            answer = answer.replace(disguise(tag), tag, 1)
+        answer = self._with_real_tags(answer)
         if self._opened:
             body = answer.partition(OPEN)[2]
             return cue + body.removeprefix(self._opened.removeprefix(OPEN)), ""
         if sampled:
             return cue + answer, ""
         return (_EMPTY_BLOCK.sub("", cue), answer) if _EMPTY_BLOCK.search(cue) else (None, answer)
+
+    def _with_real_tags(self, answer: str) -> str:
+        for tag in (OPEN, CLOSE):  # they may be control tokens
+            answer = answer.replace(self._vocabulary.disguise(tag), tag, 1)
+        return answer
 
     def _has_reasoning(self, answer: str) -> bool:
         return answer.lstrip().startswith((OPEN, self._vocabulary.disguise(OPEN)))
@@ -176,8 +188,10 @@ class ChatRenderer:
 
     def _turn(self, message: Message) -> dict[str, Any]:
         """Whether an earlier answer's reasoning is shown is for the template to say."""
-        if message.role != "assistant" or not self._has_reasoning(message.content) or not self._reasoning:
+        if message.role != "assistant" or not self._has_reasoning(message.content):
             return self._message(*message)
+        if not self._reasoning:
+            return self._message("assistant", self._with_real_tags(message.content))
         reasoning, reply = map(self._vocabulary.disguise, split_reasoning(self._vocabulary.reveal(message.content)))
         return self._message("assistant", reply) | dict.fromkeys(_REASONING_FIELDS, reasoning)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
-from overopt.data.reasoning import reply_of
+from overopt.data.reasoning import CLOSE, reply_of
 from overopt.data.records import Message, Prompt, question
 from overopt.errors import UserError
 from overopt.files import Row
@@ -121,11 +121,14 @@ class Encoder:
     ) -> list[list[Encoded]]:
         """Each prompt with each of its answers. An empty prompt makes its answer plain text.
 
-        The caller will keep `most` tokens at most, or the model's context, so a far longer prompt loses its middle.
+        The caller will keep `most` tokens at most, or the model's context, so a far longer turn loses its middle.
         """
-        items = [(self._within(prompt, most), answers) for prompt, answers in items]
         if self.hides_reasoning:
             items = [(prompt, list(map(reply_of, answers))) for prompt, answers in items]
+        items = [
+            (self._within(prompt, most), [self._short(answer, most) if prompt else answer for answer in answers])
+            for prompt, answers in items
+        ]
         if self.template.kind == "pair":
             return self._as_segments(items)
         groups = [self._render(prompt, answers, every_turn, sampled) for prompt, answers in items]
@@ -159,12 +162,18 @@ class Encoder:
         whole = (*prompt, Message("assistant", answer))
         return len(self.answers([(prompt, [answer])])[0][0].ids) - self.lengths([whole])[0]
 
-    def answer_text(self, prompt_ids: Sequence[int], answer_ids: Sequence[int], stop: Sequence[str] = ()) -> str:
-        """What a sampled answer says, without the token or the text that it stopped on."""
+    def answer_text(self, prompt_ids: Sequence[int], answer_ids: Sequence[int]) -> str:
+        """What a sampled answer says, without the token that it stopped on."""
+        return self.parted_at_stop(prompt_ids, answer_ids, ())[0]
+
+    def parted_at_stop(
+        self, prompt_ids: Sequence[int], answer_ids: Sequence[int], stop: Sequence[str]
+    ) -> tuple[str, str]:
+        """What a sampled answer says, and what it wrote from the first stop text on."""
         finished = answer_ids[-1] in self.stop_ids
         written = self.vocabulary.decode(answer_ids[:-1] if finished else answer_ids, after=prompt_ids)
-        end = min((written.index(text) for text in stop if text in written), default=None)
-        return self._renderer.as_answer(written[:end])
+        end = min((written.index(text) for text in stop if text in written), default=len(written))
+        return self._renderer.as_answer(written[:end]), written[end:]
 
     def type_ids(self, encoded: Encoded) -> list[int]:
         first = encoded.answer_start
@@ -175,13 +184,13 @@ class Encoder:
         return tuple(Message(role, disguise(text), context and disguise(context)) for role, text, context in messages)
 
     def _within(self, prompt: Prompt, most: int | None) -> Prompt:
+        return tuple(Message(role, self._short(text, most), self._short(more, most)) for role, text, more in prompt)
+
+    def _short(self, text: str, most: int | None) -> str:
         tokens = min(most or self.context, self.context)
-        if all(len(text) + len(context) <= 2 * _CHARACTERS_PER_TOKEN * tokens for _, text, context in prompt):
-            return prompt
-        return tuple(
-            Message(role, self._shortened(text, tokens), context and self._shortened(context, tokens))
-            for role, text, context in prompt
-        )
+        if len(text) <= 2 * _CHARACTERS_PER_TOKEN * tokens:
+            return text
+        return CLOSE.join(self._shortened(part, tokens) for part in text.split(CLOSE, 1))  # reasoning keeps its end
 
     def _ends_of(self, text: str, tokens: int) -> str:
         """Its start and its end, each of clearly more than so many tokens: tokenizing megabytes takes gigabytes."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, islice, pairwise
+from itertools import groupby, islice, pairwise, zip_longest
 from typing import NamedTuple, TypeVar
 
 from overopt.data.records import Message, Prompt, Record
@@ -90,7 +90,8 @@ def examples(
 ) -> Iterator[list[Encoded]]:
     """For each record, what training gets: a pair's two sides, a long text's windows, or nothing if dropped."""
     for chunk in chunks(records):
-        items, sampled = [(record.prompt, record.answers) for record in chunk], bool(chunk[0].finished)
+        items = [(record.prompt, record.answers if encoder.for_scorer else _as_written(record)) for record in chunk]
+        sampled = bool(chunk[0].finished)
         for record, whole in zip(chunk, encoder.answers(items, every_turn, sampled, limits.max_length), strict=True):
             sides = whole if keeps_markers else [replace(side, turns=()) for side in whole]
             too_long = len(sides[0].ids) > min(limits.max_length, encoder.context)
@@ -104,12 +105,18 @@ def examples(
                 yield fitted if encoder.for_scorer else _as_sampled(fitted, record.finished)
 
 
-def _as_sampled(sides: list[Encoded], finished: Sequence[bool]) -> list[Encoded]:
-    """A policy learns no end marker after an answer that the token limit cut off."""
+def _as_written(record: Record) -> list[str]:
+    """Its answers, each with the stop text that it ended at."""
+    ends = zip_longest(record.answers, record.finished)
+    return [answer + end if isinstance(end, str) else answer for answer, end in ends]
+
+
+def _as_sampled(sides: list[Encoded], finished: Sequence[bool | str]) -> list[Encoded]:
+    """A policy learns no end marker after an answer that the token limit or a stop text ended."""
     ended = finished or [True] * len(sides)
     return [
-        side if has_end else side.without(side.answer_end, len(side.ids))
-        for side, has_end in zip(sides, ended, strict=False)
+        side if end is True else side.without(side.answer_end, len(side.ids))
+        for side, end in zip(sides, ended, strict=False)
     ]
 
 

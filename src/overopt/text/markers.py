@@ -32,8 +32,11 @@ class Markers:
         has_system = prompt[0].role == "system"
         turns: list[list[Passage]] = [[] for _ in range((len(prompt) - has_system) // 2 + 2)]
         start = len(commonprefix([first, written]))  # noqa: RUF071 (characters, not paths)
+        asked = written.rfind(prompt[-1].content.strip()) % (len(written) + 1)  # the end, if it was reworded
         for count, (place, marker) in enumerate(zip(rest[::2], rest[1::2], strict=True), start=1):
-            stop = _place(marker, written.rfind if 2 * count == len(rest) else written.find, start)
+            # An earlier turn's marker must not be taken for the cue, which may resemble it more.
+            end = asked if int(place) < len(prompt) - 1 else len(written)
+            stop = _place(marker, written.rfind if 2 * count == len(rest) else written.find, start, end)
             if stop < 0:
                 return []
             turns[(int(place) - has_system) // 2 + 1].append((start, stop))
@@ -41,7 +44,7 @@ class Markers:
         return turns if turns[-1] else []
 
 
-def _place(marker: str, find: Callable[[str, int], int], start: int) -> int:
+def _place(marker: str, find: Callable[[str, int, int], int], start: int, end: int) -> int:
     """Or that of most of it: what directly precedes an answer varies with the answer's reasoning."""
-    beginnings = (marker[:end] for end in range(len(marker), len(marker) // 4 - 1, -1) if end or not marker)
-    return next((found for text in beginnings if (found := find(text, start)) >= 0), -1)
+    beginnings = (marker[:size] for size in range(len(marker), len(marker) // 4 - 1, -1) if size or not marker)
+    return next((found for text in beginnings if (found := find(text, start, end)) >= 0), -1)

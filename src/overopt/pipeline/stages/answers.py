@@ -39,7 +39,7 @@ def sample(job: Job, policy: Role, queries: list[Query], counts: list[int], samp
                     query.prompt,
                     [answer.text for answer in answers],
                     [len(answer.answer_ids) for answer in answers],
-                    [answer.finished for answer in answers],
+                    [answer.stop_text or answer.finished for answer in answers],
                 )
                 for (query, _), answers in zip(part, drawn, strict=True)
             )

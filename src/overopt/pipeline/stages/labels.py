@@ -27,10 +27,13 @@ def label(job: Job, groups: Iterable[Group], scores: Scores, training_groups: in
     train = _pairs(islice(scored, training_groups), tally)
     validation = _pairs(scored, tally)
     if not train or not validation:
+        ends = [end for group in groups for end in group.finished or ()]
         raise UserError(
             f"labels: {tally['dropped_tie']:,} pairs tie, which leaves none for "
             f"{'validation' if train else 'training'}.\nRaise labels.pairs or sampling.temperature. If gold gives "
             "every answer the same score, start from a better policy (model.path, sft.path) or name a trained proxy."
+            + "\nMost answers were cut off, perhaps before their reply: raise sampling.max_new_tokens first."
+            * (2 * ends.count(False) > len(ends))
         )
     flipped = seeds.generator(seed, "label noise").permutation(len(train))[: round(noise * len(train))]
     for index in flipped:
