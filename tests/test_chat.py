@@ -213,3 +213,10 @@ def test_a_cut_finds_the_markers_around_earlier_reasoning(vocabulary, name):
     assert cut.ids == wanted
     wanted = encode(scorer, THOUGHT, kept).ids
     assert fit_for_scoring(encode(scorer, THOUGHT, long), len(wanted))[0].ids == wanted
+
+
+def test_an_instruction_of_several_paragraphs_outlasts_its_long_input(vocabulary):
+    made, instruction = encoder(vocabulary, "qwen2_5"), "@@@\n\n%%%"
+    wanted = made.prompts([question(instruction, "#" * 20 + "§")])[0].ids
+    whole = made.prompts([question(instruction, "#" * 300 + "§")])[0]
+    assert fit_for_sampling(whole, limits(max_prompt_length=len(wanted)), 4096, Tally())[0].ids == wanted

@@ -41,3 +41,8 @@ def test_the_outline_names_the_stages_of_the_real_plan(overopt, tiny, tmp_path, 
     overopt("dry_run=true", f"data.path={path}", *overrides)
     planned = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.split()[1] == "build"]
     assert sorted(outline(cli.typed(support.compose(*tiny.overrides, *overrides)))) == sorted(planned)
+
+
+@pytest.mark.parametrize(("choice", "path"), [([], "my/policy"), (["proxy=pythia-70m"], "EleutherAI/pythia-70m")])
+def test_the_chat_experiments_proxy_starts_from_the_policy_unless_another_is_chosen(choice, path):
+    assert support.inputs("experiment=chat", "model.path=my/policy", *choice).config.proxy.model.path == path

@@ -14,7 +14,7 @@ _SHAPES_KEPT = 256
 
 
 class Markers:
-    """They are found once for each shape of conversation, by rendering it with each message's number as its text."""
+    """They are found once for each shape of conversation, by rendering it with each text's place as that text."""
 
     def __init__(self, renderer: Renderer) -> None:
         self._outline = lru_cache(_SHAPES_KEPT)(lambda shape: renderer.cue(shape).split(_FENCE))
@@ -24,22 +24,28 @@ class Markers:
 
         Empty if the template's text depends on theirs in a way that hides them.
         """
-        numbered = [f"{_FENCE}{place}{_FENCE}" for place in range(len(prompt))]
-        shape = (Message(each.role, text, each.context and text) for each, text in zip(prompt, numbered, strict=True))
+        shape = (
+            Message(role, f"{_FENCE}{place} 1{_FENCE}", context and f"{_FENCE}{place} 2{_FENCE}")
+            for place, (role, _, context) in enumerate(prompt)
+        )
         first, *rest = self._outline(tuple(shape))
         if not rest or not written.startswith(first.rstrip()):
             return []
         has_system = prompt[0].role == "system"
         turns: list[list[Passage]] = [[] for _ in range((len(prompt) - has_system) // 2 + 2)]
         start = len(commonprefix([first, written]))  # noqa: RUF071 (characters, not paths)
-        asked = written.rfind(prompt[-1].content.strip()) % (len(written) + 1)  # the end, if it was reworded
-        for count, (place, marker) in enumerate(zip(rest[::2], rest[1::2], strict=True), start=1):
-            # An earlier turn's marker must not be taken for the cue, which may resemble it more.
-            end = asked if int(place) < len(prompt) - 1 else len(written)
-            stop = _place(marker, written.rfind if 2 * count == len(rest) else written.find, start, end)
+        fields = [tuple(map(int, name.split())) for name in rest[::2]]
+        texts = [prompt[place][field].rstrip() for place, field in fields]
+        last_start = written.rfind(texts[-1].lstrip()) % (len(written) + 1)  # the end, if it was reworded
+        for count, ((place, _), text, marker) in enumerate(zip(fields, texts, rest[1::2], strict=True), start=1):
+            if count == len(texts):
+                stop = _place(marker, written.rfind, start, len(written))
+            else:  # the text may hold what looks like the marker
+                past = start + len(text) * written.startswith(text, start)
+                stop = _place(marker, written.find, past, last_start)
             if stop < 0:
                 return []
-            turns[(int(place) - has_system) // 2 + 1].append((start, stop))
+            turns[(place - has_system) // 2 + 1].append((start, stop))
             start = stop + len(commonprefix([marker, written[stop : stop + len(marker)]]))  # noqa: RUF071
         return turns if turns[-1] else []
 
