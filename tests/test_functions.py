@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 
 import pytest
 import torch
@@ -94,6 +95,8 @@ def test_a_fixed_argument_may_stand_anywhere(role):
         ("queries, prompts, labels", "`queries` and `prompts` could each mean"),
         ("model_outputs, user_prompts", "`model_outputs`"),
         ("texts, gold_answers", "`gold_answers`"),
+        ("y_true, y_pred", "`y_true`"),
+        ("ans, q", "`q`"),
         ("texts, verbose=False", "`texts`"),
         ("prompts, **kwargs", "no parameter is named `answers`"),
     ],
@@ -209,3 +212,34 @@ def test_a_loss_gets_its_arguments_by_name(module, parameters, is_released):
 def test_a_faulty_loss_is_named(overopt, module, source, message):
     with pytest.raises(UserError, match=message):
         overopt("method=dpo", f"method.loss={module(source)}.f")
+
+
+@pytest.mark.parametrize("lookup", ['kw.get("ground_truth")', "kw['answer']", 'kw.pop(\n"references", None)'])
+def test_a_column_is_not_looked_for_in_vain(role, lookup):
+    source = f"def f(completions, **kw):\n    right = {lookup}\n    return [c == right for c in completions]"
+    name = lookup.replace("'", '"').split('"')[1]
+    with pytest.raises(UserError, match=f"looks for `{name}` in ..kw"):
+        role(source)
+    assert scores(role(source, **{name: "x"})) == [0, 1]
+
+
+def test_an_option_may_be_looked_for(role):
+    source = "def f(completions, **kw):  # not kw['answer']\n    return [kw.get('scale', 2)] * len(completions)"
+    assert scores(role(source)) == [2, 2]
+
+
+def test_a_series_must_keep_its_order(role):
+    source = "import pandas\ndef f(answers): return pandas.Series(map(len, answers))"
+    assert scores(role(source)) == OF_ANSWERS
+    with pytest.raises(UserError, match="reordered"):
+        scores(role(f"{source}.sort_values()"))
+
+
+def test_an_exit_is_placed_in_the_function_while_wandb_listens(role, monkeypatch):
+    from wandb.sdk.lib.exit_hooks import ExitHooks
+
+    for name in ("exit", "excepthook"):
+        monkeypatch.setattr(sys, name, getattr(sys, name))
+    ExitHooks().hook()
+    with pytest.raises(UserError, match=r"users_own\.py, line 2"):
+        scores(role("import sys\ndef f(answers): sys.exit(0)"))

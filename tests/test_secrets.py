@@ -227,3 +227,18 @@ def test_a_secret_is_hidden_at_any_depth_whatever_it_holds(path, name, rest):
     given = holding(MARKER + rest)
     assert secrets.shown(given) == secrets.counted(given) == secrets.comparable(given) == holding("(hidden)")
     assert MARKER not in secrets.scrubbed(f"{given} {json.dumps(given)} {MARKER + rest}", given)
+
+
+@pytest.mark.parametrize(
+    "text", ["Server=x;Password=@;", "API_KEY=@", '{"n": 1, "api_key": "@"}', "judge --api-key @ -v", "url=a://me:@!b"]
+)
+def test_a_credential_inside_a_text_is_hidden(text):
+    arguments, hidden = ({"how": text.replace("@", value).replace("!", "@")} for value in (MARKER, secrets.HIDDEN))
+    assert secrets.shown(arguments) == {"how": hidden["how"].replace("me:", "")}
+    assert secrets.in_the_clear(arguments) == ["how"]
+
+
+def test_settings_inside_a_text_and_references_to_settings_count():
+    texts = {"how": "--max-tokens 10000000 pad_token=endoftext sort_key=correctness"}
+    assert secrets.counted(texts) == texts
+    assert secrets.counted({"key": secrets.Interpolated("${wandb.name}", "correctness")}) == {"key": "correctness"}

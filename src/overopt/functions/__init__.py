@@ -1,5 +1,6 @@
 """Python functions that a setting names."""
 
+import ast
 import hashlib
 import inspect
 import logging
@@ -87,7 +88,10 @@ class Function:
             )
         try:
             self._check_wrapped(function)
-            return convention.bind(self._signature(), list(arguments or ()))
+            call = convention.bind(self._signature(), list(arguments or ()))
+            keywords = function.keywords if isinstance(function, partial) else ()
+            convention.check_lookups(self._signature(), _source(function), [*(arguments or ()), *keywords])
+            return call
         except Mismatch as problem:
             group = self.setting.partition(".")[0]
             advice = (
@@ -116,7 +120,8 @@ class Function:
             with _scrubbed_logs(arguments or {}):
                 yield
         except _FAILURES as error:
-            place = extract_tb(error.__traceback__)[-1]
+            frames = extract_tb(error.__traceback__)
+            place = [each for each in frames if not each.filename.endswith("exit_hooks.py")][-1]  # W&B wraps sys.exit
             raise UserError(
                 f"{self.setting}: {self.target} raised {type(error).__name__} at {place.filename}, "
                 f"line {place.lineno}: {_first_line(error, arguments or {})}"
@@ -147,6 +152,16 @@ class Function:
                         f"{self.setting}: the decorator of {self.target} would hand the {first} to `{name}`. "
                         "Have it keep the parameters' names, with functools.wraps."
                     )
+
+
+def _source(function: Callable[..., Any]) -> str:
+    """Without comments, and with every text in single quotes. Empty where Python doesn't have it."""
+    function = function.func if isinstance(function, partial) else function
+    try:
+        source = inspect.getsource(function if inspect.isroutine(function) else type(function).__call__)
+        return ast.unparse(ast.parse(f"if 1:\n{source}" if source[:1].isspace() else source))
+    except (OSError, TypeError, SyntaxError):
+        return ""
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

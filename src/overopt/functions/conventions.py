@@ -31,6 +31,7 @@ class Convention:
     extras: Collection[str] = ()  # for a parameter of exactly that name
     foreign: Collection[str] = ()  # words by which a name asks for something else
     columns: Collection[str] = ()  # what other trainers fill from the data, so that a default of None isn't meant
+    passed_elsewhere: Collection[str] = ()  # what else other trainers put in **kwargs
 
     def goes_by_position(self, signature: Signature) -> bool:
         """Whether the first parameters can take the leading inputs in order: no name among them claims another."""
@@ -72,6 +73,13 @@ class Convention:
         except TypeError as error:
             raise Mismatch(str(error)) from None
         return call
+
+    def check_lookups(self, signature: Signature, source: str, given: Collection[str]) -> None:
+        """With kwargs.get("ground_truth"), a function would score every answer against None."""
+        for name in (each.name for each in signature.parameters.values() if each.kind is each.VAR_KEYWORD):
+            for key in re.findall(rf"\b{name}(?:\[|\.get\(|\.pop\()'(\w+)'", source):
+                if key not in given and key in {*self.columns, *self.extras, *self.foreign, *self.passed_elsewhere}:
+                    raise Mismatch(f"it looks for `{key}` in **{name}, and nothing is given for that")
 
     def _by_name(self, parameters: list[Parameter]) -> dict[str, str]:
         filled: dict[str, str] = {}
@@ -124,13 +132,14 @@ REWARD = Convention(
     leading={
         "prompts": _with_plurals("prompt question instruction input problem") | {"query", "queries"},
         "answers": _with_plurals("answer completion response output generation prediction pred solution candidate")
-        | _with_plurals("continuation")
-        | {"reply", "replies", "generated", "hypothesis", "hypotheses"},
+        | _with_plurals("continuation resp hyp")
+        | {"ans", "reply", "replies", "generated", "hypothesis", "hypotheses"},
     },
     needed=["answers"],
     extras=["messages", "references"],
-    foreign=_with_plurals("truth gt reference ref gold label target expected correct id info"),
+    foreign=_with_plurals("truth true gt reference ref gold label target expected correct id info"),
     columns=_with_plurals("ground_truth gt solution solution_str answer reference gold_answer expected_answer"),
+    passed_elsewhere=_with_plurals("extra_info data_source completion_id test test_case correct_answer final_answer"),
 )
 PAIR_LOSS = Convention(
     leading={

@@ -40,6 +40,8 @@ _ISSUED = r"\b(?:sk-|hf_|gh[pos]_|gsk_|xai-|AIza)(?=[\w-]*[A-Z\d])[\w-]{20,}"  #
 _EMBEDDED = re.compile(
     r"://(?P<login>[^/?#\s]*:[^/\s]+|[^/?#\s]{8,})@"
     r"|[?&](?P<name>[\w.-]+)=(?P<query>[^&#\s]+)"
+    r"|(?<![\w.-])(?P<setting>[\w.-]+)(?:=|[\"']: *[\"'])(?=(?P<assigned>[^;&\s\"']{8,}))"  # Password=…; or JSON
+    r"|(?<!\S)--(?P<flag>[\w-]+) (?=(?P<flagged>[^-\s]\S{7,}))"
     r"|(?i:^(?:authorization|x-[\w-]*(?:key|token)|api-key): *)(?P<header>.+)"
     r"|\bBearer +(?P<bearer>(?![a-z]+\b[.,]?(?:\s|$))\S{8,})"
     rf"|(?P<issued>{_ISSUED})"
@@ -176,7 +178,8 @@ def _is_secret(value: Any, kind: _Name) -> bool:
         return any((isinstance(each, str) and each) or (type(each) is int and each > 999) for each in _scalars(plain))
     if kind is _Name.PLAIN or not _could_be_issued(plain):
         return False
-    return isinstance(value, Interpolated) or bool(re.search(rf"{_ISSUED}|(?=[A-Za-z]*\d)[A-Za-z\d]{{20}}", plain))
+    is_from_environment = isinstance(value, Interpolated) and "oc.env" in value.text
+    return is_from_environment or bool(re.search(rf"{_ISSUED}|(?=[A-Za-z]*\d)[A-Za-z\d]{{20}}", plain))
 
 
 def _could_be_issued(value: Any) -> bool:
@@ -213,15 +216,19 @@ def _credentials(text: str) -> Iterator[tuple[str, int]]:
     """Those inside a text, such as a URL or a header, each with its position."""
     for match in _EMBEDDED.finditer(text):
         group = str(match.lastgroup)
-        found, kind = match[group], _kind(match["name"]) if match["name"] else _Name.SECRET
-        if "${" not in found and (kind is _Name.SECRET or (kind and _could_be_issued(found))):
+        found, name = match[group], match["name"] or match["setting"] or match["flag"]
+        kind = _kind(name) if name else _Name.SECRET
+        if "${" not in found and (kind is _Name.SECRET or (kind and group == "query" and _could_be_issued(found))):
             yield found, match.start(group)
 
 
 def _without_credentials(text: str) -> str:
-    for found, start in reversed(list(_credentials(text))):
-        text = text[:start] + HIDDEN + text[start + len(found) :]
-    return text
+    kept, end = [], 0
+    for found, start in _credentials(text):
+        if start >= end:  # one may lie inside another
+            kept.append(text[end:start])
+        end = max(end, start + len(found))
+    return HIDDEN.join([*kept, text[end:]])
 
 
 def _mapped(value: Any, change: Callable[[Any, _Name], Any], kind: _Name = _Name.PLAIN) -> Any:

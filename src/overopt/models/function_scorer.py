@@ -100,9 +100,10 @@ class FunctionScorer:
         handed = list(answers)
         with role.function.blamed(role.arguments):
             returned = self._call(prompts=asked, answers=handed, **optional)
+            is_shuffled = _is_shuffled(returned)
             if _is_ordered(returned):  # a generator does its work here, and may never end
                 returned = list(islice(returned, len(answers) + 1))
-        if handed != answers and sorted(map(str, handed)) == sorted(answers):
+        if is_shuffled or (handed != answers and sorted(map(str, handed)) == sorted(answers)):
             raise UserError(
                 f"{role.function.setting}: {role.function.target} reordered its list of answers, so its scores may "
                 "belong to other answers. Have it work on a copy, and return the scores in the order given."
@@ -140,6 +141,12 @@ def _is_ordered(returned: Any) -> bool:
     is_other = isinstance(returned, Mapping | Set | str | bytes | bytearray) or hasattr(returned, "keys")
     is_series = getattr(returned, "ndim", None) == 1
     return isinstance(returned, Iterable) and (is_series or not is_other) and getattr(returned, "ndim", 1) > 0
+
+
+def _is_shuffled(returned: Any) -> bool:
+    """A pandas Series that was sorted still has its rows' first numbers."""
+    index = list(returned.index) if hasattr(returned, "iloc") else []
+    return set(index) == set(range(len(index))) and index != sorted(index)
 
 
 def _fault(score: Any) -> str | None:
