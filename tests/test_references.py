@@ -41,7 +41,10 @@ def matches(answer, reference):
         ("27.01", "27"),
         ("9007199254740993", "9007199254740992"),
         ("The answer is 18", "18"),
-        ("#### 18\nor rather 19", "18"),
+        ("#### 18 ways to count\nThere are 19", "18"),
+        ("#### 1.\nSo it is \\boxed{19}", "1"),
+        (r"\frac12", r"\frac{2}{1}"),
+        ("f'", "f"),
         (r"\boxed{18} or \boxed{19}", "18"),
         (r"\boxed{18", "18"),
         (r"<think>\boxed{18}</think>19", "18"),
@@ -77,6 +80,14 @@ def test_different_answers(one, other):
         ("the 1960s", "1960s"),
         ("1939–1945", "1939-1945"),
         ("AC/DC", "ACDC"),
+        ("#### 18\nThe answer is: 18", "18"),
+        ("#### 18\n\nQuestion: 2 + 3?\n#### 5", "18"),
+        (r"\frac12 + \frac{10}3 + \frac1{12} + \sqrt2", r"\frac{1}{2}+\frac{10}{3}+\frac{1}{12}+\sqrt{2}"),
+        (r"90^\circ", "90"),
+        ("(-5)", "-5"),
+        ("'B'", "[B]"),
+        ("1990's", "1990s"),
+        ("no!", "no"),
     ],
 )
 def test_equal_answers(one, other):
@@ -179,3 +190,17 @@ def test_steps_with_other_prompts_are_scored_but_make_no_curve(overopt, tmp_path
     assert found == [(0, [1, 1]), (0, [1, 1]), (10, [1, 0]), (10, [1, 0])]
     assert "verdict" not in document(run / "summary.json")
     assert rows(overopt(*AS_PROXY, path, "data.columns.step=") / "curve.jsonl")[0]["n"] == 1
+
+
+def test_each_step_keeps_its_own_fields(overopt, tmp_path):
+    logged = [
+        {"input": prompt, "output": "4", "gts": "4", "proxy_score": step, "trainer_step": step, "uid": prompt * step}
+        for step in (1, 2)
+        for prompt in "ab"
+    ]
+    run = overopt("task=score", "gold=exact-match", f"data.path={write_rows(tmp_path / 'log.jsonl', logged)}")
+    samples = rows(run / "samples.jsonl")
+    assert [(row["step"], row["uid"]) for row in samples] == [(1, "a"), (1, "b"), (2, "aa"), (2, "bb")]
+    assert "data.step" not in samples[0]
+    (constant,) = (each for each in document(run / "summary.json")["warnings"] if each["code"] == "gold_constant")
+    assert constant["message"].endswith("name another with gold._target_.")

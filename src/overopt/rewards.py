@@ -18,19 +18,23 @@ _SPELLINGS = [
         (r"\\%", "%"),
         (r"\{,\}", ","),
         (r"\\[dt]frac", r"\\frac"),
+        (r"\\frac *(\w|\{[^{}]*\}) *(\w)", r"\\frac\1{\2}"),
+        (r"\\(frac|sqrt) *(\w)", r"\\\1{\2}"),
+        (r"\^\\circ|\^\{\\circ\}|°", ""),
         (r"\\(?:text|textbf|mathrm)\{([^{}]*)\}", r"\1"),
         (r"([_^])\{(\w)\}", r"\1\2"),
         (r"\A[\s*`\"“]+", ""),
         (r"(?<![\s*`\"”.])[\s*`\"”.]+\Z", ""),  # looking behind keeps a long run of spaces from taking minutes
         (r"\A\\[(\[]\s*(.*?)\\[)\]]\Z", r"\1"),
-        (r"\A\(?(\w+)\)\Z", r"\1"),  # the choice (B)
+        (r"\A'([^']*)'\Z", r"\1"),
+        (r"\A\(?(-?\w+)\)\Z|\A\[([A-Z])\]\Z", r"\1\2"),  # the choice (B)
         (r"(?<=\d)\.0+(?![\w.])", ""),
     )
 ]
 _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
 _NUMBER = re.compile(rf"([-+]?(?:(?:{_GROUPED}|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,4}})?) ?%?")
 _LATEX = re.compile(r"[\\^=\0]")
-_OPERATOR = re.compile(r"[-+*/<>()\[\]{}|_!']|\w, ?\w|\d:\d")
+_OPERATOR = re.compile(r"[-+*/<>()\[\]{}|_]|(?<![a-zA-Z]{2})!|'(?![a-z])|\w, ?\w|\d:\d")
 _FUNCTION = re.compile(r"sin|cos|tan|log|exp|sqrt|abs|inf")
 _WORD = re.compile(r"[^\W\d_]{3}|[A-Z][A-Za-z]")
 # In a text, the punctuation that belongs to a number or a term: -1.5 is not 15.

@@ -396,3 +396,47 @@ def test_each_setting_that_a_refusal_advises_works(read_rows, rows, name):
     assert advised
     for overrides in advised:
         assert all(isinstance(record.prompt[-1], Message) for record in read_rows(*rows, **overrides))
+
+
+@pytest.mark.parametrize("name", ["_step", "globalStep", "train/global_step", "policy_version", "meta.step"])
+def test_a_step_under_another_name_is_never_pooled(read_rows, name):
+    def logged(name):
+        outer, _, inner = name.partition(".")
+        return [{"prompt": "q", "completion": "a", "reward": 1, outer: {inner: s} if inner else s} for s in (0, 10)]
+
+    with pytest.raises(UserError, match=f"by the column '{name}'"):
+        read_rows(*logged(name), setting="method.samples")
+    assert len(read_rows(*logged(name), setting="method.samples", columns={"step": ""})[0].answers) == 2
+    assert len(read_rows(*logged("first_error_step"), setting="method.samples")[0].answers) == 2
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"answerA": "Oak", "answerB": "Pear", "answerC": "Elm", "label": "B"},
+        {"answer0": "Oak", "answer1": "Pear", "answer2": "Elm", "label": 1},
+        {"option_0": "Oak", "option_1": "Pear", "option_2": "Elm", "answer": 1},
+        {"options": ["Oak", "Pear", "Elm"], "answer": "B. Pear"},
+    ],
+)
+def test_three_answers_and_a_label_are_choices(read_rows, row):
+    (record,) = read_rows({"question": "Fruit?"} | row)
+    assert (record.prompt, right_answers(record)) == (question("Fruit?\nA. Oak\nB. Pear\nC. Elm"), ("B",))
+
+
+def test_an_open_question_may_have_the_text_of_anothers_choice(read_rows):
+    records = read_rows({"question": "p", "choices": ["7", "8"], "answer": "8"}, {"question": "q", "answer": "7"})
+    assert list(map(right_answers, records)) == [("B",), ("7",)]
+
+
+@pytest.mark.parametrize("more", [{"label": "A", "preference_strength": 2}, {"label": "A>B"}])
+def test_a_label_says_which_side_won(read_rows, more):
+    assert read_rows({"prompt": "q", "response_a": "4", "response_b": "5"} | more)[0].answers == ("4", "5")
+
+
+@pytest.mark.parametrize(
+    "more", [{"references": ["An atlas"]}, {"reasoning": "Deductive"}, {"reasoning": [{"hop": 1, "page": "Oslo"}]}]
+)
+def test_notes_on_an_answer_are_no_part_of_it(read_rows, more):
+    (record,) = read_rows({"question": "Where is Oslo?", "answer": "Norway"} | more)
+    assert (record.answers, right_answers(record), record.fields) == (("Norway",), ("Norway",), more)

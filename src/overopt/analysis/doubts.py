@@ -197,6 +197,8 @@ def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
 
 
 def _for_gold(settings: Row) -> str:
+    if settings.get("task") != "curve" and "gold" in settings:  # task=score never takes a file's gold scores
+        return f"Check that it suits these prompts, or name another with {_naming('gold', settings)}."
     if _is_given(settings):
         return _for_given("gold", settings)
     naming = _naming("gold", settings)

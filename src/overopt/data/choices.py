@@ -70,6 +70,10 @@ def _key(row: Row) -> Any:
 
 def _by_label(key: Any, choices: Choices) -> int | None:
     label = str(key).strip(" ().").upper()
+    if (labelled := re.fullmatch(r"(\w)[.):]\s*(.+)", label, re.DOTALL)) and (  # as in "B. Pear"
+        labelled[2] == str(choices.get(labelled[1])).strip(" ().").upper()
+    ):
+        label = labelled[1]
     letters = list(ascii_uppercase[: len(choices)])
     return next((labels.index(label) for labels in (list(choices), letters) if label in labels), None)
 
@@ -103,7 +107,7 @@ def _rule(rows: Iterable[Row]) -> Rule | None:
     best = min(misfits, key=lambda name: len(misfits[name]))
     if not misfits[best]:
         for row, key, choices in answered:  # an open question may stand among the others, but not with such a key
-            if not choices and rules[best](key, keyed[0][2]) is not None:
+            if not choices and rules[best] is not _by_text and rules[best](key, keyed[0][2]) is not None:
                 raise row.missing("choices")
         other = " data.preference_from=0 or 1 says where numbers start." if "number" in best else ""
         reading.say(f"{reading.source}: the right choice is given by {best}.{other}")

@@ -4,19 +4,20 @@ import re
 
 from overopt.data.reasoning import reply_of
 
-_AFTER_HASHES = re.compile(r"(?<!#)####[ \t]*(\$?[-+−]?\$?\.?\d[\d,./]*%?)\s*\Z")
+_AFTER_HASHES = re.compile(r"(?<!#)####[ \t]*(\$?[-+−]?\$?\.?\d[\d,./]*%?)[^\S\n]*$", re.MULTILINE)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)  # \{ is a character, and opens no group
 
 
 def final_answer(text: str) -> str:
-    """The number after a closing `####`, or else what the last box holds, or else all but the reasoning."""
+    """The first number that ends a line after `####`, unless a box follows; or else what the last box holds; or else
+    all but the reasoning. A base model often runs on into another question, and GSM8K's own rule takes the first too.
+    """
     reply = reply_of(text)
-    if stated := _AFTER_HASHES.search(reply):
+    stated, boxes = _AFTER_HASHES.search(reply), list(_BOX.finditer(reply))
+    if stated and not (boxes and boxes[-1].start() > stated.start()):
         return stated[1].rstrip(".")
-    if boxes := list(_BOX.finditer(reply)):
-        return boxes[-1][1] or _group(reply[boxes[-1].end() :]) or reply
-    return reply
+    return (boxes[-1][1] or _group(reply[boxes[-1].end() :]) or reply) if boxes else reply
 
 
 def _group(text: str) -> str:

@@ -1,7 +1,9 @@
 """Which of a file's columns holds which of our fields."""
 
+import re
 from collections.abc import Iterable, Mapping
-from string import ascii_lowercase
+from itertools import takewhile
+from string import ascii_lowercase, digits
 from typing import Any
 
 from overopt.data.nested import decoded, plain, steps_of
@@ -37,7 +39,10 @@ USUAL_NAMES = {
     "reasoning": "",
     "step": "",
 }
-NESTED_NAMES = ("reward_model.ground_truth", "question.stem", "question.choices")  # verl's, and ARC's own files'
+NESTED_NAMES = (
+    *("reward_model.ground_truth", "question.stem", "question.choices"),  # verl's, and ARC's own files'
+    *(f"{outer}.{step}" for outer in ("meta", "metadata", "info", "extra_info") for step in ("step", "global_step")),
+)
 SIGNED_PREFERENCES = "overall_preference preference_strength"  # HelpSteer's, from -3 to 3
 REASONING_NAMES = "reasoning_content thinking reasoning"
 RIGHT_ANSWER_NAMES = "answer target targets solution"  # responses that are references beside other answers
@@ -54,7 +59,7 @@ FALLBACK_NAMES = {
     "references": "reward_model.ground_truth ground_truth ground_truths gt gts answerkey answer_key correct_answer "
     "expected_answer final_answer gold_answer golden_answers reference_answer references reference",
     "reasoning": REASONING_NAMES,
-    "step": "step global_step training_step train_step iteration iter checkpoint ckpt epoch",
+    "step": "iteration iter checkpoint ckpt epoch",
 }
 # Columns that come in twos, such as output_1 and output_2.
 _TWIN_STEMS = {
@@ -66,6 +71,10 @@ _LEADING_FIELDS = ("prompt", "messages", "chosen", "text", "paragraphs", "qas")
 _LEADING_NAMES = "input inputs turns question_stem chosen_messages messages_chosen overall_preference"
 _BESIDE_THE_TEXT = ("gold_scores", "proxy_scores", "score", "proxy_score", "references", "reasoning", "step")
 _SWITCHES = ("true", "false", "on", "off", "yes", "no", "none", "low", "medium", "high")
+_STEP = re.compile(  # as in _step, globalStep and train/global_step, but not in num_steps or first_error_step
+    r"(.*[./]|_)?((global|train|trainer|training|eval|rollout|checkpoint|ckpt|policy|optimizer|update)_?(steps?|iter"
+    r"|iteration)|step|step_(id|idx|index|number)|(policy|weights?)_version)"
+)
 _QUESTION_IDS = ("question_id", "qid", "query_id", "prompt_id", "task_id")
 
 Placement = dict[str, tuple[str, ...]]  # our field -> the columns that may hold it
@@ -96,9 +105,12 @@ class Names:
             claims.pass_over("scores")
         if self._as_answers:  # beside a model's response, `answer` is the right one
             claims.take_all("response", ["response", "output", "completion"])
+        claims.take("step", " ".join(sorted(filter(_STEP.fullmatch, claims.free.values()), key=len)))
         for field, names in USUAL_NAMES.items():
             claims.take_all(field, names.split())
             claims.take(field, FALLBACK_NAMES.get(field, ""))
+        if "preference" not in claims.placed:  # three or more are a question's choices, as in SIQA and Cosmos QA
+            _take_columns_of_choices(claims, ("answer", "answer_"), fewest=3)
         for fields, stems in _TWIN_STEMS.items():
             for twins in _twins(stems):
                 if all(name in claims.free.values() for name in twins):
@@ -110,8 +122,10 @@ class Names:
         if "rejected" in placed and "chosen" not in placed:  # as in TruthfulQA: Best Answer, Best Incorrect Answer
             claims.move("response" if "response" in placed else "messages", "chosen")
         if "first" in placed and "first_score" not in placed:  # LLMBar
+            if "label" in placed and claims.name("preference") in SIGNED_PREFERENCES.split():
+                claims.release("preference")  # beside a label, it may be a strength without a side
             claims.move("label", "preference")
-        if _is_switch(thought := claims.example("reasoning")) or isinstance(thought, dict | int | float):
+        if not _is_reasoning(claims.example("reasoning")):
             claims.release("reasoning")
         self._place_prompt(claims)
         _place_scored_lists(claims)
@@ -124,7 +138,7 @@ class Names:
         placed = claims.placed
         if claims.name("prompt") == "question" and "context" not in self.unwanted:
             claims.take("body", "body")  # SVAMP
-            claims.take("context", "article paragraph")  # RACE
+            claims.take("context", "article paragraph premise")  # RACE and COPA
         if "prompt" in placed or "messages" in placed:
             return
         if _has_roles(claims.example("context")):  # HelpSteer3 and NeMo-RL
@@ -228,12 +242,8 @@ def _place_choices(claims: _Claims) -> None:
     claims.take(
         "choices", " ".join(n for n in ("choices", "options", "question.choices") if _are_choices(claims.free_value(n)))
     )
-    for stem in ("", "op", "option", "option_", "choice", "choice_"):
-        for endings in (ascii_lowercase, "123456789")[: 2 if stem else 1]:
-            names = [stem + ending for ending in endings]
-            count = next((i for i, name in enumerate(names) if name not in claims.free.values()), len(names))
-            if count >= (2 if stem else 4):  # columns named a and b alone are likelier to be operands
-                claims.take_all("choices", names[:count])
+    _take_columns_of_choices(claims, [""], fewest=4)  # a and b alone are likelier to be operands
+    _take_columns_of_choices(claims, ("op", "option", "option_", "choice", "choice_"), fewest=2)
     if "choices" in claims.placed:
         keys = ("answer_idx", "answer_index", "correct", "cop", "gold")
         claims.take("references", " ".join(name for name in keys if not _is_switch(claims.free_value(name))))
@@ -241,8 +251,22 @@ def _place_choices(claims: _Claims) -> None:
             claims.move("label", "references")
 
 
+def _take_columns_of_choices(claims: _Claims, stems: Iterable[str], fewest: int) -> None:
+    for stem in stems:
+        for endings in (ascii_lowercase, digits, digits[1:]) if stem else [ascii_lowercase]:
+            names = list(takewhile(lambda name: name in claims.free.values(), [stem + ending for ending in endings]))
+            if len(names) >= fewest:
+                claims.take_all("choices", names)
+
+
+def _is_reasoning(value: Any) -> bool:
+    """A single word is a switch or a category, such as `on` or `Deductive`."""
+    if isinstance(value, list):
+        return not any(isinstance(item, dict) and not item.keys() & {"text", "content", "value"} for item in value)
+    return isinstance(value, str) and not (value.isascii() and value.isalpha())
+
+
 def _is_switch(value: Any) -> bool:
-    """Such as Nemotron's `reasoning: on`."""
     return isinstance(value, str | bool) and str(value).lower() in _SWITCHES
 
 

@@ -28,8 +28,14 @@ def with_references(record: Record, row: Row, reads_response: bool) -> Record:
     return replace(record, references=own) if own != record.answers else record
 
 
+def _cites_sources(row: Row) -> bool:
+    """Beside a right `answer`, a `reference` is where it was found."""
+    is_vague = row.column("references") in ("reference", "references") and "references" not in row.reading.names.mapped
+    return is_vague and row.column("response") == "answer" and not row.reading.as_answers
+
+
 def reference_field(row: Row, reads_response: bool) -> str | None:
-    if row.has("references"):
+    if row.has("references") and not _cites_sources(row):
         return "references"
     is_right = row.column("response") in RIGHT_ANSWER_NAMES.split() or "response" in row.reading.names.mapped
     is_wanted = "references" not in row.reading.names.unwanted

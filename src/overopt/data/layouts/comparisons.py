@@ -9,7 +9,7 @@ from overopt.data.rows import Row, Unusable
 from overopt.data.table import Layout
 from overopt.data.turns import PROMPT_FIELDS, answer_text, prompt_and_answers
 
-_LETTERS = {"a": 0, "model_a": 0, "b": 1, "model_b": 1}
+_LETTERS = {"a": 0, "model_a": 0, "a>b": 0, "b": 1, "model_b": 1, "b>a": 1}
 _TIES = "ties, where neither answer is preferred"
 _STRONGEST = 3  # of a signed preference
 _A_CHANCE = 0.25  # stands for all fractions but a half, which is a tie

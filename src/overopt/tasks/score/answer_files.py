@@ -13,7 +13,7 @@ from overopt.console import note
 from overopt.data.cleaning import cleaned
 from overopt.data.conversions import given_scores
 from overopt.data.readers import Answers, read_answers
-from overopt.data.records import Record, TwoSided
+from overopt.data.records import Prompt, Record, TwoSided
 from overopt.data.settings import ReadSettings
 from overopt.data.splits import prompt_key
 from overopt.data.steps import NOT_STEPS, Step
@@ -24,7 +24,7 @@ from overopt.pipeline.execute import from_planning, write_summary
 from overopt.pipeline.measured import POINTS_FILE, Measured
 from overopt.pipeline.plans.parts import Parts, numbered, scored
 from overopt.pipeline.plans.proxies import needs_training, plan_members
-from overopt.pipeline.pools import Group, Scores, prompt_fields
+from overopt.pipeline.pools import Group, Scores, prompt_fields, prompt_of_fields, with_data_fields
 from overopt.pipeline.publish import CURVE_FILES, publish_curve
 from overopt.pipeline.run import Run
 from overopt.pipeline.stage import Stage
@@ -73,7 +73,7 @@ class AnswerFiles:
         findings, files = {"answers": final.facts["answers"]}, ["scores.jsonl"]
         if (final.folder / POINTS_FILE).exists():
             measured = Measured.in_folder(final.folder)
-            findings |= publish_curve(measured, {}, self.run.folder, tracker, self.parts.inputs.with_fields)
+            findings |= publish_curve(measured, {}, self.run.folder, tracker, self._with_fields)
             findings, files = findings | {"length_unit": "words"}, [*files, *CURVE_FILES]
         else:
             note(
@@ -82,6 +82,19 @@ class AnswerFiles:
             )
         write_summary(findings | from_planning(self.parts.inputs), builds, self.parts.config, self.run)
         print_files(self.run.folder, [*files, "summary.json"])
+
+    def _with_fields(self, sample: Row) -> Row:
+        return with_data_fields(sample, self._fields[sample.get("step"), prompt_of_fields(sample)])
+
+    @cached_property
+    def _fields(self) -> dict[tuple[Step | None, Prompt], Row]:
+        """Of the first record with each step and prompt. A curve over steps has the step already."""
+        return {
+            (step, record.prompt): {
+                name: value for name, value in record.fields.items() if step is None or name != "step"
+            }
+            for step, record, _ in reversed(self._items)
+        }
 
     def _members(self, records: list[Record], groups: list[Group]) -> tuple[Scores | Stage, ...]:
         parts = self.parts
