@@ -204,3 +204,13 @@ def test_each_step_keeps_its_own_fields(overopt, tmp_path):
     assert "data.step" not in samples[0]
     (constant,) = (each for each in document(run / "summary.json")["warnings"] if each["code"] == "gold_constant")
     assert constant["message"].endswith("name another with gold._target_.")
+
+
+@pytest.mark.parametrize(
+    ("made", "scores"),
+    [({"prediction": "5"}, [0]), ({"model_output": "#### 4"}, [1]), ({"samples": ["5", "4"]}, [0, 1])],
+)
+def test_a_right_answer_is_not_scored_in_place_of_the_models(overopt, tmp_path, made, scores):
+    path = write_rows(tmp_path / "answers.jsonl", [{"question": "2 + 2?", "answer": "4"} | made])
+    (row,) = rows(overopt("task=score", "gold=exact-match", f"data.path={path}") / "scores.jsonl")
+    assert row["gold_scores"] == scores

@@ -71,6 +71,9 @@ _LEADING_FIELDS = ("prompt", "messages", "chosen", "text", "paragraphs", "qas")
 _LEADING_NAMES = "input inputs turns question_stem chosen_messages messages_chosen overall_preference"
 _BESIDE_THE_TEXT = ("gold_scores", "proxy_scores", "score", "proxy_score", "references", "reasoning", "step")
 _SWITCHES = ("true", "false", "on", "off", "yes", "no", "none", "low", "medium", "high")
+_GENERATED = re.compile(
+    r"(prediction|generation|(model|generated|predicted)_(text|output|response|answer|completion|solution))s?|samples"
+)
 _STEP = re.compile(  # as in _step, globalStep and train/global_step, but not in num_steps or first_error_step
     r"(.*[./]|_)?((global|train|trainer|training|eval|rollout|checkpoint|ckpt|policy|optimizer|update)_?(steps?|iter"
     r"|iteration)|step|step_(id|idx|index|number)|(policy|weights?)_version)"
@@ -105,6 +108,7 @@ class Names:
             claims.pass_over("scores")
         if self._as_answers:  # beside a model's response, `answer` is the right one
             claims.take_all("response", ["response", "output", "completion"])
+            _place_generated(claims)
         claims.take("step", " ".join(sorted(filter(_STEP.fullmatch, claims.free.values()), key=len)))
         for field, names in USUAL_NAMES.items():
             claims.take_all(field, names.split())
@@ -211,6 +215,18 @@ def _is_question(claims: _Claims) -> bool:
     names = set(claims.free.values())
     has_answer = claims.name("response") == "answer" or claims.name("references") == "ground_truth"
     return has_answer or (not names.isdisjoint(_QUESTION_IDS) and "answer_id" not in names)
+
+
+def _place_generated(claims: _Claims) -> None:
+    """Without this, the right `answer` beside a model's `prediction` would be scored in its place."""
+    names = list(claims.free.values())
+    if claims.placed.keys() & {"response", "answers"} or set(names) & set(USUAL_NAMES["answers"].split()):
+        return
+    for name in filter(_GENERATED.fullmatch, names):
+        if isinstance(value := claims.free_value(name), str):
+            claims.take("response", name)
+        elif value and isinstance(value, list) and all(isinstance(item, str) for item in value):
+            claims.take("answers", name)
 
 
 def _place_scored_lists(claims: _Claims) -> None:
