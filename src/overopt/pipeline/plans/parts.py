@@ -42,7 +42,8 @@ class Parts:
         if self.inputs.answered[0].kind not in ("candidates", "pair"):
             raise UserError(
                 f"method.samples: each row of {method.samples} needs `instruction` and a list `answers`. "
-                "If it has them under other names, set data.layout=candidates and data.columns."
+                "If it has them under other names, set data.layout=candidates and data.columns. If it has one answer "
+                "per row, name that row's score with data.columns.proxy_score=FIELD."
             )
         return self.inputs.answered
 
