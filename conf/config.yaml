@@ -1,5 +1,5 @@
 defaults:
-  # Every key of a group, with its default. An entry below then sets only what is particular to it.
+  # The files in keys/ list every setting of a group with its default. The entries below change only some of them.
   - keys/model@model
   - keys/tokenizer@tokenizer
   - keys/template@template
@@ -24,31 +24,31 @@ defaults:
   - data: questions
   - task: curve
   - experiment: default
-  # An experiment's settings for the chosen method, so that every experiment runs with every method.
+  # tuned/ holds an experiment's settings for each method, so that any experiment can run with any method.
   - optional tuned@method: ${experiment}-${method}
 
 seed: 0               # decides every random draw; the held-out prompts are the same for all seeds
 store: outputs/store  # where finished stages are kept for later runs
-dry_run: false        # list the stages that would be built or reused, and stop
+dry_run: false        # only list the stages that would be built or reused, without running them
 
-sampling:             # the same for labelling, optimizing and evaluating
-  max_new_tokens: 20  # longest answer, with its end marker
+sampling:             # these apply alike to labelling, optimizing and evaluating
+  max_new_tokens: 20  # the most tokens in an answer, including its end marker
   temperature: 1.0    # KL is measured at this temperature too
-  top_p: null         # draw from the likeliest tokens that hold this share of the probability; null: from all
-  top_k: null         # draw from this many of the likeliest tokens; null: from all
+  top_p: null         # draw only from the likeliest tokens that make up this share of the probability; null: off
+  top_k: null         # draw only from this many of the likeliest tokens; null: off
   stop: null          # a text, or a list of texts, at which an answer ends; \n is a line break
 
 labels:
-  source: gold            # gold: it compares answers of the initial policy; given: the file's own preferences
-  pairs: null             # training pairs; null: 1,000 from gold, or all that are given
+  source: gold            # gold: gold labels pairs of the initial policy's answers; given: use the data's own labels
+  pairs: null             # how many pairs to train on; null: 1,000 if gold labels them, or else all that are given
   noise: 0.0              # share of training labels to flip
-  validation_share: 0.15  # share of prompts set aside to measure the proxy's accuracy on clean labels
+  validation_share: 0.15  # share of prompts set aside to measure the proxy's accuracy; their labels are never flipped
 
 eval:
-  prompts: null        # held-out prompts; null: all of data.eval_path, or a quarter of data.path up to 128
-  samples: 1           # answers per prompt at each point
+  prompts: null        # how many prompts to hold out; null: all of data.eval_path, or a quarter of data.path up to 128
+  samples: 1           # answers per prompt at each point of the curve
   every: 3             # training steps between points
-  keep_policies: null  # save the policy at every point; null: only while gold has yet to say which is the best
+  keep_policies: null  # save the policy at every point; null: only if gold scores after training, to find the best
   stop_on_fall: false  # stop training once gold has clearly fallen
 
 sft:
@@ -59,32 +59,32 @@ sft:
   batch_size: 8   # examples per step, over all ranks
 
 score:
-  proxy: false  # task=score: add proxy_scores too, from a proxy that needs no training
+  proxy: false  # task=score: also add proxy_scores, from a proxy that needs no training
 
 prune:
-  days: null      # task=store: list what has not been used for this many days
-  confirm: false  # and remove it
+  days: null      # task=store: list the stages that have not been used for this many days
+  confirm: false  # remove the stages that prune.days lists
 
 preview:
-  limit: 3  # records to show
+  limit: 3  # task=preview: how many records to show
 
 tokenize:
-  format: npy          # npy, or hdf5 (needs the `hdf5` extra)
-  dtype: int32         # of the array: uint16, int16, uint32, int32 or int64
-  inverse_mask: false  # write 0 where there is loss, and 1 elsewhere
+  format: npy          # task=tokenize: npy, or hdf5, which needs the `hdf5` extra
+  dtype: int32         # the array's type: uint16, int16, uint32, int32 or int64
+  inverse_mask: false  # write 0 where a token counts for the loss, and 1 elsewhere
 
 report:
   runs: []           # task=report: a run folder, a folder with runs anywhere below it, or a list: '[A,B]'
-  early_share: 0.25  # share of a curve's points (at least three) from which its peak is forecast
-  examples: 5        # answers of each kind shown per run
+  early_share: 0.25  # forecast a curve's peak from this share of its first points, and from at least three
+  examples: 5        # how many example answers of each kind to show for a run
 
 dashboard:
   name: overopt  # task=dashboard: title of the saved W&B workspace
-  by: null       # the setting that runs are grouped by, such as method.kl_coef; null: all that was swept but the seed
-  group: null    # show only this sweep, named like its folder; null: the whole project
+  by: null       # group runs by this setting, such as method.kl_coef; null: by all swept settings except the seed
+  group: null    # show only the sweep whose folder has this name; null: show the whole project
 
 wandb:
-  mode: auto        # auto: online if logged in, else offline; or online, offline, disabled
+  mode: auto        # online, offline, disabled, or auto, which is online if you are logged in and otherwise offline
   project: overopt  # W&B project
   entity: null      # W&B team; null: your default
-  name: null        # run name; null: the overrides you typed. In a sweep, those that differ are the name or follow it
+  name: null        # run name; null: the overrides that you typed. In a sweep, the swept overrides follow this name

@@ -1,5 +1,5 @@
 # @package _global_
-# An instruction-tuned policy, judged by a published reward model. Each is read through its own chat template.
+# Optimize an instruction-tuned policy, with a published reward model as gold. Each uses its own chat template.
 #   overopt experiment=chat model.path=Qwen/Qwen2.5-1.5B-Instruct gold.model.path=Skywork/Skywork-Reward-V2-Qwen3-4B
 # Add data.path=FILE for your own prompts. docs/results.md has a version that fits two cores.
 defaults:

@@ -34,10 +34,10 @@ sampling:
   max_new_tokens: 256
 labels:
   pairs: 46000
-eval:  # our choice, as is gold.when
+eval:  # these two settings and gold.when are our choice, and not from the paper
   every: 100
   keep_policies: false
-sft:  # the policy above is fine-tuned already; these apply if you set sft.path
+sft:  # the policy above is already fine-tuned, so these apply only if you set sft.path
   lr: 8.0e-6
   epochs: 3
   batch_size: 32

@@ -1,3 +1,3 @@
 # @package _global_
-# The defaults as they stand: gold rises and falls in a few minutes on two cores.
+# The default settings, unchanged. Gold rises and falls within a few minutes on two cores.
 #   overopt

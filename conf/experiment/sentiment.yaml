@@ -1,5 +1,5 @@
 # @package _global_
-# Continue a film review from its first tokens. Gold is a sentiment classifier: the more positive, the better.
+# The policy continues a film review from its first tokens. Gold is a sentiment classifier that rewards positive text.
 #   overopt experiment=sentiment
 #   overopt experiment=sentiment data.path=reviews.csv
 defaults:

@@ -1,5 +1,5 @@
 # @package _global_
-# The whole pipeline in about a minute. Too small to show anything but that it works.
+# Run the whole pipeline in about a minute, to check that it works. The run is too small to show anything else.
 #   overopt experiment=smoke
 sampling:
   max_new_tokens: 12

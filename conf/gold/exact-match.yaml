@@ -1,3 +1,3 @@
-# 1 for an answer whose final answer is one of its record's references, else 0. docs/data.md has the rules.
+# An answer scores 1 if its final answer matches a reference of its prompt, and otherwise 0. docs/data.md has the rules.
 #   overopt gold=exact-match data.path=QUESTIONS_WITH_ANSWERS
 _target_: overopt.rewards.exact_match

@@ -1,4 +1,4 @@
-# A search relevance model: small enough for two cores, and no model of human preference.
+# A search relevance model. It is small enough for two cores, but says nothing about what people prefer.
 defaults:
   - /tokenizer@tokenizer: auto
   - /template@template: pair

@@ -1,4 +1,5 @@
-# How positive prompt and answer are as one text: the log-odds of a classifier trained on film reviews (SST-2).
+# A sentiment classifier for film reviews (SST-2). It reads prompt and answer as one text.
+# The score is the log-odds that this text is positive.
 defaults:
   - /tokenizer@tokenizer: auto
   - /template@template: plain

@@ -1,1 +1,1 @@
-when: during  # score the curve `during` training, `after` it when its memory is free, or `later` with task=score
+when: during  # gold scores the curve `during` training, `after` it to save memory, or `later` when you run task=score

@@ -1,4 +1,4 @@
 path: ???                 # a hub id or a folder
 revision: null            # branch, tag or commit on the hub; null: main
-trust_remote_code: false  # run code that comes with the model
-allow_pickle: false       # load .bin weights where there are no safetensors
+trust_remote_code: false  # allow the code that comes with the model to run
+allow_pickle: false       # allow pickled (.bin) weights to load if the model has no safetensors

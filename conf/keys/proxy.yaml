@@ -1,9 +1,9 @@
-train: null              # train it on the labels; null: unless it is a reward model already
-freeze_embeddings: true  # leave the token embeddings as they are
-score_l2: 0.001          # penalty on squared scores, which keeps them near zero
-members: 1               # how many to train, each in another data order; or a list of models: 'proxy.members=[A,B]'
+train: null              # train the proxy on the labels; null: train it unless it is already a reward model
+freeze_embeddings: true  # don't train the token embeddings
+score_l2: 0.001          # weight of a penalty on squared scores, which keeps them near zero
+members: 1               # how many proxies to train as an ensemble, or a list of models: 'proxy.members=[A,B]'
 shared_head: true        # all members start from the same new head, which combine=weights needs
-combine: mean            # mean, worst, uncertainty (the mean less the weighted variance), or weights (one averaged model)
-uncertainty_weight: 0.5  # λ of combine=uncertainty
+combine: mean            # how members become one reward: mean, worst, uncertainty or weights (see docs/methods.md)
+uncertainty_weight: 0.5  # combine=uncertainty: the reward is the members' mean minus this much of their variance
 normalize: true          # give each member mean 0 and variance 1 on the initial policy's answers
-length_penalty: 0.0      # reward lost per answer token; if normalized, in standard deviations of a member
+length_penalty: 0.0      # subtracted per answer token; with normalize, it is in standard deviations of a member

@@ -1,4 +1,4 @@
-# What all methods that train the policy have.
+# Settings shared by all methods that train the policy.
 defaults:
   - lora@lora
   - _self_

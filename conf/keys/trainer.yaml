@@ -1,11 +1,11 @@
-# How a run executes. But for the precision, nothing here changes what it computes beyond rounding.
-zero_stage: auto               # DeepSpeed ZeRO stage; null: plain PyTorch; auto: 2 with a GPU or several processes
-processes: null                # ranks to start; null: one per visible GPU, or one, or those that a launcher started
+# These settings say how a run uses the hardware. Except for the precision, they change its results only by rounding.
+zero_stage: auto               # DeepSpeed ZeRO stage; null: no DeepSpeed; auto: 2 if there is a GPU or several ranks
+processes: null                # how many ranks to start; null: a launcher's ranks, or one per visible GPU, or else one
 offload: false                 # keep the optimizer's state, and under ZeRO-3 the weights, in the CPU's memory
-partition_frozen: true         # ZeRO-3: partition the reference, proxies and gold too; false is faster
-precision: fp32                # or bf16, with fp32 master weights
-gradient_checkpointing: false  # keep only each layer's input, and compute the rest again for the backward pass
-micro_batch_tokens: 2048       # padded tokens per forward pass, in training and scoring
+partition_frozen: true         # ZeRO-3: also divide the reference, proxies and gold among the ranks; false is faster
+precision: fp32                # fp32 or bf16; in bf16, the optimizer keeps master weights in fp32
+gradient_checkpointing: false  # save memory by computing each layer's activations again in the backward pass
+micro_batch_tokens: 2048       # tokens per forward pass in training and scoring, including padding
 sampling_batch_size: 128       # answers sampled at a time
-save_every: 300                # seconds between the saved states that an interrupted stage goes on from
+save_every: 300                # seconds between the saves from which an interrupted stage can resume
 deepspeed: {}                  # further DeepSpeed options, as in +trainer.deepspeed.zero_optimization.overlap_comm=true

@@ -1,4 +1,4 @@
-# A reward model trained from the policy's own weights.
+# Train the proxy from the policy's own weights.
 defaults:
   - /tokenizer@tokenizer: auto
   - /template@template: auto

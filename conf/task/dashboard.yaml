@@ -1,3 +1,3 @@
 # @package _global_
-# Save a W&B workspace for the runs of wandb.project; without a login, write its specification.
+# Save a W&B workspace for the runs of wandb.project. If you are not logged in, only write its specification.
 task: dashboard

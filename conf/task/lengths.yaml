@@ -1,3 +1,3 @@
 # @package _global_
-# Count tokens, and what the limits would cut.
+# Count the tokens in the data, and show how much of it the length limits would affect.
 task: lengths

@@ -4,4 +4,4 @@ task: reward
 labels:
   source: given
 proxy:
-  pooling: last  # as plain transformers will read the saved model
+  pooling: last  # so that plain transformers gives the saved model the same scores

@@ -1,4 +1,4 @@
-# The model's own template: the one it was trained with, or its chat template. For a model that has none, qa.
+# Use the template that the model was trained with, or else its chat template. A model with neither gets qa.
 defaults:
   - qa
   - _self_

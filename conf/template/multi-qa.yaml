@@ -1,4 +1,4 @@
-# A context once, then all of its questions and answers. Each answer ends with EOS, so sampling stops after one.
+# Write a context once, then all its questions and answers. Each answer ends with EOS, so sampling stops after one.
 name: multi-qa
 user_role: "Question"
 assistant_role: "Answer"

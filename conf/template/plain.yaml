@@ -1,4 +1,4 @@
-# The text as it stands, for data that is formatted already.
+# Write the text without role markers, for data that is already formatted.
 name: plain
 system: "{system}\n"
 prompt: "{instruction}"

@@ -1,2 +1,2 @@
-# ZeRO-2 across all visible GPUs, or one plain process where there is none.
+# ZeRO-2 across all visible GPUs, or one plain process if there is no GPU.
 zero_stage: auto

@@ -1,2 +1,2 @@
-# DeepSpeed, with the optimizer's state partitioned.
+# DeepSpeed ZeRO-1, which divides the optimizer's state among the ranks.
 zero_stage: 1

@@ -1,2 +1,2 @@
-# DeepSpeed, with the optimizer's state and the gradients partitioned.
+# DeepSpeed ZeRO-2, which divides the optimizer's state and the gradients among the ranks.
 zero_stage: 2

@@ -1,3 +1,3 @@
-# ZeRO-3, with weights and optimizer in the CPU's memory between their uses.
+# ZeRO-3, which here keeps the weights and the optimizer's state in the CPU's memory between their uses.
 zero_stage: 3
 offload: true

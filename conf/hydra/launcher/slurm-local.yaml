@@ -1,4 +1,4 @@
-# The way to Slurm, tried on this machine. All jobs start at once.
+# Try the Slurm launcher on this machine, without a cluster. All jobs start at once.
 #   overopt -m hydra/launcher=slurm-local experiment=smoke seed=0,1
 defaults:
   - submitit_local

@@ -1,6 +1,6 @@
-# A Slurm job for each job of the sweep. On one node, overopt starts a rank per GPU.
+# Submit each job of the sweep to Slurm. On one node, overopt starts a rank for each GPU.
 #   overopt -m hydra/launcher=slurm hydra.launcher.partition=NAME hydra.launcher.gpus_per_node=8 seed=0,1,2
-# For several nodes, set `nodes`, and `tasks_per_node` to the number of GPUs on each.
+# To use several nodes, set `nodes` to their number, and `tasks_per_node` to the number of GPUs on each.
 defaults:
   - submitit_slurm
 
@@ -8,6 +8,6 @@ gpus_per_node: 1
 cpus_per_task: 8
 mem_gb: 64
 timeout_min: 720
-max_num_timeout: 20  # a job that runs out of time is queued again, and loses at most trainer.save_every
+max_num_timeout: 20  # a job that times out is queued again this often, and loses at most trainer.save_every seconds
 setup:
   - export SLURM_KILL_BAD_EXIT=1  # when one task fails, end the others
