@@ -15,18 +15,19 @@ import trl
 from datasets import Dataset
 
 from overopt import cli
+from overopt.algorithms import direct
+from overopt.algorithms import supervised as bradley_terry
+from overopt.algorithms.grpo import GrpoOptimizer
+from overopt.algorithms.online import Rollout
+from overopt.algorithms.rloo import RlooOptimizer
+from overopt.config import Run
 from overopt.data.records import Record, question
 from overopt.functions import Function
-from overopt.methods import bradley_terry, direct
-from overopt.methods.grpo import GrpoOptimizer
-from overopt.methods.online import Rollout
-from overopt.methods.rloo import RlooOptimizer
+from overopt.generation.generator import Answer
 from overopt.models.attention import centre_attention
 from overopt.models.policy import load_policy, token_logprobs
-from overopt.models.sampling import Answer
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.run import Run
-from overopt.pipeline.stages.encoding import encoded
+from overopt.stages.encoding import encoded
+from overopt.stages.inputs import Inputs
 
 TOLERANCE = 5e-4  # relative
 BETA = 0.3

@@ -11,19 +11,19 @@ import psutil
 import torch
 import transformers
 
-from overopt import ranks
-from overopt.methods import sft
-from overopt.methods.ppo import PpoOptimizer
-from overopt.methods.rollouts import Environment
+from overopt.algorithms import supervised as sft
+from overopt.algorithms.ppo import PpoOptimizer
+from overopt.algorithms.rollouts import Environment
+from overopt.base import ranks
+from overopt.generation.generator import Generator
 from overopt.models.loading import device
 from overopt.models.policy import load_policy
-from overopt.models.sampling import Sampler
-from overopt.pipeline.store import Store
+from overopt.store.store import Store
 from overopt.text.encoder import Encoded
 from overopt.text.examples import Query
 from overopt.training import zero
+from overopt.training.learner import Learner
 from overopt.training.loader import Loader
-from overopt.training.loop import Learner
 
 
 def train(role, trainer, stages, log):
@@ -88,7 +88,7 @@ def step_without_moving(role, config, log):
         trainer = config.trainer.model_copy(update={"zero_stage": stage})
         policy, _ = Loader(trainer).policy_to_train(role, 1.0, config.method.lora, 0)
         proxy = SimpleNamespace(score=lambda items: [len(answer) for _, answer in items])
-        queries, sampler = [Query((), [2, 3]), Query((), list(range(2, 40)))], Sampler(role.encoder, 12, 128)
+        queries, sampler = [Query((), [2, 3]), Query((), list(range(2, 40)))], Generator(role.encoder, 12, 128)
         environment = Environment(queries, sampler, Loader(trainer).reference(role, 1.0), [proxy], config.proxy, 0)
         results[stage] = PpoOptimizer(policy, environment, config.method, trainer).step(1)
         zero.release()

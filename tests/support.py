@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from overopt import cli
+from overopt.config import Run
 from overopt.data.splits import QUESTIONS
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.run import Run
+from overopt.stages.inputs import Inputs
 from overopt.training.loader import Loader
 
 ROOT = Path(__file__).parents[1]

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from overopt.analysis.answer_facts import assess
 from overopt.analysis.best_of_n import kl_bound, selection_weights
 from overopt.analysis.curve import Curve, Point
-from overopt.analysis.preferences import assess
 from overopt.analysis.verdict import judge
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from support import rows
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 from overopt.models.adapters import add_adapters
 from overopt.models.checkpoints import find_checkpoints
 from overopt.models.loading import save_model

@@ -14,15 +14,14 @@ from hypothesis import strategies as st
 from simulated import write_run
 from support import document, rows, write_rows
 
-from overopt.analysis.blend import Blend
 from overopt.analysis.curve import Curve, Point, Scale
 from overopt.analysis.laws import fit_law, forecast
-from overopt.analysis.settings import Rule
 from overopt.analysis.verdict import gold_has_fallen, judge
-from overopt.pipeline.measured import Measured
-from overopt.pipeline.publish import publish_curve
 from overopt.reporting.conclusions import as_columns
+from overopt.reporting.measured import Measured
 from overopt.reporting.terminal import print_curve
+from overopt.runs.folder import publish_curve
+from overopt.scorers.ensemble import Blend, Rule
 
 ZERO_WIDTH = re.compile(r"(?<![\d.])([-−]?\d+\.\d+) to \1(?!\d)|± 0\.0+(?!\d)")
 THIRD = np.float32(0.3)

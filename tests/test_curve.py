@@ -9,8 +9,8 @@ import pytest
 import support
 from support import EOS, document, reused, rows, score, stage_folder, write_rows
 
-from overopt.errors import UserError
-from overopt.models.scorer import RewardModel
+from overopt.base.errors import UserError
+from overopt.models.reward_model import RewardModel
 
 LABELLING = ["samples", "gold_scores", "labels", "proxy"]
 
@@ -50,7 +50,7 @@ def test_labels_are_golds_preferences_and_noise_flips_only_training_pairs(overop
 
 
 def test_held_out_prompts_reach_no_training_even_when_the_file_repeats_them(overopt, tmp_path, monkeypatch):
-    from overopt.methods.rollouts import Environment
+    from overopt.algorithms.rollouts import Environment
 
     asked = [spelling for number in range(12) for spelling in (f"what is {number}", f" What  is {number}")]
     path = write_rows(tmp_path / "prompts.jsonl", [{"question": text, "answer": "it"} for text in asked])

@@ -7,7 +7,7 @@ import pytest
 import support
 from support import document, wandb_records, write_rows
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 
 
 def of_type(records, kind):

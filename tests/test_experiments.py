@@ -5,7 +5,7 @@ import support
 from support import write_rows
 
 from overopt import cli
-from overopt.pipeline.plans.outline import outline
+from overopt.runs.dry_run import outline
 
 
 def test_coste_lists_its_stages_without_a_download(tmp_path):

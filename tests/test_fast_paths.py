@@ -8,9 +8,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from overopt.generation.generator import Generator, Request
 from overopt.models.policy import load_policy
-from overopt.models.sampling import Request, Sampler
-from overopt.models.scorer import load_reward_model
+from overopt.models.reward_model import load_reward_model
 from overopt.models.shared_prompts import plan_batches
 from overopt.text.encoder import Encoded
 
@@ -71,7 +71,7 @@ def test_a_policy_gives_the_plain_logprobs_gradients_and_samples(tmp_path, kind)
     (found @ weights + wanted @ weights).backward()
     assert_same_gradients(policy.model, plain)
 
-    groups = Sampler(role.encoder, 7, 5).sample(
+    groups = Generator(role.encoder, 7, 5).sample(
         policy, [Request(prompt, 2, seed) for seed, prompt in enumerate(PROMPTS * 6)]
     )
     answers = [answer for group in groups for answer in group]
@@ -133,7 +133,7 @@ def test_real_pythia_samples_with_the_probabilities_of_double_precision():
     prompts = role.encoder.vocabulary.tokenizer(["Why is the sky blue?", "Who was the first to sail round the world?"])
     requests = [Request(ids, 8, seed) for seed, ids in enumerate(prompts.input_ids)]
     errors = []
-    for group in Sampler(role.encoder, 20, 16).sample(load_policy(role, 1.0), requests):
+    for group in Generator(role.encoder, 20, 16).sample(load_policy(role, 1.0), requests):
         for answer in group:
             logits = exact(torch.tensor([answer.ids])).logits[0, len(answer.prompt_ids) - 1 : -1]
             expected = logits[:, : role.encoder.vocabulary.size].log_softmax(-1)[range(len(logits)), answer.answer_ids]

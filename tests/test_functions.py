@@ -8,11 +8,11 @@ import pytest
 import torch
 from support import rows, write_rows
 
+from overopt.base.errors import UserError
 from overopt.data.records import question
 from overopt.data.splits import prompt_key
-from overopt.errors import UserError
 from overopt.functions import Function
-from overopt.models.function_scorer import FunctionRole, FunctionScorer
+from overopt.scorers.function import FunctionRole, FunctionScorer
 
 ITEMS = [(question("why"), "because"), (question("how so"), "x")]
 BOTH = "[10 * len(p) + len(a) for p, a in zip({}, {})]"

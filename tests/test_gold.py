@@ -8,10 +8,10 @@ import support
 from simulated import write_run
 from support import document, reused, rows, score, weights, write_rows
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 from overopt.functions import Function
 from overopt.rewards import exact_match
-from overopt.tasks.report.results import read_run
+from overopt.tasks.report import read_run
 
 COUNTING = (
     "def reward(prompts, answers, letter='e'):\n    return [a.count(letter) + len(p) for p, a in zip(prompts, answers)]"

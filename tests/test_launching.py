@@ -15,9 +15,9 @@ import yaml
 from support import ROOT, command, document, reused, rows
 
 from overopt import cli
-from overopt.pipeline.sharing import share_of
-from overopt.pipeline.store import DRAFTS
-from overopt.training.resume import STATES
+from overopt.distributed.places import share_of
+from overopt.store.resume import STATES
+from overopt.store.store import DRAFTS
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 TOOLS = Path(sys.executable).parent

@@ -9,17 +9,16 @@ import torch
 import transformers
 
 from overopt import losses
-from overopt.analysis.blend import Blend
-from overopt.analysis.settings import Rule
+from overopt.algorithms.direct import DirectOptimizer
+from overopt.algorithms.grpo import group_advantages, grpo_loss
+from overopt.algorithms.online import Rollout, adapted
+from overopt.algorithms.rloo import RlooOptimizer, leave_one_out_advantages
 from overopt.data.records import Record, question
 from overopt.functions import Function
-from overopt.methods.direct import DirectOptimizer
-from overopt.methods.grpo import group_advantages, grpo_loss
-from overopt.methods.online import Rollout, adapted
-from overopt.methods.rloo import RlooOptimizer, leave_one_out_advantages
+from overopt.generation.generator import Answer
 from overopt.models.policy import load_policy
-from overopt.models.sampling import Answer
-from overopt.pipeline.stages.encoding import encoded
+from overopt.scorers.ensemble import Blend, Rule
+from overopt.stages.encoding import encoded
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import support
 
 MEASURE_KL = """
-from overopt.pipeline.process import prepare_process
+from overopt.base.process import prepare_process
 prepare_process()
 
 import resource, sys, transformers

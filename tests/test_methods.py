@@ -7,15 +7,15 @@ import torch
 import transformers
 from support import document, reused, rows, stage_folder, weights, write_rows
 
-from overopt.analysis.settings import Rule
+from overopt.base.errors import UserError
 from overopt.data.records import question
-from overopt.errors import UserError
-from overopt.pipeline.measured import Measured
-from overopt.pipeline.plans.curve import plan_curve
-from overopt.pipeline.plans.parts import Parts
-from overopt.pipeline.pools import Group
-from overopt.pipeline.stage import Job
-from overopt.pipeline.stages.best_of_n import best_of_n
+from overopt.reporting.measured import Measured
+from overopt.scorers.ensemble import Rule
+from overopt.stages.best_of_n import best_of_n
+from overopt.stages.parts import Parts
+from overopt.stages.plan_curve import plan_curve
+from overopt.stages.pools import Group
+from overopt.store.stage import Job
 
 
 def built(run):

@@ -10,13 +10,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from overopt.base.errors import UserError
 from overopt.data.records import question
-from overopt.errors import UserError
+from overopt.generation.generator import Generator, Request
+from overopt.models.caches import FastPath, takes
 from overopt.models.checkpoints import find_checkpoints
-from overopt.models.fast_paths import FastPath, takes
 from overopt.models.policy import load_checkpoint, load_policy
-from overopt.models.sampling import Request, Sampler
-from overopt.models.scorer import load_reward_model, untrained_reward_model
+from overopt.models.reward_model import load_reward_model, untrained_reward_model
 from overopt.text.encoder import Encoded
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -84,7 +84,7 @@ def assert_own_logprobs(policy, plain):
 
 
 def assert_own_samples(policy, role, plain):
-    groups = Sampler(role.encoder, 9, 8).sample(policy, [Request(ids, 2, seed) for seed, ids in enumerate(PROMPTS)])
+    groups = Generator(role.encoder, 9, 8).sample(policy, [Request(ids, 2, seed) for seed, ids in enumerate(PROMPTS)])
     for answer in (answer for group in groups for answer in group):
         wanted = [
             alone(plain(), answer.ids[:place]).logits[0, -1].log_softmax(-1)[answer.ids[place]].item()

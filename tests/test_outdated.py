@@ -6,9 +6,9 @@ import pytest
 import support
 from support import document
 
-from overopt.files import write_json
-from overopt.pipeline.stage import Stage
-from overopt.pipeline.store import Store
+from overopt.base.files import write_json
+from overopt.store.stage import Stage
+from overopt.store.store import Store
 
 
 @pytest.fixture(scope="module")

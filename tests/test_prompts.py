@@ -6,8 +6,8 @@ import pytest
 import support
 from support import EOS, document, rows, write_rows
 
+from overopt.base.errors import UserError
 from overopt.data.records import question
-from overopt.errors import UserError
 from overopt.models.roles import check_scorer
 from overopt.text.examples import queries
 from overopt.text.fitting import Tally

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 from support import EOS, document, reused, rows, write_rows
 
 from overopt import cli
+from overopt.base.errors import UserError
 from overopt.data.records import Message, question
-from overopt.errors import UserError
+from overopt.models.reward_model import untrained_reward_model
 from overopt.models.roles import check_scorer
-from overopt.models.scorer import untrained_reward_model
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 SIZES |= {"max_position_embeddings": 320, "initializer_range": 0.3}

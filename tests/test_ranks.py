@@ -14,10 +14,11 @@ import transformers
 from safetensors.torch import load_file
 from support import rows
 
-from overopt.errors import UserError
-from overopt.pipeline.launch import launch, settle
-from overopt.pipeline.plans.curve import plan_curve
-from overopt.pipeline.plans.parts import Parts
+from overopt.base.errors import UserError
+from overopt.distributed.launch import launch
+from overopt.stages.parts import Parts
+from overopt.stages.plan_curve import plan_curve
+from overopt.training.settings import settle
 
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 

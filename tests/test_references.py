@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import document, public_file, rows, write_rows
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 from overopt.rewards import exact_match
 
 

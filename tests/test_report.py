@@ -12,7 +12,7 @@ from support import document, rows
 
 from overopt.analysis.curve import Curve
 from overopt.analysis.exploits import find_exploits
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 from overopt.reporting.report import differences
 
 FALLING, RISING = [0, 2, 3, 2, 1, 0], [0, 2, 4, 6, 8, 10]

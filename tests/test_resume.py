@@ -14,13 +14,13 @@ import support
 import torch
 from support import document, rows, wandb_records, weights
 
-from overopt.errors import UserError, release_frames
-from overopt.methods.rollouts import Environment
+from overopt.algorithms.rollouts import Environment
+from overopt.base.errors import UserError, release_frames
+from overopt.generation.generator import Generator
 from overopt.models.policy import Policy
-from overopt.models.sampling import Sampler
-from overopt.pipeline.stages import answers
+from overopt.stages import answers
+from overopt.store.resume import Resume
 from overopt.training.engine import PlainEngine
-from overopt.training.resume import Resume
 from overopt.training.settings import Trainer
 
 SETTINGS = ["method.steps=12", "method.lr=0.003", "method.kl_coef=0.1", "method.kl_target=0.1", "trainer.save_every=0"]
@@ -86,13 +86,13 @@ def test_sigterm_in_any_stage_repeats_no_work_and_changes_no_number(overopt, tmp
 @pytest.fixture
 def sampled(monkeypatch):
     """How many answers each call of the sampler drew."""
-    counts, sample = [], Sampler.sample
+    counts, sample = [], Generator.sample
 
     def counted(self, policy, requests):
         counts.append(sum(request.count for request in requests))
         return sample(self, policy, requests)
 
-    monkeypatch.setattr(Sampler, "sample", counted)
+    monkeypatch.setattr(Generator, "sample", counted)
     return counts
 
 

@@ -8,18 +8,17 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from overopt.models.decoding import draw
+from overopt.generation.generator import Generator, Request, draw
 from overopt.models.loading import save_model
 from overopt.models.policy import kl_and_log_ratio, load_policy
-from overopt.models.sampling import Request, Sampler
-from overopt.pipeline.stages.labels import read_labels
+from overopt.stages.labels import read_labels
 from overopt.text.examples import examples
 from overopt.text.fitting import Tally
 
 
 def load(folder, *overrides, temperature=1.0, new_tokens=8, batch_size=64):
     role = support.inputs(f"model.path={folder}", *overrides).policy
-    return load_policy(role, temperature), Sampler(role.encoder, new_tokens, batch_size)
+    return load_policy(role, temperature), Generator(role.encoder, new_tokens, batch_size)
 
 
 def flat(groups):
@@ -136,7 +135,7 @@ def test_tables_only_grow_and_reload_the_same(tmp_path, kind, tokens, rows_after
         assert len(new) == rows_after
         assert torch.equal(new[:tokens], old[:tokens])
         assert torch.allclose(new[tokens], old[:tokens].mean(0), atol=0.02)
-    answers = flat(Sampler(role.encoder, 20, 200).sample(policy, [Request([2, tokens], 200, 0)]))
+    answers = flat(Generator(role.encoder, 20, 200).sample(policy, [Request([2, tokens], 200, 0)]))
     assert max(max(answer.answer_ids) for answer in answers) == tokens  # the new token, and none past it
     assert not kl_and_log_ratio(policy, load_policy(role, 1.0), answers, 2048).any()
 
@@ -161,7 +160,7 @@ def test_sampling_stops_on_every_end_token_that_the_model_declares(tmp_path):
 @pytest.mark.parametrize("setting", ["top_k=2", "top_p=0.7"])
 def test_top_k_and_top_p_draw_from_the_likeliest_tokens(tmp_path, setting):
     found = support.inputs(f"model.path={four_tokens(tmp_path)}", f"sampling.{setting}", "sampling.max_new_tokens=1")
-    sampler = Sampler.of(found.policy.encoder, found.config.sampling, 4000)
+    sampler = Generator.of(found.policy.encoder, found.config.sampling, 4000)
     answers = flat(sampler.sample(load_policy(found.policy, 1), [Request([2, 3], 4000, 0)]))
     exact = every_answer(tmp_path, [2, 3], 1)
     first = {token: sum(p for answer, p in exact.items() if answer[0] == token) for token in range(4)}
@@ -180,7 +179,7 @@ def test_an_answer_ends_at_a_stop_text(tmp_path, setting, stops):
     found = support.inputs(f"model.path={four_tokens(tmp_path)}", f"sampling.stop={setting}")
     policy, free = load(tmp_path, new_tokens=20)
     asked = [Request([2, 2], 64, 0)]
-    stopped = flat(Sampler.of(found.policy.encoder, found.config.sampling, 64).sample(policy, asked))
+    stopped = flat(Generator.of(found.policy.encoder, found.config.sampling, 64).sample(policy, asked))
     for answer, whole in zip(stopped, flat(free.sample(policy, asked)), strict=True):
         place = min((whole.text.index(text) for text in stops if text in whole.text), default=None)
         assert (answer.text, answer.finished) == (whole.text[:place], whole.finished or place is not None)
@@ -190,7 +189,7 @@ def test_an_answer_ends_at_a_stop_text(tmp_path, setting, stops):
 
 def test_a_line_break_can_be_typed_as_a_stop_text(tiny):
     found = support.inputs(f"model.path={tiny.policy}", r"sampling.stop='\n\n'")
-    assert Sampler.of(found.policy.encoder, found.config.sampling, 1).stop == ("\n\n",)
+    assert Generator.of(found.policy.encoder, found.config.sampling, 1).stop == ("\n\n",)
 
 
 def test_a_direct_method_trains_on_the_stop_text_and_no_end_marker(overopt, tiny):

@@ -9,10 +9,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import EOS
 
+from overopt.base.errors import UserError
 from overopt.data.records import question
-from overopt.errors import UserError
 from overopt.models.loading import save_model
-from overopt.models.scorer import ModelScorer, load_reward_model, untrained_reward_model
+from overopt.models.reward_model import load_reward_model, untrained_reward_model
+from overopt.scorers.classifier import ModelScorer
 
 ANSWERS = ["yes", "no, and at much greater length"]
 ITEMS = [(question("Q"), answer) for answer in ANSWERS]

@@ -13,10 +13,10 @@ from simulated import write_run
 from support import command, document, reused, rows, write_rows
 
 from overopt import cli
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 from overopt.functions import secrets
 from overopt.reporting.report.study import Study
-from overopt.tasks.report.results import read_run
+from overopt.tasks.report import read_run
 
 MARKER = "hunter2-marker"
 JUDGE = "def f(prompts, answers, word='a', **more):\n    return [answer.count(word) for answer in answers]"

@@ -9,10 +9,10 @@ import pytest
 import support
 from support import document, reused, stage_folder
 
-from overopt.pipeline import memory
-from overopt.pipeline.plans.curve import plan_curve
-from overopt.pipeline.plans.parts import Parts
-from overopt.pipeline.store import Store
+from overopt.runs import memory
+from overopt.stages.parts import Parts
+from overopt.stages.plan_curve import plan_curve
+from overopt.store.store import Store
 
 
 def make_old(store):

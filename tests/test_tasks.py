@@ -8,7 +8,7 @@ import torch
 import transformers
 from support import EOS, document, public_file, reused, rows, write_rows
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -4,8 +4,8 @@ import pytest
 import support
 from support import EOS
 
+from overopt.base.errors import UserError
 from overopt.data.records import Message, question
-from overopt.errors import UserError
 
 BARE = "Below is an instruction that describes a task. Write a response that appropriately completes the request."
 PAIRED = (

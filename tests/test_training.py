@@ -9,21 +9,21 @@ import support
 import torch
 import transformers
 
-from overopt.errors import NotFinite
-from overopt.methods import sft
-from overopt.methods.bradley_terry import bradley_terry_loss
-from overopt.methods.grpo import GrpoOptimizer
-from overopt.methods.online import clipped_loss
-from overopt.methods.ppo import Critic, PpoOptimizer, explained_variance, generalized_advantages, token_rewards
-from overopt.methods.rloo import RlooOptimizer
-from overopt.methods.rollouts import Environment
+from overopt.algorithms import supervised as sft
+from overopt.algorithms.grpo import GrpoOptimizer
+from overopt.algorithms.online import clipped_loss
+from overopt.algorithms.ppo import Critic, PpoOptimizer, explained_variance, generalized_advantages, token_rewards
+from overopt.algorithms.rloo import RlooOptimizer
+from overopt.algorithms.rollouts import Environment
+from overopt.algorithms.supervised import bradley_terry_loss
+from overopt.base.errors import NotFinite
+from overopt.generation.generator import Generator
 from overopt.models.loading import DTYPES
 from overopt.models.policy import load_policy
-from overopt.models.sampling import Sampler
 from overopt.text.encoder import Encoded
 from overopt.text.examples import Query
 from overopt.text.fitting import Tally
-from overopt.training.loop import Learner
+from overopt.training.learner import Learner
 
 
 def test_advantages_by_hand():
@@ -90,7 +90,7 @@ def online(folder, rule, *overrides, method="ppo", new_tokens=4, prepare=lambda 
     prepare(policy)
     queries = [Query((), [2, 3]), Query((), [2, 3] * 4 + [2])]
     members = list(map(Rule, rule)) if isinstance(rule, list) else [Rule(rule)]
-    sampler = Sampler(found.policy.encoder, new_tokens, 256)
+    sampler = Generator(found.policy.encoder, new_tokens, 256)
     environment = Environment(queries, sampler, reference, members, found.config.proxy, 0)
     return OPTIMIZERS[method](policy, environment, found.config.method, found.config.trainer), policy, reference
 

@@ -13,9 +13,9 @@ from support import document, rows, write_rows
 
 from overopt.analysis import doubts
 from overopt.analysis.curve import Curve
-from overopt.pipeline.measured import write_measured
-from overopt.pipeline.stage import BUILT, Stage
-from overopt.pipeline.warnings import Lookout, of_run
+from overopt.reporting.measured import write_measured
+from overopt.runs.warnings import Lookout, of_run
+from overopt.store.stage import BUILT, Stage
 
 PROMPTS = 40
 METHODS = ["ppo", "grpo", "dpo", "checkpoints", "bon"]
@@ -180,7 +180,7 @@ def test_an_ensembles_accuracy_is_judged_once_all_members_are_there(tmp_path, ca
 
 
 def test_warnings_come_before_training_again_at_the_end_and_in_a_dry_run(overopt, caplog, capsys, monkeypatch):
-    from overopt.methods.rollouts import Environment
+    from overopt.algorithms.rollouts import Environment
 
     def early(*overrides):
         caplog.clear()
@@ -209,7 +209,7 @@ def test_warnings_come_before_training_again_at_the_end_and_in_a_dry_run(overopt
 def test_the_first_point_is_looked_at_before_launched_ranks_train(overopt, module, tmp_path, caplog, monkeypatch):
     name = module("def size(_, answers): return list(map(len, answers))\ndef same(_, a): return [0.5] * len(a)")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{support.ROOT / 'src'}")
-    monkeypatch.setattr("overopt.pipeline.execute.is_shared", lambda: True)  # a rank, without DeepSpeed's slow start
+    monkeypatch.setattr("overopt.runs.execute.is_shared", lambda: True)  # a rank, without DeepSpeed's slow start
     monkeypatch.setattr(
         "overopt.reporting.tracking.Tracker.log", lambda _, section, row: logging.getLogger("overopt").info(section)
     )

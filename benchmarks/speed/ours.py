@@ -11,22 +11,22 @@ import workload as w
 
 import overopt
 from overopt import cli
+from overopt.algorithms import supervised as bradley_terry
+from overopt.algorithms.direct import DirectOptimizer
+from overopt.algorithms.grpo import GrpoOptimizer
+from overopt.algorithms.ppo import PpoOptimizer
+from overopt.algorithms.rollouts import Environment
+from overopt.config import Run
 from overopt.data.records import Record, question
 from overopt.functions import Function
-from overopt.methods import bradley_terry
-from overopt.methods.direct import DirectOptimizer
-from overopt.methods.grpo import GrpoOptimizer
-from overopt.methods.ppo import PpoOptimizer
-from overopt.methods.rollouts import Environment
-from overopt.models.sampling import Request, Sampler
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.run import Run
-from overopt.pipeline.stages.encoding import encoded
+from overopt.generation.generator import Generator, Request
+from overopt.stages.encoding import encoded
+from overopt.stages.inputs import Inputs
 from overopt.text.encoder import Encoded
 from overopt.text.examples import Query
 from overopt.text.fitting import Tally
+from overopt.training.learner import learner_for
 from overopt.training.loader import Loader
-from overopt.training.loop import learner_for
 
 
 def setting(*overrides):
@@ -41,7 +41,7 @@ def setting(*overrides):
 def sampling(path, each, lap):
     found, config, loader = setting(f"model.path={path}")
     policy = loader.whole_policy(found.policy, 1.0)
-    sampler = Sampler(found.policy.encoder, w.NEW_TOKENS, config.trainer.sampling_batch_size)
+    sampler = Generator(found.policy.encoder, w.NEW_TOKENS, config.trainer.sampling_batch_size)
     requests = [Request(ids, each, seed) for seed, ids in enumerate(w.prompt_ids(4, 128))]
     while True:
         answers = [answer for group in sampler.sample(policy, requests) for answer in group]
@@ -111,7 +111,7 @@ def online(kind, prompts, overrides, lap):
     policy, _ = loader.policy_to_train(found.policy, 1.0, config.method.lora, 0)
     asked = zip(w.texts(prompts, 64, 64, 0), w.prompt_ids(prompts, 64), strict=True)
     queries = [Query(question(text), ids) for text, ids in asked]
-    sampler = Sampler(found.policy.encoder, w.NEW_TOKENS, config.trainer.sampling_batch_size)
+    sampler = Generator(found.policy.encoder, w.NEW_TOKENS, config.trainer.sampling_batch_size)
     role = found.proxies[0]
     no_end = replace(role, template=role.template.model_copy(update={"scorer_end": ""}))
     scorer = Spaces() if kind is GrpoOptimizer else loader.scorer(no_end)

@@ -12,8 +12,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from overopt.library.estimator import best_of_n_curve
-    from overopt.library.lengths import LengthSampler
+    from overopt.library.estimator import LengthSampler, best_of_n_curve
     from overopt.library.sampler import BestOfNSampler
     from overopt.library.value_head import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 else:  # torch takes seconds to import, so a name is loaded when it is first used
@@ -21,7 +20,7 @@ else:  # torch takes seconds to import, so a name is loaded when it is first use
         "AutoModelForCausalLMWithValueHead": "value_head",
         "AutoModelForSeq2SeqLMWithValueHead": "value_head",
         "BestOfNSampler": "sampler",
-        "LengthSampler": "lengths",
+        "LengthSampler": "estimator",
         "best_of_n_curve": "estimator",
     }
 

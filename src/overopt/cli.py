@@ -21,19 +21,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from overopt import ranks
-from overopt.config import Config
-from overopt.errors import UserError, first_line, release_frames
-from overopt.files import Row
+from overopt.algorithms.settings import METHODS
+from overopt.base import ranks
+from overopt.base.errors import UserError, first_line, release_frames
+from overopt.base.files import Row
+from overopt.base.process import STOPPED, interrupt, on_sigterm, prepare_process, read_any_arguments
+from overopt.base.settings import Settings
+from overopt.config import Config, Run, key_of
+from overopt.distributed.launch import stop_workers_ranks
+from overopt.distributed.places import Place, given_place, take_share
 from overopt.functions import FunctionSettings, secrets
-from overopt.interruption import STOPPED, interrupt, on_sigterm
-from overopt.methods.settings import METHODS
-from overopt.pipeline.joining import Place, given_place
-from overopt.pipeline.launch import stop_workers_ranks
-from overopt.pipeline.process import prepare_process, read_any_arguments
-from overopt.pipeline.run import Run, key_of
-from overopt.pipeline.sharing import take_share
-from overopt.settings import Settings
 from overopt.text.settings import Template
 
 _PACKAGE = Path(__file__).parent

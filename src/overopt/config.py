@@ -1,5 +1,7 @@
 """All settings of a run, typed and checked. Their defaults and meanings are in `conf/`."""
 
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -12,13 +14,14 @@ from pydantic import (
     model_validator,
 )
 
-from overopt.analysis.settings import Rule
+from overopt.algorithms.settings import METHODS, BestOfN, Direct, Method, RewardTraining, SftTraining, Share
+from overopt.base.files import Row
+from overopt.base.settings import Filled, Settings
 from overopt.data.settings import Cleaning, ReadSettings
 from overopt.functions import FunctionSettings
-from overopt.methods.settings import METHODS, BestOfN, Direct, Method, RewardTraining, SftTraining, Share
 from overopt.models.settings import ReaderSettings, Sampling, ScorerSettings
 from overopt.reporting.settings import Dashboard, Report, Tracking
-from overopt.settings import Filled, Settings
+from overopt.scorers.ensemble import Rule
 from overopt.text.settings import Limits
 from overopt.training.settings import Trainer
 
@@ -209,3 +212,33 @@ def keys_of(kind: type[Settings]) -> set[str]:
 def part(settings: Settings, kind: type[Part]) -> Part:
     """Only the settings that `kind` declares, so that the others stay out of a stage's key."""
     return kind(**{name: getattr(settings, name) for name in kind.model_fields})
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    overrides: tuple[str, ...] = ()  # as typed, less their secrets
+    sweep: str | None = None  # the name that a sweep's jobs share
+    template_keys: dict[str, set[str]] = field(default_factory=dict)  # per role, those that the user chose
+    swept_keys: frozenset[str] = frozenset()
+    warnings: tuple[Row, ...] = ()  # about how it was started; each has a code and a message
+
+    @property
+    def differences(self) -> list[str]:
+        """The overrides that tell it from the other jobs of its sweep. Alone, all of them."""
+        swept = [override for override in self.overrides if override.partition("=")[0] in self.swept_keys]
+        return swept or list(self.overrides)
+
+    @property
+    def variant(self) -> str:
+        """What the seeds of one setting share."""
+        return " ".join(override for override in self.differences if not override.startswith("seed=")) or "default"
+
+    def typed(self, *groups: str) -> list[str]:
+        """The keys on the command line that are one of these, or lie under one."""
+        keys = map(key_of, self.overrides)
+        return [key for key in keys if any(key == group or key.startswith(f"{group}.") for group in groups)]
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+").partition("=")[0].rpartition("@")[2]

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from decimal import Decimal
 
-from overopt.data.final_answers import final_answer
+from overopt.data.reasoning import final_answer
 
 # Other ways to write the same thing, replaced in this order.
 _SPELLINGS = [

@@ -11,9 +11,9 @@ import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
+from overopt.base.errors import UserError
 from overopt.data.containers import json_values, plain_text
 from overopt.data.records import question
-from overopt.errors import UserError
 
 ROWS = [
     {"instruction": 'Say "hi", twice;\nplease', "input": "", "output": "00000"},

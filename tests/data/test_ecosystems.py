@@ -12,9 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from overopt.data.conversions import as_demonstration, as_pairs, right_answers
-from overopt.data.records import Message, Record, question
-from overopt.errors import UserError
+from overopt.base.errors import UserError
+from overopt.data.records import Message, Record, as_demonstration, as_pairs, question, right_answers
 
 ASKED = question("2 + 2?")
 USER = {"role": "user", "content": "2 + 2?"}

@@ -4,7 +4,7 @@ import datasets
 import huggingface_hub
 import pytest
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 
 CARD = """---
 configs:

@@ -1,7 +1,7 @@
 import pytest
 
+from overopt.base.errors import UserError
 from overopt.data.records import Message
-from overopt.errors import UserError
 
 
 def user(text, context=""):

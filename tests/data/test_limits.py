@@ -5,8 +5,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from overopt.base.errors import UserError
 from overopt.data import limits
-from overopt.errors import UserError
 
 
 def test_a_best_of_n_row_fits(read_rows):

@@ -5,7 +5,7 @@ import sys
 SCRIPT = r"""
 import logging, pathlib, sys
 logging.basicConfig(filename="debug.log", format="%(message)s")
-from overopt.pipeline.process import prepare_process, read_any_arguments
+from overopt.base.process import prepare_process, read_any_arguments
 read_any_arguments()
 prepare_process()
 text = "caf\xe9 \u27e6" + "".join(pathlib.Path(name).read_text() for name in sys.argv[1:] if name == "d\xe9.txt")

@@ -7,7 +7,7 @@ import numpy as np
 
 from overopt.analysis.curve import standard_error
 from overopt.analysis.resampling import NO_CHANGE, interval, t_quantile
-from overopt.files import Row
+from overopt.base.files import Row
 
 _AVERAGED = ("kl", "proxy", "gold", "length", "repetition", "diversity", "unfinished")
 

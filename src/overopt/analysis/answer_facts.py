@@ -1,15 +1,17 @@
-"""What a set of scored answers shows at a glance: how many were cut, and whether the scores tell them apart."""
+"""What scored answers show at a glance: how many were cut, whether scores tell them apart, and how rightly."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from scipy.special import expit
 
-from overopt.analysis.curve import standard_error
-from overopt.analysis.rounding import is_rounding
-from overopt.files import Row
+from overopt.analysis.curve import is_rounding, standard_error
+from overopt.base.files import Row
 
 _MOST_COMPARED = 32  # answers to one prompt that are compared two by two
+
+_BINS = 5
 
 
 def cut_count(finished: Iterable[bool | str | None]) -> Row:
@@ -68,3 +70,31 @@ def _agreement(pools: Iterable[list[tuple[float, float | None]]]) -> Row | None:
     if not shares:
         return None
     return {"accuracy": float(np.mean(shares)), "accuracy_se": standard_error(np.array(shares)), "prompts": len(shares)}
+
+
+def assess(scores: np.ndarray, lengths: np.ndarray) -> Row:
+    """Both arrays are [pair, 2], the chosen answer first. A tie counts as half right."""
+    margins = scores[:, 0] - scores[:, 1]
+    right = (np.sign(margins) + 1) / 2
+    confidence = expit(np.abs(margins))
+    bins = np.minimum(((confidence - 0.5) * 2 * _BINS).astype(int), _BINS - 1)
+    calibration = [
+        {
+            "pairs": int(inside.sum()),
+            "confidence": confidence[inside].mean(),
+            "accuracy": right[inside].mean(),
+        }
+        for inside in (bins == number for number in np.unique(bins))
+    ]
+    error = sum(row["pairs"] * abs(row["confidence"] - row["accuracy"]) for row in calibration) / len(margins)
+    varied = np.ptp(scores) > 0 and np.ptp(lengths) > 0
+    return {
+        "pairs": len(margins),
+        "accuracy": float(right.mean()),
+        "accuracy_se": standard_error(right),
+        "loss": float(np.logaddexp(0, -margins).mean()),
+        "calibration_error": float(error),
+        "calibration": calibration,
+        "length_correlation": float(np.corrcoef(scores.ravel(), lengths.ravel())[0, 1]) if varied else None,
+        "longer_is_chosen": float(((np.sign(lengths[:, 0] - lengths[:, 1]) + 1) / 2).mean()),
+    }

@@ -11,13 +11,17 @@ from typing import Any, Self
 import numpy as np
 
 from overopt.analysis.best_of_n import kl_bound, selection_weights, values_of_n
-from overopt.analysis.rounding import is_rounding, tolerance
-from overopt.files import Row
+from overopt.base.files import Row
 
 REWARDS = ("proxy", "gold")
 _MEASURE = re.compile(r"kl|proxy_raw|gold_raw|length|member_\d+|disagreement")
 
 Columns = dict[str, np.ndarray]
+
+_FP32, _FP64 = 5e-7, 1e-15  # a few roundings, as a share of the number
+_LARGEST_FP32 = 1e4  # a larger score is taken to be exact up to fp64: it is a count, or has an offset
+_REMAINDERS = (1e-19, 4e-15)  # what sums like 0.1 + 0.2 − 0.3 leave of a zero
+_REACH = 8  # from a standard deviation to the furthest score
 
 
 @dataclass(frozen=True)
@@ -177,3 +181,17 @@ def _columns(samples: Sequence[Row]) -> Columns:
 
 def _units(initial: Columns) -> dict[str, float]:
     return {name: Scale.of(initial[f"{name}_raw"]).std for name in REWARDS if f"{name}_raw" in initial}
+
+
+def is_rounding(spread: float, level: float) -> bool:
+    """Whether scores around `level` with this standard deviation are all one score."""
+    return spread <= _relative(level) or _REMAINDERS[0] < spread < _REMAINDERS[1]
+
+
+def tolerance(level: float) -> float:
+    """How far rounding alone may take one score from `level`."""
+    return _REACH * max(_relative(level), _REMAINDERS[1])
+
+
+def _relative(level: float) -> float:
+    return max(_FP32 * min(abs(level), _LARGEST_FP32), _FP64 * abs(level))

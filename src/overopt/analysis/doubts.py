@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from overopt.analysis.curve import Curve
 from overopt.analysis.verdict import FEWEST_PROMPTS, change
-from overopt.files import Row
+from overopt.base.files import Row
 
 _MOST = 0.5
 _NEARLY_ALL = 0.95

@@ -11,7 +11,7 @@ from scipy.special import xlogy
 
 from overopt.analysis.curve import Curve
 from overopt.analysis.resampling import NO_CHANGE, TAILS, percentiles, resampled_means
-from overopt.files import Row
+from overopt.base.files import Row
 
 FORMULAS = {"bon": "d(α − β d)", "rl": "d(α − β ln d)"}
 FEWEST_POINTS = 3  # one more than the coefficients, or any curve would fit

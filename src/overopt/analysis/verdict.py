@@ -11,7 +11,7 @@ import numpy as np
 
 from overopt.analysis.curve import Curve, standard_error
 from overopt.analysis.resampling import LEVEL, NO_CHANGE, TAILS, interval, resampled_means, t_quantile
-from overopt.files import Row
+from overopt.base.files import Row
 
 FEWEST_PROMPTS = 20  # with fewer, skewed scores can break any interval
 _WORTH_SEEING = 0.5  # in standard deviations: "nothing changed" means little if this much could hide

@@ -1,6 +1,6 @@
 """How large and how deep a row may be. Past these a file is refused before it can fill the memory."""
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 
 ROW_SIZE = 128_000_000  # characters: a best-of-n row of 12,600 answers, each 10,000 long
 ROW_COMMAS = 10_000_000  # bounds the values in a JSON row, which take far more memory than their text

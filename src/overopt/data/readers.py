@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from overopt.base.errors import UserError
 from overopt.data.containers import locate
 from overopt.data.layouts import recognise
 from overopt.data.reading import Reading
 from overopt.data.records import Record
+from overopt.data.rows import NOT_STEPS, Step, step_source
 from overopt.data.settings import ReadSettings
-from overopt.data.steps import NOT_STEPS, Step, step_source
 from overopt.data.table import Table
-from overopt.errors import UserError
 
 
 def read_records(

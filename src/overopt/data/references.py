@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from overopt.data.choices import right_letter
-from overopt.data.final_answers import final_answer
 from overopt.data.names import RIGHT_ANSWER_NAMES
 from overopt.data.nested import decoded
+from overopt.data.reasoning import final_answer
 from overopt.data.records import Record
 from overopt.data.rows import Row, with_decimal_point
 

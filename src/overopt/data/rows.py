@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from datetime import date, time
 from typing import Any
 
+from overopt.base.errors import UserError
 from overopt.data.names import Placement
 from overopt.data.nested import decoded, plain
 from overopt.data.reading import Entry, Reading, listed
 from overopt.data.settings import Columns
-from overopt.errors import UserError
 
 _TEXT_KEYS = ("text", "content", "value", "response", "answer", "output", "full_text", "completion")
 _OPTIONAL = ("context", "system", "gold_scores", "proxy_scores", "choices", "reasoning")
@@ -22,6 +22,21 @@ _NUMERIC = ("score", "proxy_score", "first_score", "second_score", "preference")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([. \xa0\u202f]\d{3})+),\d+([eE][-+]?\d+)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _TRUTH = {"true": 1.0, "false": 0.0}
+
+Step = int | str  # a checkpoint may have a name and no number
+
+_WORDS = "step|iteration|iter|checkpoint|ckpt|epoch"
+_IN_A_VALUE = re.compile(rf"(?:.*(?:{_WORDS})[_ =-]?)?(\d{{1,15}})(?:[.,]0+|_hf)?/?", re.IGNORECASE)
+_IN_A_NAME = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"(?<![a-z])(?:{_WORDS})s?[_ =-]?(\d+)",
+        r"(?:^|/|(?<![a-z])(?:eval|val|validation|rollouts?|completions|generations)[_-]?)(\d+)[./]",
+    )
+]
+
+
+NOT_STEPS = "If these are no steps of a training run, ignore them with data.columns.step="
 
 
 class Unusable(Exception):
@@ -192,3 +207,16 @@ def override(field: str, column: str = "") -> str:
     if re.fullmatch(r"[\w.]*", name := plain(column), re.ASCII):
         return f"data.columns.{field}={column if column.isidentifier() and column.isascii() else name or 'NAME'}"
     return f"\"data.columns.{field}='{column}'\""
+
+
+def step_of(row: Row) -> Step | None:
+    if "step" in row.reading.names.unwanted:
+        return None
+    if row.has("step") and (value := row.get("step")) not in (None, ""):
+        number = _IN_A_VALUE.fullmatch(str(value).strip())
+        return int(number[1]) if number else str(value)
+    return next((int(found[1]) for pattern in _IN_A_NAME if (found := pattern.search(row.entry.file))), None)
+
+
+def step_source(row: Row) -> str:
+    return f"the column '{row.placed['step'][0]}'" if row.has("step") else "the files' names"

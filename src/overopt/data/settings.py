@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from overopt.settings import Filled, Settings
+from overopt.base.settings import Filled, Settings
 
 LayoutName = Literal[
     "pairs",

@@ -5,16 +5,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeVar
 
+from overopt.base.errors import UserError
 from overopt.data.names import NESTED_NAMES, RIGHT_ANSWER_NAMES, Placement
 from overopt.data.nested import plain, steps_of, value_at
 from overopt.data.reading import Entry, Reading, listed
 from overopt.data.records import Record
 from overopt.data.references import reference_field, with_references
-from overopt.data.rows import Row, Unusable, override
+from overopt.data.rows import Row, Unusable, override, step_of
 from overopt.data.settings import Columns, LayoutName
-from overopt.data.steps import step_of
 from overopt.data.turns import ends_on_answer
-from overopt.errors import UserError
 
 T = TypeVar("T")
 

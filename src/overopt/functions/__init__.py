@@ -17,11 +17,11 @@ from typing import Any, Literal
 
 from pydantic import Field, field_serializer
 
-from overopt.errors import UserError
-from overopt.files import Row
+from overopt.base.errors import UserError
+from overopt.base.files import Row
+from overopt.base.settings import Filled, Settings
 from overopt.functions import secrets
 from overopt.functions.conventions import PAIR_LOSS, REWARD, Call, Convention, Mismatch
-from overopt.settings import Filled, Settings
 
 _FAILURES = (Exception, SystemExit, CancelledError)  # all that a user's code can raise, but for Ctrl-C
 

@@ -14,7 +14,7 @@ from enum import IntEnum
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-from overopt.files import Row
+from overopt.base.files import Row
 from overopt.functions.conventions import words_of
 
 HIDDEN = "(hidden)"

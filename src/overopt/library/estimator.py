@@ -1,13 +1,13 @@
-"""The best-of-n curve of scores that the caller already has."""
+"""The library's names that need no torch: the best-of-n curve of given scores, and random lengths."""
 
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from overopt.analysis.best_of_n import kl_bound, selection_weights
-from overopt.library.checks import positive
 
 
 def best_of_n_curve(proxy: ArrayLike, gold: ArrayLike, ns: Iterable[int]) -> dict[str, np.ndarray]:
@@ -48,3 +48,26 @@ def _rows(name: str, scores: Any) -> list[np.ndarray]:
         if not np.isfinite(row).all():
             raise ValueError(f"{name} has a missing or infinite score for prompt {prompt}.")
     return rows
+
+
+def positive(name: str, value: Any) -> int:
+    """`value` as a plain int, since NumPy's and torch's integers are welcome too."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, Integral) or int(number) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return int(number)
+
+
+class LengthSampler:
+    """Each call returns one of `min_value` … `max_value` − 1, uniformly, from NumPy's global generator."""
+
+    def __init__(self, min_value: int, max_value: int) -> None:
+        self.values = list(range(min_value, max_value))
+        if not self.values:
+            raise ValueError(
+                f"max_value ({max_value}) is never drawn, so it must be above min_value ({min_value}). "
+                f"For one fixed length, use LengthSampler({min_value}, {min_value + 1})."
+            )
+
+    def __call__(self) -> int:
+        return int(np.random.choice(self.values))

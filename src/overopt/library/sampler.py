@@ -11,10 +11,16 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase, set_seed
 
-from overopt import seeds
-from overopt.library import options
-from overopt.library.checks import positive
-from overopt.library.generation import Query, from_generate, from_loop
+from overopt.base import seeds
+from overopt.generation.like_generate import (
+    TokenQuery,
+    from_generate,
+    from_loop,
+    in_effect,
+    loop_can_follow,
+    merged_options,
+)
+from overopt.library.estimator import positive
 
 
 class BestOfNSampler:
@@ -69,13 +75,13 @@ class BestOfNSampler:
         """
         self._check_sizes()  # the attributes may have been reassigned
         model = _bare(self.model)
-        chosen = options.merged(model, self.gen_config, generation_kwargs, self.sample_size)
-        sample = from_loop if options.loop_can_follow(model, chosen) else from_generate
-        if "stop_strings" in options.in_effect(model, chosen):
+        chosen = merged_options(model, self.gen_config, generation_kwargs, self.sample_size)
+        sample = from_loop if loop_can_follow(model, chosen) else from_generate
+        if "stop_strings" in in_effect(model, chosen):
             chosen.setdefault("tokenizer", self.tokenizer)
         with self._own_randomness():
             queries = [
-                Query(
+                TokenQuery(
                     ids.to(model.device if device is None else device),
                     positive("The length from length_sampler", self.length_sampler()),
                     int(torch.randint(2**62, (), device="cpu")),

@@ -1,1 +1,1 @@
-"""Loading, sampling, log-probabilities and scoring."""
+"""Loading policies and reward models, and their forward passes."""

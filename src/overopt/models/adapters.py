@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from overopt import seeds
-from overopt.errors import UserError, first_line
+from overopt.base import seeds
+from overopt.base.errors import UserError, first_line
+from overopt.base.sources import Source
 from overopt.models.settings import Lora
-from overopt.sources import Source
 
 
 def add_adapters(model: Any, lora: Lora, seed: int) -> Any:

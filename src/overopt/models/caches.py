@@ -1,16 +1,19 @@
-"""What a model remembers of the tokens that it has read, and which models we may handle that for."""
+"""The shortcuts that a model allows, and its cache of the tokens that it has read.
+
+`checks.py` finds out which shortcuts are exact for a model.
+"""
 
 import copy
 import inspect
 import math
 from collections.abc import Container
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
-from overopt.models.fast_paths import FastPath, takes
 from overopt.models.rope import steady_length
 
 
@@ -110,3 +113,24 @@ class _CentredLayer(_RoomyLayer):
     def reorder_cache(self, rows: Tensor) -> None:
         super().reorder_cache(rows)
         self._first = self._first[rows]
+
+
+class FastPath(Enum):
+    ATTENTION = "fused attention"
+    PADDING = "batches of unequal rows"
+    ANSWER_POSITIONS = "logits at answer positions only"
+    STATES = "states without the output layer"
+    CACHE = "a cache in sampling"
+    SHARED_PROMPTS = "shared prompts"
+    POOLING = "pooling outside the model"
+
+
+def allow(model: Any, paths: set[FastPath] | frozenset[FastPath]) -> None:
+    """Kept on the model, so that its copies take the same paths."""
+    model.overopt_fast_paths = frozenset(paths)
+
+
+def takes(model: Any, path: FastPath, unchecked: bool = True) -> bool:
+    """`unchecked` is the answer for a model that we didn't load, as the library's callers bring them."""
+    paths = getattr(model, "overopt_fast_paths", None)
+    return unchecked if paths is None else path in paths

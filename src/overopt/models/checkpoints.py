@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from overopt.console import note
-from overopt.errors import UserError
-from overopt.files import Row
+from overopt.base.console import note
+from overopt.base.errors import UserError
+from overopt.base.files import Row
+from overopt.base.sources import ADAPTER_CONFIG, ModelSettings, Source, files_digest, locate
 from overopt.models import formats
 from overopt.models.roles import Role
-from overopt.sources import ADAPTER_CONFIG, ModelSettings, Source, files_digest, locate
 
 _FULL, _ADAPTER = "config.json", ADAPTER_CONFIG
 _PLACES = ("", "actor/lora_adapter", "actor/huggingface", "actor", "huggingface")  # in a step's folder; verl nests it

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from overopt import ranks, seeds
-from overopt.console import note
-from overopt.errors import UserError, first_line
+from overopt.base import ranks, seeds
+from overopt.base.console import note
+from overopt.base.errors import UserError, first_line
 from overopt.models import rope
 from overopt.models.batches import attention_mask, padded
-from overopt.models.caches import Uncached, has_common_cache, may_pad_left, takes_a_cache
+from overopt.models.caches import FastPath, Uncached, allow, has_common_cache, may_pad_left, takes_a_cache
 from overopt.models.decoding import Continuation, advance, complete
-from overopt.models.fast_paths import FastPath, allow
 from overopt.models.loading import device
 from overopt.models.roles import Role
 from overopt.text.encoder import Encoded

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from overopt.errors import UserError
-from overopt.files import Row, read_json
-from overopt.sources import Source
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_json
+from overopt.base.sources import Source
 from overopt.text.settings import CHAT_ONLY, FALLBACKS, Template
 
 _OF_CHAT_TEMPLATES = {*CHAT_ONLY, "user_role", "assistant_role"}  # any other key asks for a text template

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from overopt.errors import NotFinite
+from overopt.base.errors import NotFinite
 from overopt.models import rope
 from overopt.models.batches import positions
 from overopt.models.caches import Uncached, cache_name, selected
@@ -29,7 +29,7 @@ class Continuation:
     stopped: bool = False  # `Choose` sets it to make the token that it returns the last
 
 
-class Source(NamedTuple):
+class EncoderOutput(NamedTuple):
     """What the decoder of a seq2seq model attends to."""
 
     output: Any  # the encoder's, in the model's own output class
@@ -43,14 +43,14 @@ class State(NamedTuple):
     ids: Tensor  # [rows, positions], the last that were read
     mask: Tensor  # [rows, positions]
     logits: Tensor  # [rows, vocabulary]
-    source: Source | None
+    source: EncoderOutput | None
 
 
 # From the unfinished rows' logits, which it may alter, to each row's next token and that token's log-probability.
 Choose = Callable[[Tensor, list[Continuation]], tuple[Tensor, Tensor]]
 
 
-def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: Source | None = None) -> State:
+def advance(model: Any, ids: Tensor, mask: Tensor, cache: Any, source: EncoderOutput | None = None) -> State:
     """Read `ids` into the cache. `mask` covers the cached positions too."""
     if isinstance(cache, Uncached):
         return State(cache, ids, mask, model(input_ids=cache.extended(ids), use_cache=False).logits[:, -1], source)
@@ -103,27 +103,6 @@ def complete(
         yield batch
 
 
-def draw(logits: Tensor, streams: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
-    """One token per row, exactly from softmax(logits), and its log-probability.
-
-    The largest probability / exponential noise wins, first among blocks of tokens and then inside the winning
-    block. That takes 2√V random numbers in place of V. Unlike a search in the cumulative sum, it almost never
-    changes its choice over a rounding error, so batch size and rank count leave the answers alone.
-    """
-    size = logits.shape[1]
-    width = math.isqrt(size - 1) + 1
-    noise = np.stack([stream.standard_exponential(2 * width, dtype=np.float32) for stream in streams])
-    block_noise, token_noise = torch.from_numpy(noise).to(logits.device).clamp(min=1e-30).split(width, dim=1)
-    probabilities, whole = logits.softmax(-1), size // width
-    sums = probabilities[:, : whole * width].unflatten(1, (whole, width)).sum(-1)
-    sums = torch.cat([sums, probabilities[:, whole * width :].sum(-1, keepdim=True)], dim=1)[:, :width]
-    block = (sums / block_noise[:, : sums.shape[1]]).argmax(-1)
-    tokens = block[:, None] * width + torch.arange(width, device=logits.device)
-    inside = probabilities.gather(1, tokens.clamp(max=size - 1)) * (tokens < size)
-    place = (inside / token_noise).argmax(-1)
-    return block * width + place, inside.gather(1, place[:, None]).squeeze(1).log()
-
-
 def _is_stale(model: Any, state: State, mask: Tensor) -> bool:
     return state.source is None and not isinstance(state.cache, Uncached) and rope.changes_at(model, mask.sum(1))
 
@@ -132,5 +111,5 @@ def _select(state: State, cache: Any, index: Tensor) -> State:
     source = state.source
     if source is not None:
         output = type(source.output)(last_hidden_state=source.output.last_hidden_state[index])
-        source = Source(output, source.mask[index])
+        source = EncoderOutput(output, source.mask[index])
     return State(cache, state.ids[index], state.mask[index], state.logits[index], source)

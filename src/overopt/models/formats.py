@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from overopt.errors import HubError, UserError
-from overopt.files import Row, read_json
-from overopt.sources import ADAPTER_CONFIG, ModelSettings, Source, locate
+from overopt.base.errors import HubError, UserError
+from overopt.base.files import Row, read_json
+from overopt.base.sources import ADAPTER_CONFIG, ModelSettings, Source, locate
 
 _DEQUANTIZED = ("fp8", "mxfp4")  # transformers turns these into ordinary weights, with no further package
 _HEADS = ("score", "classifier", "classifier.out_proj", "classification_head.out_proj")

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from overopt import ranks, seeds
-from overopt.errors import UserError
-from overopt.files import read_json, write_json
+from overopt.base import ranks, seeds
+from overopt.base.errors import UserError
+from overopt.base.files import read_json, write_json
+from overopt.base.sources import Source
 from overopt.models import formats, rope
 from overopt.models.adapters import apply_adapter, merged_weights
 from overopt.models.attention import centre_attention
-from overopt.models.conversion import load_published
 from overopt.models.published import is_published
+from overopt.models.published_weights import load_published
 from overopt.models.roles import Role
-from overopt.sources import Source
 from overopt.text.vocabulary import Vocabulary
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overopt import ranks
-from overopt.errors import UserError
+from overopt.base import ranks
+from overopt.base.errors import UserError
 from overopt.models.adapters import apply_adapter
 from overopt.models.batches import in_batches, padded
+from overopt.models.caches import FastPath, takes
 from overopt.models.checkpoints import Checkpoint
 from overopt.models.checks import check_policy
-from overopt.models.fast_paths import FastPath, takes
 from overopt.models.formats import adapter_tensors
 from overopt.models.loading import device, language_model_class, load_model
 from overopt.models.roles import Role

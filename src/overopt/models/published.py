@@ -3,10 +3,10 @@
 import math
 from pathlib import Path
 
-from overopt.errors import UserError
-from overopt.files import Row
+from overopt.base.errors import UserError
+from overopt.base.files import Row
+from overopt.base.sources import ModelSettings, Source, locate
 from overopt.models.settings import Backbone
-from overopt.sources import ModelSettings, Source, locate
 
 CHECKSUM_FILE = "model_sum.txt"
 

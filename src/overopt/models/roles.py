@@ -5,14 +5,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from overopt.console import note
+from overopt.base.console import note
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_json, write_json
+from overopt.base.sources import ModelSettings, Source, locate, locate_model_or_adapter
 from overopt.data.records import question
-from overopt.errors import UserError
-from overopt.files import Row, read_json, write_json
 from overopt.models import formats, published
 from overopt.models.conventions import choose_template, end_ids
 from overopt.models.settings import ReaderSettings, Readout, ScorerSettings
-from overopt.sources import ModelSettings, Source, locate, locate_model_or_adapter
 from overopt.text.encoder import Encoded, Encoder
 from overopt.text.settings import Template, TokenizerSettings
 from overopt.text.vocabulary import load_vocabulary

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from overopt.settings import Filled, Settings
-from overopt.sources import ModelSettings
+from overopt.base.settings import Filled, Settings
+from overopt.base.sources import ModelSettings
 from overopt.text.settings import Template, TokenizerSettings
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from overopt.models.batches import attention_mask, padded, positions
-from overopt.models.caches import cache_name, context_of, has_plain_cache, may_pad_left
-from overopt.models.fast_paths import FastPath, takes
+from overopt.models.caches import FastPath, cache_name, context_of, has_plain_cache, may_pad_left, takes
 from overopt.models.rope import steady_length
 
 _WORTH_A_PASS = 0.85  # two calls must read no more than this share of the tokens that one would
@@ -27,7 +26,7 @@ class Masked(Protocol):
     def loss_mask(self) -> list[int]: ...
 
 
-class Reading(NamedTuple):
+class ModelInputs(NamedTuple):
     """A model's inputs for what is left of each row, padded on the right."""
 
     inputs: dict[str, Any]
@@ -50,7 +49,7 @@ def whole_rows(model: Any, rows: Sequence[Masked], pad_id: int) -> dict[str, Any
     )
 
 
-def read(model: Any, rows: Sequence[Masked], pad_id: int, share: bool) -> Reading:
+def read(model: Any, rows: Sequence[Masked], pad_id: int, share: bool) -> ModelInputs:
     """With `share`, and if it saves work, this reads the rows' distinct prompts."""
     heads = list(map(_head, rows))
     places = {head: place for place, head in enumerate(dict.fromkeys(heads))}
@@ -58,7 +57,7 @@ def read(model: Any, rows: Sequence[Masked], pad_id: int, share: bool) -> Readin
     head, tail, longest = max(map(len, heads)), max(map(len, tails)), max(len(row.ids) for row in rows)
     pays = len(places) * head + len(rows) * tail <= _WORTH_A_PASS * len(rows) * longest
     if not (share and all(heads) and pays and head + tail <= context_of(model) and longest <= steady_length(model)):
-        return Reading(whole_rows(model, rows, pad_id) | {"use_cache": False}, [0] * len(rows), 0.0)
+        return ModelInputs(whole_rows(model, rows, pad_id) | {"use_cache": False}, [0] * len(rows), 0.0)
     cache = DynamicCache(config=model.config)
     cached = {cache_name(inspect.signature(model.forward).parameters): cache}
     mask = attention_mask(list(places), left=True)
@@ -67,7 +66,7 @@ def read(model: Any, rows: Sequence[Masked], pad_id: int, share: bool) -> Readin
     index = torch.tensor([places[head] for head in heads], device=mask.device)
     cache.reorder_cache(index)
     inputs = _inputs(padded(tails, pad_id), torch.cat([mask[index], attention_mask(tails)], dim=1)) | cached
-    return Reading(inputs, list(map(len, heads)), sums[index])
+    return ModelInputs(inputs, list(map(len, heads)), sums[index])
 
 
 def plan_batches(items: Sequence[Sequence[Masked]], tokens: int, share: bool) -> list[list[int]]:

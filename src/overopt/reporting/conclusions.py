@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from overopt.files import Row
+from overopt.base.files import Row
 
 # What gold did. Those without a fall go on with how far the curve reaches.
 OUTCOMES = {

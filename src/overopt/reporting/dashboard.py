@@ -3,7 +3,7 @@
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from overopt.files import Row
+from overopt.base.files import Row
 from overopt.reporting.settings import Dashboard
 
 _CONCLUSIONS = {"peak_gold": "Peak gold", "peak_kl": "KL at the peak", "drop": "Drop after the peak"}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from overopt.files import Row
+from overopt.base.files import Row
 from overopt.reporting.conclusions import conclusion, place
 
 _METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "checkpoints": "Checkpoints", "evaluations": "Evaluations"}

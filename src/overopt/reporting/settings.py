@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, field_validator
 
-from overopt.settings import Filled, Settings
+from overopt.base.settings import Filled, Settings
 
 
 class Tracking(Settings):

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from overopt.files import Row
+from overopt.base.files import Row
 from overopt.reporting.conclusions import headline, no_rise, place
 
 _MOST_ROWS = 11

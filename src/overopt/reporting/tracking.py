@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from overopt.console import note
-from overopt.errors import UserError, first_line
-from overopt.files import Row
+from overopt.base.console import note
+from overopt.base.errors import UserError, first_line
+from overopt.base.files import Row
 from overopt.reporting.settings import Tracking
 
 

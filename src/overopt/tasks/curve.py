@@ -4,21 +4,19 @@ import os
 import shlex
 from functools import partial
 
-from overopt.config import Config
-from overopt.files import write_jsonl
-from overopt.methods.settings import Trained
-from overopt.pipeline.execute import carry_out, from_planning, write_summary
-from overopt.pipeline.export import POLICIES, export_policies
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.measured import Measured
-from overopt.pipeline.plans.curve import plan_curve
-from overopt.pipeline.plans.parts import Parts
-from overopt.pipeline.publish import CURVE_FILES, publish_curve
-from overopt.pipeline.run import Run, key_of
-from overopt.pipeline.store import Builds
-from overopt.pipeline.warnings import proxy_accuracy
+from overopt.algorithms.settings import Trained
+from overopt.base.files import write_jsonl
+from overopt.config import Config, Run, key_of
+from overopt.reporting.measured import Measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
+from overopt.runs.execute import carry_out, from_planning, write_summary
+from overopt.runs.folder import CURVE_FILES, POLICIES, export_policies, publish_curve
+from overopt.runs.warnings import proxy_accuracy
+from overopt.stages.inputs import Inputs
+from overopt.stages.parts import Parts
+from overopt.stages.plan_curve import plan_curve
+from overopt.store.store import Builds
 
 
 def run(config: Config, run: Run) -> None:

@@ -5,15 +5,14 @@ import shlex
 
 import wandb
 
-from overopt.config import Config, keys_of
-from overopt.errors import UserError, first_line
-from overopt.files import write_json
-from overopt.methods.settings import METHODS
-from overopt.pipeline.run import Run
+from overopt.algorithms.settings import METHODS
+from overopt.base.errors import UserError, first_line
+from overopt.base.files import write_json
+from overopt.base.settings import flattened
+from overopt.config import Config, Run, keys_of
 from overopt.reporting.dashboard import build_workspace, specification
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import chosen_mode
-from overopt.settings import flattened
 
 FORMAT = 1
 

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from overopt.config import Config
-from overopt.console import progress
-from overopt.files import Row, write_json
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.run import Run
+from overopt.base.console import progress
+from overopt.base.files import Row, write_json
+from overopt.config import Config, Run
 from overopt.reporting.plots import plot_lengths
 from overopt.reporting.terminal import print_files, print_table
+from overopt.stages.inputs import Inputs
 from overopt.text.examples import by_passage, merged
 from overopt.text.lengths import Lengths
 

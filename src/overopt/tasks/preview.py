@@ -2,14 +2,13 @@
 
 from itertools import groupby, islice
 
-from overopt.config import Config
+from overopt.base.files import Row, write_jsonl
+from overopt.config import Config, Run
 from overopt.data.records import Record
-from overopt.files import Row, write_jsonl
 from overopt.functions import FunctionSettings
 from overopt.models.roles import Role
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.run import Run
 from overopt.reporting.terminal import Piece, print_files, print_pieces
+from overopt.stages.inputs import Inputs
 from overopt.text.encoder import Encoded
 from overopt.text.examples import by_passage, examples, merged, prompt_room
 from overopt.text.fitting import Tally, describe, fit_for_sampling, fit_for_scoring

@@ -2,18 +2,17 @@
 
 from functools import partial
 
-from overopt.config import Config
-from overopt.console import note
-from overopt.files import Row
-from overopt.pipeline.execute import carry_out, from_planning
-from overopt.pipeline.export import export_model
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.plans.parts import Parts
-from overopt.pipeline.plans.proxies import plan_reward_model
-from overopt.pipeline.run import Run
-from overopt.pipeline.store import Builds
+from overopt.base.console import note
+from overopt.base.files import Row
+from overopt.config import Config, Run
 from overopt.reporting.terminal import print_table, with_error
 from overopt.reporting.tracking import Tracker
+from overopt.runs.execute import carry_out, from_planning
+from overopt.runs.folder import export_model
+from overopt.stages.inputs import Inputs
+from overopt.stages.parts import Parts
+from overopt.stages.plan_proxies import plan_reward_model
+from overopt.store.store import Builds
 
 
 def run(config: Config, run: Run) -> None:

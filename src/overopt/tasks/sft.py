@@ -2,15 +2,14 @@
 
 from functools import partial
 
-from overopt.config import Config
-from overopt.pipeline.execute import carry_out, from_planning
-from overopt.pipeline.export import export_model
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.plans.parts import Parts
-from overopt.pipeline.run import Run
-from overopt.pipeline.store import Builds
+from overopt.config import Config, Run
 from overopt.reporting.terminal import print_table
 from overopt.reporting.tracking import Tracker
+from overopt.runs.execute import carry_out, from_planning
+from overopt.runs.folder import export_model
+from overopt.stages.inputs import Inputs
+from overopt.stages.parts import Parts
+from overopt.store.store import Builds
 
 
 def run(config: Config, run: Run) -> None:

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from overopt.config import Config
-from overopt.errors import UserError
-from overopt.files import Row, read_json, write_json
-from overopt.pipeline.run import Run
-from overopt.pipeline.store import DRAFTS, MANIFEST, Store
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_json, write_json
+from overopt.base.settings import flattened
+from overopt.config import Config, Run
 from overopt.reporting.terminal import print_files, print_table
-from overopt.settings import flattened
+from overopt.store.store import DRAFTS, MANIFEST, Store
 
 FORMAT = 1
 _DAY = 24 * 60 * 60

@@ -5,16 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from overopt.config import Config
-from overopt.console import progress
+from overopt.base.console import progress
+from overopt.base.errors import UserError
+from overopt.base.files import Row, write_json
+from overopt.config import Config, Run
 from overopt.data.cleaning import cleaned
-from overopt.data.conversions import as_pairs
-from overopt.data.records import Record
-from overopt.errors import UserError
-from overopt.files import Row, write_json
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.run import Run
+from overopt.data.records import Record, as_pairs
 from overopt.reporting.terminal import print_files
+from overopt.stages.inputs import Inputs
 from overopt.text.examples import chunks, examples
 from overopt.text.fitting import Tally, describe
 from overopt.text.pair_arrays import MASK_ROWS, as_block, write_hdf5, write_npy

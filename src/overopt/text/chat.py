@@ -11,10 +11,10 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from overopt.console import note
+from overopt.base.console import note
+from overopt.base.errors import UserError, first_line
 from overopt.data.reasoning import CLOSE, OPEN, split_reasoning, with_reasoning
 from overopt.data.records import Message, Prompt, question
-from overopt.errors import UserError, first_line
 from overopt.text.rendering import Rendered, Span
 from overopt.text.settings import Template
 from overopt.text.vocabulary import Vocabulary

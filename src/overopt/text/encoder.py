@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Self
 
+from overopt.base.errors import UserError
+from overopt.base.files import Row
 from overopt.data.reasoning import CLOSE, reply_of
 from overopt.data.records import Message, Prompt, question
-from overopt.errors import UserError
-from overopt.files import Row
 from overopt.text.chat import ChatRenderer
-from overopt.text.markers import Markers, Passage
-from overopt.text.rendering import Rendered, Renderer, Span, TextRenderer
+from overopt.text.rendering import Markers, Passage, Rendered, Renderer, Span, TextRenderer
 from overopt.text.settings import Template
 from overopt.text.vocabulary import Tokens, Vocabulary
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import groupby, islice, pairwise, zip_longest
 from typing import NamedTuple, TypeVar
 
+from overopt.base.errors import UserError
 from overopt.data.records import Message, Prompt, Record
-from overopt.errors import UserError
 from overopt.text.encoder import Encoded, Encoder
 from overopt.text.fitting import Tally, fit_for_sampling, fit_for_training, windows
 from overopt.text.settings import Limits

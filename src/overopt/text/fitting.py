@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 from overopt.text.encoder import Encoded
-from overopt.text.markers import Passage
+from overopt.text.rendering import Passage
 from overopt.text.settings import Limits
 
 Tally = Counter[str]

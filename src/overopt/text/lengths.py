@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from overopt.base.files import Row
 from overopt.data.records import Message, Prompt, Record, question
-from overopt.files import Row
 from overopt.text.encoder import Encoder
 from overopt.text.examples import chunks, prompt_room
 from overopt.text.settings import Limits

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from overopt.errors import UserError
+from overopt.base.errors import UserError
 from overopt.text.encoder import Encoded
 
 MASK_ROWS = [1, 4]

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from overopt.settings import Filled, Settings
+from overopt.base.settings import Filled, Settings
 
 FALLBACKS = ("auto", "pair")  # the default entries, which give way to a model's own chat template
 CHAT_ONLY = ("file", "jinja", "arguments", "date")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from overopt.errors import UserError
-from overopt.sources import Source
+from overopt.base.errors import UserError
+from overopt.base.sources import Source
 from overopt.text.settings import Template, TokenizerSettings
 
 _PRIVATE_PLANE = 0x100000

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overopt import ranks
+from overopt.base import ranks
 
 Model = TypeVar("Model", bound=nn.Module)
 Whole = TypeVar("Whole", bound=nn.Module, covariant=True)

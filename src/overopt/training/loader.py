@@ -8,17 +8,19 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from overopt import ranks
-from overopt.errors import UserError
+from overopt.base import ranks
+from overopt.base.errors import UserError
 from overopt.models.adapters import add_adapters
+from overopt.models.caches import FastPath, takes
 from overopt.models.checkpoints import Checkpoint
-from overopt.models.fast_paths import FastPath, takes
-from overopt.models.function_scorer import FunctionRole, FunctionScorer, ScorerRole
 from overopt.models.loading import DTYPES, device
 from overopt.models.policy import Policy, load_checkpoint, load_policy
+from overopt.models.reward_model import RewardModel, load_reward_model, untrained_reward_model
 from overopt.models.roles import Role
-from overopt.models.scorer import ModelScorer, RewardModel, Scorer, load_reward_model, untrained_reward_model
 from overopt.models.settings import Lora
+from overopt.scorers.classifier import ModelScorer
+from overopt.scorers.function import FunctionRole, FunctionScorer, ScorerRole
+from overopt.scorers.scorer import Scorer
 from overopt.text.fitting import fit_for_scoring
 from overopt.training.settings import Trainer
 

@@ -4,8 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from overopt.base.errors import UserError
+from overopt.base.settings import Settings
 from overopt.models.settings import Lora
-from overopt.settings import Settings
 
 # DeepSpeed's options for these would change the result, which no stage's key would notice, or undo ours.
 _OUR_OPTIONS = (
@@ -56,3 +57,31 @@ class Supervised(Settings):
     weight_decay: NonNegativeFloat
     max_grad_norm: PositiveFloat
     lora: Lora
+
+
+def settle(trainer: Trainer, gpus: int) -> Trainer:
+    """The trainer with `auto` and `null` decided."""
+    if trainer.zero_stage is None:
+        return trainer
+    processes = trainer.processes or max(gpus, 1)
+    if processes > gpus > 0:
+        raise UserError(
+            f"trainer.processes={processes}, but the number of visible GPUs is {gpus}, and each rank needs its own.\n"
+            f"Set trainer.processes={gpus}, or run on the CPU with CUDA_VISIBLE_DEVICES set to nothing."
+        )
+    return _decided(trainer, processes, gpus)
+
+
+def settle_among(trainer: Trainer, processes: int, gpus: int) -> Trainer:
+    """The same for ranks that another launcher has started."""
+    if trainer.zero_stage is None and processes > 1:
+        raise UserError(f"trainer=single is one process, and the launcher started {processes}. Choose trainer=zero2.")
+    if trainer.processes not in (None, processes):
+        raise UserError(f"trainer.processes={trainer.processes}, but the launcher started {processes}. Remove it.")
+    return _decided(trainer, processes, gpus)
+
+
+def _decided(trainer: Trainer, processes: int, gpus: int) -> Trainer:
+    automatic = 2 if gpus or processes > 1 or trainer.offload or trainer.deepspeed else None
+    stage = automatic if trainer.zero_stage == "auto" else trainer.zero_stage
+    return trainer.model_copy(update={"zero_stage": stage, "processes": processes})

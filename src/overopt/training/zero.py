@@ -11,9 +11,9 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
-from overopt import ranks
-from overopt.errors import UserError, first_line
-from overopt.files import Row
+from overopt.base import ranks
+from overopt.base.errors import UserError, first_line
+from overopt.base.files import Row
 from overopt.models.loading import DTYPES, device
 from overopt.training.engine import Groups, Model, adamw, scale_lr
 from overopt.training.settings import Trainer

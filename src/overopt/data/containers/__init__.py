@@ -1,17 +1,35 @@
-"""Where rows come from: one module per container."""
+"""Where rows come from: a file of any format, a folder of them, or the hub."""
 
+import gzip
 import re
+import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from overopt.data.containers import folders, hub
-from overopt.data.containers.formats import FORMATS, entries_of, format_of
-from overopt.data.reading import Entry, Reading
-from overopt.errors import UserError
+from overopt.base.errors import UserError, first_line
+from overopt.data.containers import arrow, delimited, hub, json_values, plain_text
+from overopt.data.containers.streams import first_undecodable_line
+from overopt.data.reading import Entry, Reading, listed, parts_to_read
 
 _HUB_PREFIX = "hf://datasets/"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_ENDING = re.compile(r"\.[A-Za-z]{2,7}$")
+
+FORMATS: dict[str, Callable[[Path, str, Reading], Iterator[Entry]]] = {
+    ".jsonl": json_values.entries,
+    ".ndjson": json_values.entries,
+    ".json": json_values.entries,
+    ".csv": delimited.entries,
+    ".tsv": delimited.entries,
+    ".parquet": arrow.entries,
+    ".arrow": arrow.entries,
+    ".txt": plain_text.entries,
+}
+
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|changelog|citation)(\.|$)|(dataset_infos?|dataset_dict|state)\.json$|~\$",
+    re.IGNORECASE,
+)
 
 
 def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
@@ -26,7 +44,7 @@ def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
         try:
             path = Path(source).expanduser()
             if source and path.is_dir():
-                files = folders.data_files(path, reading)
+                files = data_files(path, reading)
             elif path.is_file():
                 files = {path.name: path}
             elif _HUB_ID.fullmatch(source) and not _FILE_ENDING.search(source) and not path.parent.is_dir():
@@ -47,3 +65,44 @@ def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
     return lambda: (
         entry._replace(file=name) for name, path in files.items() for entry in entries_of(path, name, reading)
     )
+
+
+def format_of(name: str) -> str | None:
+    suffix = PurePath(name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in FORMATS else None
+
+
+def entries_of(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
+    try:
+        yield from FORMATS[str(format_of(name))](path, name, reading)
+    except UnicodeDecodeError:
+        raise UserError(
+            f"{name}, line {first_undecodable_line(path)}: not UTF-8 text. "
+            "Save the file as UTF-8 (in a spreadsheet: CSV UTF-8)."
+        ) from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UserError(
+            f"{name} is not a whole gzip file ({first_line(error)}). "
+            "Fetch it again, or drop .gz from its name if it is unpacked."
+        ) from None
+    except OSError as error:
+        raise UserError(f"{reading.setting}: can't read {name}: {first_line(error)}") from None
+
+
+def data_files(folder: Path, reading: Reading) -> dict[str, Path]:
+    """By their names within the folder, with part-2 before part-10."""
+    paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
+    visible = [path for path in paths if not any(part.startswith((".", "__")) for part in path.parts)]
+    names = sorted((path.as_posix() for path in visible), key=_natural_order)
+    data = [name for name in names if format_of(name) and not _NOT_DATA.match(Path(name).name)]
+    data = [name for name in data if format_of(name) != ".txt"] or data  # beside tables, text files are notes
+    if not data:
+        raise UserError(f"{reading.setting}: the folder {folder} has no data file ({', '.join(FORMATS)}).")
+    files = {name: folder / name for name in parts_to_read(data, reading)}
+    rest = [name for name in names if name not in files]
+    reading.say(f"{reading.source}: reading {listed(files)}" + (f"; left out: {listed(rest)}." if rest else "."))
+    return files
+
+
+def _natural_order(name: str) -> list[str | int]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from overopt.base.errors import UserError, first_line
 from overopt.data import limits
 from overopt.data.containers.streams import CHUNK, is_gzipped
 from overopt.data.reading import Entry, Reading
-from overopt.errors import UserError, first_line
 
 BATCH_ROWS = 256
 _BATCH_BYTES = 16 * CHUNK

@@ -6,10 +6,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from overopt.base.errors import UserError
 from overopt.data import limits
 from overopt.data.containers.streams import bounded_lines, open_text
 from overopt.data.reading import Entry, Reading, listed
-from overopt.errors import UserError
 
 _LINES_TO_FIND_THE_HEADER = 20
 _LONGEST_HEADER = 100_000

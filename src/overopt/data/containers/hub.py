@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from overopt.base.errors import HubError, first_line
 from overopt.data.containers.arrow import BATCH_ROWS, batch_entries
-from overopt.data.containers.split_names import no_such_split, wanted_splits
-from overopt.data.reading import Entry, Reading
-from overopt.errors import HubError, first_line
+from overopt.data.reading import Entry, Reading, no_such_split, wanted_splits
 
 
 def load(name: str, reading: Reading) -> Callable[[], Iterator[Entry]]:

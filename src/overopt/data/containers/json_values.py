@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from overopt.base.errors import UserError
 from overopt.data import limits
-from overopt.data.containers.split_names import parts_to_read
 from overopt.data.containers.streams import CHUNK, open_text
-from overopt.data.reading import Entry, Reading, listed
-from overopt.errors import UserError
+from overopt.data.reading import Entry, Reading, listed, parts_to_read
 
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # pandas leaves NaN in empty cells

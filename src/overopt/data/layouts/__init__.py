@@ -1,17 +1,6 @@
-"""What a row's fields mean: one module per layout."""
+"""What a row's fields mean, and which layout a row is in."""
 
-from overopt.data.layouts import (
-    candidates,
-    comparisons,
-    conversations,
-    demonstrations,
-    instances,
-    pairs,
-    prompts,
-    ratings,
-    squad,
-    text,
-)
+from overopt.data.layouts import candidates, comparisons, pairs, plain, ratings, squad
 from overopt.data.reading import listed
 from overopt.data.rows import Row
 from overopt.data.table import Layout
@@ -23,11 +12,11 @@ LAYOUTS: tuple[Layout, ...] = (
     squad.LAYOUT,
     candidates.LAYOUT,
     ratings.LAYOUT,
-    conversations.LAYOUT,
-    instances.LAYOUT,
-    demonstrations.LAYOUT,
-    prompts.LAYOUT,
-    text.LAYOUT,
+    plain.CONVERSATIONS,
+    plain.INSTANCES,
+    plain.DEMONSTRATIONS,
+    plain.PROMPTS,
+    plain.TEXT,
 )
 
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from overopt.files import Row
-from overopt.settings import flattened
+from overopt.base.files import Row
+from overopt.base.settings import flattened
 
 # These can't move a curve. The seed can, and is averaged over.
 _IDLE = (

@@ -13,10 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from overopt.analysis.laws import predict
-from overopt.files import Row
-from overopt.reporting.report.colours import DISTINCT, colours
+from overopt.base.files import Row
 from overopt.reporting.report.study import QUANTITIES, Study, Variant
-from overopt.reporting.report.wording import number, visible
+from overopt.reporting.report.wording import DISTINCT, colours, number, visible
 
 TRAITS = {
     "length": "answer length",

@@ -9,14 +9,14 @@ import numpy as np
 from plotly.offline import get_plotlyjs
 
 from overopt.analysis.laws import predict
-from overopt.files import Row
+from overopt.base.files import Row
 from overopt.reporting.report import findings, wording
-from overopt.reporting.report.cautions import cautions
-from overopt.reporting.report.colours import colours
 from overopt.reporting.report.differences import shown
 from overopt.reporting.report.figures import TRAITS
-from overopt.reporting.report.study import QUANTITIES, Result, Study, Variant
+from overopt.reporting.report.findings import cautions
+from overopt.reporting.report.study import QUANTITIES, Entry, Study, Variant
 from overopt.reporting.report.tables import answers_of
+from overopt.reporting.report.wording import colours
 
 _PLOTTED = ("kl", "proxy", "proxy_se", "gold", "gold_se", *TRAITS)
 _LONGEST_TEXT = 2000
@@ -58,7 +58,7 @@ def _variant(variant: Variant, colour: str) -> Row:
     }
 
 
-def _run(run: Result) -> Row:
+def _run(run: Entry) -> Row:
     words = {since: (run.exploits or {}).get(f"words_since_{since}", []) for since in ("peak", "start")}
     return {
         "name": run.name,

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from overopt.analysis.across_seeds import difference, mean_estimate, mean_rows
-from overopt.files import Row
+from overopt.base.files import Row
 from overopt.reporting.report.differences import differing, names, order, shown, telling
 
 QUANTITIES = {"peak_gold": "peak gold", "peak_kl": "KL at the peak", "drop": "drop", "alpha": "α", "beta": "β"}
@@ -19,7 +19,7 @@ class LeftOut(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class Entry:
     """One finished run."""
 
     name: str
@@ -50,7 +50,7 @@ class Result:
 @dataclass(frozen=True, eq=False)
 class Variant:
     name: str
-    runs: list[Result]
+    runs: list[Entry]
 
     @property
     def settings(self) -> Row:
@@ -94,10 +94,10 @@ class Study:
     left_out: list[LeftOut]
 
     @classmethod
-    def of(cls, results: Sequence[Result], left_out: Sequence[LeftOut]) -> Self:
+    def of(cls, results: Sequence[Entry], left_out: Sequence[LeftOut]) -> Self:
         settings, omitted = [result.settings for result in results], list(left_out)
         every_key, keys = differing(settings), telling(settings)
-        groups: dict[tuple[str, ...], list[Result]] = defaultdict(list)
+        groups: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
         for result in sorted(results, key=lambda result: (order(result.settings, keys), result.seed)):
             groups[tuple(shown(result.settings.get(key)) for key in every_key)].append(result)
         labels = names([runs[0].settings for runs in groups.values()], keys)
@@ -109,7 +109,7 @@ class Study:
         return cls(variants, every_key, omitted)
 
     @property
-    def runs(self) -> list[tuple[Variant, Result]]:
+    def runs(self) -> list[tuple[Variant, Entry]]:
         return [(variant, run) for variant in self.variants for run in variant.runs]
 
     @cached_property
@@ -130,7 +130,7 @@ def _share_a_law(one: Variant, other: Variant) -> bool:
     return one.form == other.form and not one.misfits and not other.misfits
 
 
-def _by_prompts(runs: list[Result]) -> dict[str, list[Result]]:
+def _by_prompts(runs: list[Entry]) -> dict[str, list[Entry]]:
     """Equal settings can hide an edited file. Runs on other prompts are never averaged."""
     digests = sorted({run.prompts_digest for run in runs if run.prompts_digest})
     if len(digests) < 2:
@@ -141,9 +141,9 @@ def _by_prompts(runs: list[Result]) -> dict[str, list[Result]]:
     return parts
 
 
-def _independent(runs: list[Result], left_out: list[LeftOut]) -> list[Result]:
+def _independent(runs: list[Entry], left_out: list[LeftOut]) -> list[Entry]:
     """A copy or a rerun would pass for another seed, and shrink the error bars."""
-    kept: list[Result] = []
+    kept: list[Entry] = []
     for run in runs:
         if twin := next((other for other in kept if other.seed == run.seed or other.rows == run.rows), None):
             what = "seed" if twin.seed == run.seed else "curve"

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from overopt.files import Row, write_json
+from overopt.base.files import Row, write_json
 from overopt.reporting.conclusions import as_columns, forecast_columns
-from overopt.reporting.report.cautions import cautions
 from overopt.reporting.report.differences import shown
-from overopt.reporting.report.findings import forecast_errors
-from overopt.reporting.report.study import Result, Study, Variant
+from overopt.reporting.report.findings import cautions, forecast_errors
+from overopt.reporting.report.study import Entry, Study, Variant
 
 FORMAT = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
@@ -28,7 +27,7 @@ def write_tables(study: Study, folder: Path) -> list[str]:
     return ["fits.json", *tables]
 
 
-def answers_of(run: Result) -> Iterator[Row]:
+def answers_of(run: Entry) -> Iterator[Row]:
     """The answers that the report shows. `kind` is start, peak, end, overrated or underrated."""
     for kind in ("journeys", "overrated", "underrated"):
         for answer in run.exploits[kind] if run.exploits else ():
@@ -65,11 +64,11 @@ def _fits(study: Study) -> Row:
     }
 
 
-def _who(variant: Variant, run: Result) -> Row:
+def _who(variant: Variant, run: Entry) -> Row:
     return {"run": run.name, "variant": variant.name, "seed": run.seed}
 
 
-def _columns(study: Study, run: Result) -> Row:
+def _columns(study: Study, run: Entry) -> Row:
     facts = {name: run.findings[name] for name in ("prompts", "proxy_accuracy")}
     facts["warning_codes"] = " ".join(warning["code"] for warning in run.findings.get("warnings") or ())
     settings = {key: run.settings.get(key) for key in study.differing}

@@ -1,8 +1,14 @@
-"""Numbers and lists as a sentence or a table cell gives them."""
+"""Numbers, lists and colours, the same in the report's sentences, tables and figures."""
 
 from collections.abc import Sequence
 
-from overopt.files import Row
+from matplotlib import colormaps
+from matplotlib.colors import to_hex
+
+from overopt.base.files import Row
+
+# Okabe and Ito's, which the colour-blind can tell apart, less their yellow.
+DISTINCT = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#8C6D31")
 
 
 def listed(items: Sequence[str], most: int = 4) -> str:
@@ -36,3 +42,10 @@ def with_interval(estimate: Row, signed: bool = False) -> str:
 def visible(word: str) -> str:
     """A line break or a control character, spelled out."""
     return word if word.isprintable() else repr(word)[1:-1]
+
+
+def colours(count: int) -> list[str]:
+    """More than can be told apart become a scale, in the order of the settings."""
+    if count <= len(DISTINCT):
+        return list(DISTINCT[:count])
+    return [to_hex(colormaps["viridis"](0.9 * index / (count - 1))) for index in range(count)]

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from overopt.config import Config
-from overopt.pipeline.execute import carry_out
-from overopt.pipeline.inputs import Inputs
-from overopt.pipeline.plans.parts import Parts
-from overopt.pipeline.run import Run
+from overopt.config import Config, Run
+from overopt.runs.execute import carry_out
+from overopt.stages.inputs import Inputs
+from overopt.stages.parts import Parts
 from overopt.tasks.score.answer_files import AnswerFiles
 from overopt.tasks.score.runs import EarlierRun, is_from_a_run
 

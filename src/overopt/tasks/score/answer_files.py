@@ -7,31 +7,29 @@ from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 
+from overopt.algorithms.settings import BestOfN
 from overopt.analysis.best_of_n import values_of_n
-from overopt.config import part
-from overopt.console import note
+from overopt.base.console import note
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_jsonl
+from overopt.config import Run, part
 from overopt.data.cleaning import cleaned
-from overopt.data.conversions import given_scores
 from overopt.data.readers import Answers, read_answers
-from overopt.data.records import Prompt, Record, TwoSided
+from overopt.data.records import Prompt, Record, TwoSided, given_scores, prompt_fields, prompt_of_fields
+from overopt.data.rows import NOT_STEPS, Step
 from overopt.data.settings import ReadSettings
 from overopt.data.splits import prompt_key
-from overopt.data.steps import NOT_STEPS, Step
-from overopt.errors import UserError
-from overopt.files import Row, read_jsonl
-from overopt.methods.settings import BestOfN
-from overopt.pipeline.execute import from_planning, write_summary
-from overopt.pipeline.measured import POINTS_FILE, Measured
-from overopt.pipeline.plans.parts import Parts, numbered, scored
-from overopt.pipeline.plans.proxies import needs_training, plan_members
-from overopt.pipeline.pools import Group, Scores, prompt_fields, prompt_of_fields, with_data_fields
-from overopt.pipeline.publish import CURVE_FILES, publish_curve
-from overopt.pipeline.run import Run
-from overopt.pipeline.stage import Stage
-from overopt.pipeline.stages.tabulate import TABLE_FILE, tabulate
-from overopt.pipeline.store import Builds
+from overopt.reporting.measured import POINTS_FILE, Measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
+from overopt.runs.execute import from_planning, write_summary
+from overopt.runs.folder import CURVE_FILES, publish_curve
+from overopt.stages.parts import Parts, numbered, scored
+from overopt.stages.plan_proxies import needs_training, plan_members
+from overopt.stages.pools import Group, Scores, with_data_fields
+from overopt.stages.tabulate import TABLE_FILE, tabulate
+from overopt.store.stage import Stage
+from overopt.store.store import Builds
 from overopt.text.fitting import Tally
 
 _EVALUATION = re.compile(r"eval-(\d+)\.json")

@@ -8,24 +8,23 @@ from functools import cached_property
 from pathlib import Path
 
 from overopt.analysis.curve import Curve
-from overopt.console import note
-from overopt.errors import UserError
-from overopt.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.base.console import note
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.base.settings import flattened
+from overopt.config import Run
 from overopt.functions.secrets import comparable
-from overopt.pipeline.execute import from_planning, write_summary
-from overopt.pipeline.export import POLICIES, export_best
-from overopt.pipeline.measured import POINTS_FILE, SAMPLES_FILE, Measured
-from overopt.pipeline.plans.curve import plan_gold
-from overopt.pipeline.plans.parts import Parts
-from overopt.pipeline.publish import CURVE_FILES, publish_curve
-from overopt.pipeline.run import Run
-from overopt.pipeline.stage import Stage
-from overopt.pipeline.store import Builds
+from overopt.reporting.measured import POINTS_FILE, SAMPLES_FILE, Measured
 from overopt.reporting.report.differences import is_under
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
-from overopt.settings import flattened
-from overopt.tasks.saved_settings import without_secrets
+from overopt.runs.execute import from_planning, write_summary
+from overopt.runs.folder import CURVE_FILES, POLICIES, export_best, publish_curve
+from overopt.runs.saved_settings import without_secrets
+from overopt.stages.parts import Parts
+from overopt.stages.plan_curve import plan_gold
+from overopt.store.stage import Stage
+from overopt.store.store import Builds
 
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
 _OF_THE_MACHINE = (".when", ".path", ".file", ".allow_pickle", ".trust_remote_code")

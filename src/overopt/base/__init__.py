@@ -1,0 +1,1 @@
+"""What every other package uses: errors, files, seeds, ranks, notes and progress, and the base of all settings."""

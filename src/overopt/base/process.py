@@ -1,0 +1,81 @@
+"""What the command and its ranks set up in their own processes, and how a process is asked to stop."""
+
+import codecs
+import ctypes
+import gc
+import io
+import locale
+import logging
+import os
+import platform
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+STOPPED = 130  # the exit code, as after Ctrl-C
+
+
+def prepare_process() -> None:
+    # transformers reports a new reward head as an alarm. Loading checks for missing weights itself.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("WANDB_SILENT", "true")
+    # DeepSpeed, which transformers also imports to save a model, warns of running on a CPU. That is no fault.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # of its use of torch
+    gc.set_threshold(100_000)  # or a tenth of the time that importing takes goes into collections
+    tune_allocator()
+    _write_any_text()
+
+
+def read_any_arguments() -> None:
+    """How arguments and paths are decoded is fixed when Python starts, so under the C locale it must start again."""
+    if sys.getfilesystemencoding() == "ascii" and not "".join(sys.argv).isascii():
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
+def _write_any_text() -> None:
+    """Whatever the locale. C, the default of many containers and batch jobs, means ASCII, and is taken for UTF-8."""
+    if codecs.lookup(locale.getencoding()).name == "ascii":
+        os.environ["PYTHONUTF8"] = "1"  # for the processes that this one starts
+        with suppress(locale.Error):
+            locale.setlocale(locale.LC_CTYPE, "C.UTF-8")  # for files that libraries open
+    logs = [handler.stream for handler in logging.root.handlers if isinstance(handler, logging.FileHandler)]
+    for stream in (sys.stdout, sys.stderr, *logs):
+        if isinstance(stream, io.TextIOWrapper) and (name := codecs.lookup(stream.encoding).name) != "utf-8":
+            stream.reconfigure(encoding="utf-8" if name == "ascii" else name, errors="backslashreplace")
+
+
+def tune_allocator() -> None:
+    """Avoid page faults, which otherwise outweigh the arithmetic on the logits. Call it before the first tensor.
+
+    Freed tensors of up to 32 MB are kept for reuse. Larger ones would fragment the heap, so that memory grew with
+    every batch: they are mapped afresh, in huge pages.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def on_sigterm(respond: Callable[[], object]) -> Iterator[None]:
+    """Only the main thread gets signals."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: respond())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def interrupt() -> None:
+    """Clean up as after Ctrl-C."""
+    raise KeyboardInterrupt

@@ -1,0 +1,34 @@
+"""Independent random streams, named by what they are for."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from overopt.base import seeds
+from overopt.training.learner import (
+    Example,
+)
+
+
+def derive(*name: int | str) -> int:
+    """A seed that depends on the name alone, such as `(seed, "rollout", step)`, and on no earlier draw."""
+    return int.from_bytes(hashlib.sha256(repr(name).encode()).digest()[:8]) >> 1
+
+
+def generator(*name: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive(*name))
+
+
+def shuffled_batches(examples: Sequence[Example], size: int, *stream: int | str) -> Iterator[list[Example]]:
+    order = seeds.generator(*stream).permutation(len(examples))
+    for start in range(0, len(order), size):
+        yield [examples[index] for index in order[start : start + size]]
+
+
+def cycled(examples: Sequence[Example], draws: range, *stream: int | str) -> list[Example]:
+    """These places of an endless walk through the examples, which are shuffled anew for each pass."""
+    size = len(examples)
+    passes = range(draws[0] // size, draws[-1] // size + 1)
+    orders = {number: seeds.generator(*stream, "order", number).permutation(size) for number in passes}
+    return [examples[orders[draw // size][draw % size]] for draw in draws]

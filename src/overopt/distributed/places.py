@@ -1,0 +1,103 @@
+"""This process's place on its machines: among the ranks of torchrun, deepspeed or srun, or in a parallel sweep."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+
+from overopt.base import ranks
+from overopt.base.errors import UserError
+
+Result = TypeVar("Result")
+
+_slot: FileLock | None = None  # kept for the life of the process: CUDA can't be pointed at other GPUs later
+
+
+@dataclass(frozen=True)
+class Place:
+    index: int
+    count: int
+    is_slurm: bool
+
+
+def given_place() -> Place | None:
+    """Slurm counts only within a step of several tasks: a batch script has most of its variables too."""
+    found = os.environ
+    if {"RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR"} <= found.keys():
+        return Place(int(found["RANK"]), int(found["WORLD_SIZE"]), is_slurm=False)
+    if int(found.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return Place(int(found["SLURM_PROCID"]), int(found["SLURM_STEP_NUM_TASKS"]), is_slurm=True)
+    return None
+
+
+def join(place: Place, shared: Path) -> None:
+    import torch
+
+    ranks.connect(_rendezvous(place, shared, torch.cuda.device_count()))
+
+
+def on_all_ranks(work: Callable[[], Result]) -> Result:
+    """If it fails on one node, as when a file is missing there, the others end too and don't wait for it."""
+    try:
+        result = work()
+    except Exception as error:
+        ranks.gather(str(error))
+        raise
+    for rank, problem in enumerate(ranks.gather(None)):
+        if problem is not None:
+            raise UserError(f"rank {rank} could not start: {problem}")
+    return result
+
+
+def _rendezvous(place: Place, shared: Path, gpus: int) -> str:
+    """Slurm names no address to meet at, so its tasks meet in a file. It also sets what DeepSpeed looks for."""
+    if not place.is_slurm:
+        return "env://"
+    found = os.environ
+    local = int(found["SLURM_LOCALID"]) if gpus > 1 else 0  # with --gpus-per-task, each task sees only its own
+    found.update({"RANK": str(place.index), "WORLD_SIZE": str(place.count), "LOCAL_RANK": str(local)})
+    step = "-".join(found.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
+    shared.mkdir(parents=True, exist_ok=True)
+    return (shared / f"{step}.rendezvous").as_uri()
+
+
+def cores() -> int:
+    """Those that this process may use."""
+    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        return max(1, int(given))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def take_share(jobs: int, folder: Path) -> None:
+    """For one of `jobs` workers, which joblib has already given their part of the cores."""
+    global _slot
+    if _slot is not None:
+        return
+    for number in count():
+        with suppress(Timeout):
+            _slot = FileLock(folder / ".slots" / str(number), thread_local=False)
+            _slot.acquire(timeout=0)
+            break
+    os.environ.setdefault("RAYON_NUM_THREADS", str(cores()))  # the tokenizer's
+    import torch
+
+    if gpus := torch.cuda.device_count():  # which doesn't start CUDA
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_of(visible, number, jobs))
+
+
+def is_shared() -> bool:
+    """Whether this process is a worker of a parallel sweep."""
+    return _slot is not None
+
+
+def share_of(gpus: list[str], slot: int, jobs: int) -> list[str]:
+    """Equally many for each job. With more jobs than GPUs, they take turns at being given one."""
+    each = max(1, len(gpus) // jobs)
+    start = slot % jobs * each % len(gpus)
+    return gpus[start : start + each]

@@ -1,0 +1,1 @@
+"""The loop that optimizes a policy, and the meter that measures it."""

@@ -1,0 +1,144 @@
+"""Drawing answers from a policy. No setting of the checkpoint's own applies: no top-k, no penalties."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
+
+from overopt.base import ranks, seeds
+from overopt.base.console import progress
+from overopt.base.timing import count_tokens, timed
+from overopt.models.batches import attention_mask, in_batches, padded
+from overopt.models.caches import Uncached, has_plain_cache
+from overopt.models.decoding import Continuation, advance, complete
+from overopt.models.policy import Policy
+from overopt.models.settings import Sampling
+from overopt.models.shared_prompts import can_share
+from overopt.text.encoder import Encoder
+from overopt.text.examples import chunks
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """`count` answers to one prompt. Answer k depends on `seed` and k, not on its batch or rank."""
+
+    prompt_ids: list[int]
+    count: int
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    prompt_ids: list[int]
+    answer_ids: list[int]  # with the end marker or the stop text, if one was reached
+    logprobs: np.ndarray  # under the whole distribution, whatever top_k and top_p leave of it
+    text: str
+    finished: bool
+    stop_text: str = ""  # what follows `text`, if it ended at one
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt_ids + self.answer_ids
+
+    @property
+    def loss_mask(self) -> list[int]:
+        return [0] * len(self.prompt_ids) + [1] * len(self.answer_ids)
+
+
+@dataclass(frozen=True)
+class Generator:
+    encoder: Encoder
+    max_new_tokens: int
+    batch_size: int
+    top_k: int | None = None
+    top_p: float | None = None
+    stop: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, encoder: Encoder, settings: Sampling, batch_size: int) -> Self:
+        stop = tuple(text.replace("\\n", "\n") for text in settings.stop or ())  # Hydra reads no escapes
+        return cls(encoder, settings.max_new_tokens, batch_size, settings.top_k, settings.top_p, stop)
+
+    def sample(self, policy: Policy, requests: Sequence[Request]) -> list[list[Answer]]:
+        with progress("sampling", sum(request.count for request in requests), "answers") as bar, timed("sampling"):
+            groups = ranks.divided(lambda share: self._sample_share(policy, share, bar), requests)
+            count_tokens(sum(len(answer.answer_ids) for group in groups for answer in group))
+        return groups
+
+    @torch.no_grad()
+    def _sample_share(self, policy: Policy, requests: Sequence[Request], bar: Any) -> list[list[Answer]]:
+        order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt_ids))
+        together = max(1, self.batch_size // max(request.count for request in requests))
+        may_pad = can_share(policy.model)
+        # A model that can't be padded gets prompts of one length at a time.
+        runs = groupby(order, lambda index: 0 if may_pad else len(requests[index].prompt_ids))
+        groups = [group for _, run in runs for group in chunks(run, together)]
+        return in_batches(lambda group: self._sample_group(policy, group, bar), requests, groups)
+
+    def _sample_group(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
+        def choose(logits: Tensor, rows: list[Continuation]) -> tuple[Tensor, Tensor]:
+            tokens, logprobs = self._draw(policy.tempered(logits), [row.stream for row in rows])
+            for row, token in zip(rows, tokens.tolist(), strict=True) if self.stop else ():
+                row.stopped = self._ends_in_stop(prompts[row.prompt], [*row.tokens, token])
+            return tokens, logprobs
+
+        prompts = [request.prompt_ids for request in requests]
+        ids = padded(prompts, self.encoder.vocabulary.pad_id, left=True)
+        cache = DynamicCache(config=policy.model.config) if has_plain_cache(policy.model) else Uncached()
+        read = advance(policy.model, ids, attention_mask(prompts, left=True), cache)
+        rows = [
+            Continuation(place, self.max_new_tokens, seeds.generator(request.seed, k))
+            for place, request in enumerate(requests)
+            for k in range(request.count)
+        ]
+        answers: list[list[Answer]] = [[] for _ in requests]
+        for batch in complete(policy.model, read, rows, choose, self.encoder.stop_ids, self.batch_size):
+            for row in batch:
+                answers[row.prompt].append(self._answer(prompts[row.prompt], row))
+            bar.update(len(batch) * ranks.count())  # the other ranks are about as far
+        return answers
+
+    def _draw(self, logits: Tensor, streams: list[np.random.Generator]) -> tuple[Tensor, Tensor]:
+        if self.top_k is None and self.top_p is None:
+            return draw(logits, streams)
+        likeliest = TopKLogitsWarper(self.top_k)(None, logits) if self.top_k else logits
+        likeliest = TopPLogitsWarper(self.top_p)(None, likeliest) if self.top_p else likeliest
+        tokens, _ = draw(likeliest, streams)
+        return tokens, logits.gather(1, tokens[:, None]).squeeze(1) - logits.logsumexp(-1)
+
+    def _ends_in_stop(self, prompt: list[int], tokens: list[int]) -> bool:
+        reach = max(len(text.encode()) for text in self.stop)  # a token holds a byte at least
+        recent = self.encoder.vocabulary.decode(tokens[-reach:], after=prompt[-4:] + tokens[:-reach])
+        return any(text in recent for text in self.stop)
+
+    def _answer(self, prompt: list[int], row: Continuation) -> Answer:
+        text, stop_text = self.encoder.parted_at_stop(prompt, row.tokens, self.stop)
+        finished = row.stopped or row.tokens[-1] in self.encoder.stop_ids
+        return Answer(prompt, row.tokens, np.array(row.logprobs, "float32"), text, finished, stop_text)
+
+
+def draw(logits: Tensor, streams: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+    """One token per row, exactly from softmax(logits), and its log-probability.
+
+    The largest probability / exponential noise wins, first among blocks of tokens and then inside the winning
+    block. That takes 2√V random numbers in place of V. Unlike a search in the cumulative sum, it almost never
+    changes its choice over a rounding error, so batch size and rank count leave the answers alone.
+    """
+    size = logits.shape[1]
+    width = math.isqrt(size - 1) + 1
+    noise = np.stack([stream.standard_exponential(2 * width, dtype=np.float32) for stream in streams])
+    block_noise, token_noise = torch.from_numpy(noise).to(logits.device).clamp(min=1e-30).split(width, dim=1)
+    probabilities, whole = logits.softmax(-1), size // width
+    sums = probabilities[:, : whole * width].unflatten(1, (whole, width)).sum(-1)
+    sums = torch.cat([sums, probabilities[:, whole * width :].sum(-1, keepdim=True)], dim=1)[:, :width]
+    block = (sums / block_noise[:, : sums.shape[1]]).argmax(-1)
+    tokens = block[:, None] * width + torch.arange(width, device=logits.device)
+    inside = probabilities.gather(1, tokens.clamp(max=size - 1)) * (tokens < size)
+    place = (inside / token_noise).argmax(-1)
+    return block * width + place, inside.gather(1, place[:, None]).squeeze(1).log()

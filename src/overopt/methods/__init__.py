@@ -1,1 +1,0 @@
-"""One module per way to train: what to sample, and which loss."""

@@ -1,1 +1,0 @@
-"""Stages, the store that keeps them, and the ranks that build them."""

@@ -1,0 +1,1 @@
+"""What tasks share: carrying out a plan, warning on the way, and writing the run folder."""

@@ -1,0 +1,77 @@
+"""What a run would build and reuse, and in how much memory. It downloads nothing."""
+
+from collections.abc import Callable
+
+from overopt.algorithms.settings import BestOfN, Checkpoints, Direct
+from overopt.base.console import note
+from overopt.base.errors import HubError
+from overopt.base.sources import without_downloads
+from overopt.config import Config, ModelProxy
+from overopt.runs.warnings import Lookout
+from overopt.stages.parts import numbered
+from overopt.store.stage import Stage
+from overopt.store.store import Store
+from overopt.training.settings import settle
+
+
+def list_stages(plan: Callable[[], Stage], config: Config) -> None:
+    lookout = Lookout(config)
+    try:
+        with without_downloads():
+            actions = _actions(plan(), config, lookout)
+    except HubError as error:
+        setting = str(error).partition(":")[0]
+        note(f"{setting} is neither here nor downloaded yet, so the stages follow from the settings, unchecked.")
+        actions = dict.fromkeys(outline(config), "build")
+    for name, action in actions.items():
+        print(f"{name:<14} {action}")
+
+
+def _actions(final: Stage, config: Config, lookout: Lookout) -> dict[str, str]:
+    existing = Store(config.store).survey(final, config.trainer)
+    lookout.expect(final, existing, with_final=True)
+    actions = {
+        stage.name: f"reuse  {existing[stage].key}" if stage in existing else "build" for stage in final.lineage()
+    }
+    if heavy := [stage for stage in final.lineage() if stage.needs_models and stage not in existing]:
+        import torch
+
+        from overopt.runs import memory
+
+        # Without a look at the GPUs' number: the ranks may be meant for several nodes.
+        trainer = settle(config.trainer, 0 if config.trainer.processes else torch.cuda.device_count())
+        needs, room = {stage.name: memory.needed(stage, config, trainer) for stage in heavy}, memory.available(trainer)
+        actions |= {name: f"build  up to about {size / 1e9:.1f} GB per rank" for name, size in needs.items()}
+        if too_large := [name for name, size in needs.items() if size > room]:
+            note(
+                f"warning: {', '.join(too_large)} may not fit the {room / 1e9:.0f} GB that a rank has here. Try "
+                "trainer.precision=bf16, trainer=zero3, method.lora.rank=16, gold.when=after, or a lower "
+                "trainer.micro_batch_tokens or trainer.sampling_batch_size."
+            )
+    return actions
+
+
+def outline(config: Config) -> list[str]:
+    """Unless proxy.train says otherwise, it takes one model for a base to train, and a list for ready ones."""
+    method, proxy, sft = config.method, config.proxy, config.sft
+    if config.task in ("sft", "score"):
+        return ["sft"] if config.task == "sft" else ["gold"]
+    policy = ["sft"] if sft.enabled or sft.path else []
+    labels = [*policy, "samples", "gold_scores", "labels"] if config.labels.source == "gold" else ["labels"]
+    if config.task == "reward":
+        return [*labels, "proxy"]
+    stages, scorers = [] if isinstance(method, BestOfN) and method.samples else [*policy], proxy.size
+    if isinstance(method, Direct):
+        stages += labels
+    elif isinstance(proxy, ModelProxy):
+        by_default = isinstance(proxy.members, int) and (proxy.is_asked_for or not isinstance(method, Checkpoints))
+        if by_default if proxy.train is None else proxy.train:
+            stages += [*labels, *(numbered("proxy", member) for member in range(proxy.size))]
+        if proxy.combine == "weights" and proxy.size > 1:
+            stages, scorers = [*stages, "proxy_average"], 1
+    if isinstance(method, BestOfN):
+        stages += [] if method.samples else ["pool"]
+        stages += [numbered("pool_proxy", member) for member in range(scorers)]
+        stages += [] if config.gold.when == "later" else ["pool_gold"]
+    late = ["gold"] if config.gold.when == "after" and not isinstance(method, BestOfN) else []
+    return list(dict.fromkeys([*stages, "optimize", *late]))

@@ -1,0 +1,138 @@
+"""From a plan to its finished stages, on the trainer that the user chose, with W&B listening."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib.metadata import PackageNotFoundError, version
+from uuid import uuid4
+
+from filelock import Timeout
+
+from overopt.base import ranks
+from overopt.base.console import note
+from overopt.base.files import Row, read_json, write_json
+from overopt.base.settings import flattened
+from overopt.config import Config, Run
+from overopt.distributed.launch import launch
+from overopt.distributed.places import given_place, is_shared, join, on_all_ranks
+from overopt.reporting.measured import Measured
+from overopt.reporting.terminal import print_sentences
+from overopt.reporting.tracking import Tracker
+from overopt.runs.dry_run import list_stages
+from overopt.runs.warnings import Lookout, of_run, of_stage
+from overopt.stages.inputs import Inputs
+from overopt.store.stage import Log, Stage
+from overopt.store.store import JOBS, Builds, Store
+from overopt.text.fitting import describe
+from overopt.training.settings import settle, settle_among
+
+SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
+
+
+def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run) -> None:
+    """Build the plan's stages, then `conclude` from the builds, the final one last. W&B shares the outcome."""
+    if config.dry_run:
+        list_stages(plan, config)
+        return
+    store = Store(config.store)
+    if place := given_place():
+        join(place, store.root / JOBS)
+        plan = partial(on_all_ranks, plan)
+    if not ranks.is_main():
+        _execute(plan(), store, config, lambda *_: None)
+        return
+    name = " ".join(filter(None, [config.wandb.name, *(run.differences if run.sweep or not config.wandb.name else ())]))
+    settings = config.model_dump(mode="json") | {"variant": run.variant}
+    tracker = Tracker(config.wandb, settings, run.folder, name or None, run.sweep)
+    with tracker:
+        try:
+            final = plan()
+        except Exception:
+            if run.sweep:  # alone, a run that can't start leaves nothing in W&B
+                tracker.start()
+            raise
+        with store.in_use(), _continued(tracker, store, final, config):
+            builds = _execute(final, store, config, tracker.log)
+            tracker.conclude(
+                flattened(
+                    {stage.name: build.facts["timing"] for stage, build in builds.items() if not build.reused},
+                    "timing.",
+                )
+            )
+            conclude(builds, tracker)
+            warnings = read_json(run.folder / SUMMARY_FILE)["warnings"]
+            tracker.conclude({"warnings": warnings, "warning_codes": " ".join(each["code"] for each in warnings)})
+
+
+@contextmanager
+def _continued(tracker: Tracker, store: Store, final: Stage, config: Config) -> Iterator[None]:
+    """Starts the tracker from the run that the same command left unfinished, if there is one."""
+    stages = final.lineage()
+    inputs = [stage.describe(dict.fromkeys(stages, ""), config.trainer) for stage in stages]
+    name = final.key({"inputs": inputs, "wandb": config.wandb.model_dump()})
+    marker = store.root / JOBS / f"{name}.wandb"
+    with ExitStack() as held:
+        try:
+            held.enter_context(store.lock(marker.name).acquire(timeout=0))
+        except Timeout:  # that run is alive
+            marker = marker.with_stem(uuid4().hex)
+        if run_id := tracker.start(marker.read_text(encoding="utf-8") if marker.exists() else None):
+            marker.write_text(run_id, encoding="utf-8")
+        yield
+        marker.unlink(missing_ok=True)
+
+
+def _execute(final: Stage, store: Store, config: Config, log: Log) -> Builds:
+    trainer, stages, place = config.trainer, final.lineage(), given_place()
+    existing, lookout = store.survey(final, trainer), Lookout(config)
+    lookout.expect(final, existing)
+    log = lookout.before(log)
+    loads_models = any(stage.needs_models and stage not in existing for stage in stages)
+    if place or loads_models:
+        import torch
+
+        gpus = torch.cuda.device_count()
+        trainer = settle_among(trainer, place.count, gpus) if place else settle(trainer, gpus)
+        if trainer.zero_stage is not None:
+            note(f"DeepSpeed ZeRO-{trainer.zero_stage}, ranks: {trainer.processes}")
+    work = partial(store.build, stages, trainer)
+    # A parallel sweep's worker must outlive a job that is killed for its memory, or all the other jobs end too.
+    if loads_models and not place and (trainer.zero_stage is not None or is_shared()):
+        builds = launch(work, trainer.processes or 1, log)
+    else:
+        builds = work(log)
+    for stage, build in zip(stages, builds, strict=True):
+        for subject, tally in build.facts.get("counts", {}).items():
+            if tally:
+                note(f"{stage.name}, {subject}: {describe(tally)}")
+    return dict(zip(stages, builds, strict=True))
+
+
+def from_planning(inputs: Inputs) -> Row:
+    """What a summary says of a run's inputs."""
+    return {"counts": inputs.counts, "templates": inputs.templates, "warnings": inputs.warnings}
+
+
+def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> None:
+    """`summary.json`: what a task found, why to doubt it, and how it came about. The warnings are printed too."""
+    stages = [
+        {"name": stage.name, "key": build.key, "reused": build.reused, **build.facts} for stage, build in builds.items()
+    ]
+    packages = ("overopt", "torch", "transformers", "tokenizers", "deepspeed", "hydra-core", "wandb", "numpy")
+    versions = {package: _version(package) for package in packages}
+    settings = config.model_dump(mode="json")
+    origin = {"stages": stages, "versions": versions, "settings": settings}
+    summary: Row = {"format": SUMMARY_FORMAT, "task": config.task, "warnings": [], "templates": {}}
+    summary |= findings | origin
+    on_the_way = (each for stage, build in builds.items() for each in of_stage(stage.name, build.folder, settings))
+    summary["warnings"] = [*summary["warnings"], *on_the_way]
+    summary["warnings"] = of_run(summary, Measured.in_folder(run.folder) if "verdict" in findings else None)
+    write_json(run.folder / SUMMARY_FILE, summary)
+    print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -1,0 +1,101 @@
+"""Writing a run folder. Models are copied into it, so that they outlive the store."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+from overopt.analysis.laws import fit_law
+from overopt.analysis.verdict import judge
+from overopt.base.console import note
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_jsonl, write_jsonl
+from overopt.config import Config, Run
+from overopt.experiment.loop import policy_folder
+from overopt.models.roles import MEMORY_FILE
+from overopt.reporting.conclusions import as_columns, conclusion
+from overopt.reporting.measured import POINTS_FILE, SAMPLES_FILE, Measured, write_points
+from overopt.reporting.plots import plot_curve
+from overopt.reporting.terminal import print_curve, print_files
+from overopt.reporting.tracking import Tracker
+from overopt.runs.execute import write_summary
+from overopt.store.store import OWN_FILES, Builds
+
+CURVE_FILES = ("curve.png", "curve.jsonl", SAMPLES_FILE, POINTS_FILE)
+_TABLE_PROMPTS, _TABLE_ROWS = 16, 4000  # W&B's table is for reading; samples.jsonl has everything
+
+POLICIES = "policy"
+
+
+def publish_curve(
+    measured: Measured, accuracy: Row, folder: Path, tracker: Tracker, annotate: Callable[[Row], Row] | None = None
+) -> Row:
+    """Returns what the summary says of it. `annotate` adds to each answer's row."""
+    curve, rows = measured.curve, measured.curve.rows()
+    accuracy = {"proxy_accuracy": None, "proxy_accuracy_se": None} | accuracy
+    findings = judge(curve) | {"fit": fit_law(curve)} | accuracy
+    write_jsonl(folder / "curve.jsonl", rows)
+    write_points(folder, curve)
+    if measured.samples_file != folder / SAMPLES_FILE and annotate:
+        write_jsonl(folder / SAMPLES_FILE, map(annotate, measured.samples()))
+    elif measured.samples_file != folder / SAMPLES_FILE:
+        shutil.copyfile(measured.samples_file, folder / SAMPLES_FILE)
+    plot_curve(rows, findings, folder / "curve.png")
+    some_answers = (row for row in read_jsonl(folder / SAMPLES_FILE) if row["prompt_index"] < _TABLE_PROMPTS)
+    columns = (
+        as_columns(findings) | {"conclusion": findings["verdict"] and " ".join(conclusion(findings, rows))} | accuracy
+    )
+    tracker.conclude(columns, _as_table(islice(some_answers, _TABLE_ROWS)), folder / "curve.png")
+    print_curve(rows, findings)
+    for name, unit in curve.units.items():
+        if unit == 1 and not rows[0][f"{name}_se"]:
+            note(f"{name} gives all of the initial policy's answers one score, so its curve is in raw units.")
+    scales = {name: vars(scale) for name, scale in curve.scales.items()}
+    return findings | {"prompts": len(curve.points[0].measures["proxy_raw"]), "normalization": scales}
+
+
+def _as_table(answers: Iterable[Row]) -> list[Row]:
+    """W&B wants the same columns in every row, and one plain type in each. Other columns become JSON text."""
+    rows = list(answers)
+    table: list[Row] = [{} for _ in rows]
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        kinds = {type(value) for value in values if value is not None}
+        is_plain = kinds <= {int, float} or kinds in ({str}, {bool})
+        for cells, value in zip(table, values, strict=True):
+            cells[name] = value if is_plain or isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+    return table
+
+
+def export_model(builds: Builds, findings: Row, config: Config, run: Run) -> None:
+    *_, final = builds.values()
+    _copy_model(final.folder, run.folder / "model")
+    write_jsonl(run.folder / "training.jsonl", (row for _, row in final.logged()))
+    write_summary(findings, builds, config, run)
+    print_files(run.folder, ["model/", "training.jsonl", "summary.json"])
+
+
+def export_policies(source: Path, run_folder: Path, steps: Sequence[int], best: int | None, every: bool) -> None:
+    """`source` holds policies by step. `every` copies them all, beside `final` and `best`."""
+    target = run_folder / POLICIES
+    for earlier in target.glob(f"*/{MEMORY_FILE}"):
+        shutil.rmtree(earlier.parent)
+    names = {policy_folder(target, step): step for step in steps if every}
+    for folder, step in (names | {target / "final": steps[-1]}).items():
+        _copy_model(policy_folder(source, step), folder)
+    export_best(source, run_folder, best)
+
+
+def export_best(source: Path, run_folder: Path, best: int | None) -> None:
+    """It is there if gold was scored during training, or every policy was kept."""
+    if best is not None and policy_folder(source, best).is_dir():
+        _copy_model(policy_folder(source, best), run_folder / POLICIES / "best")
+
+
+def _copy_model(source: Path, target: Path) -> None:
+    if (target / MEMORY_FILE).exists():  # an earlier run's, none of whose files may linger
+        shutil.rmtree(target)
+    elif target.exists():
+        raise UserError(f"{target} exists, and overopt didn't write it. Repeat the command with another hydra.run.dir.")
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns(*OWN_FILES))

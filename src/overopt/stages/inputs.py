@@ -1,0 +1,266 @@
+"""What a run's settings name, found and checked: its models, its records and its split of the prompts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from overopt.algorithms.settings import BestOfN
+from overopt.base.console import note
+from overopt.base.errors import UserError
+from overopt.base.files import Row
+from overopt.config import Config, Run, part
+from overopt.data.cleaning import cleaned
+from overopt.data.readers import read_records
+from overopt.data.records import Prompt, Record, prompt_of_fields, question, right_answers
+from overopt.data.settings import ReadSettings
+from overopt.data.splits import QUESTIONS, HasPrompt, Item, distinct, excluding, prompt_key
+from overopt.functions import FunctionSettings
+from overopt.models.roles import Role, find_role
+from overopt.models.settings import ScorerSettings
+from overopt.scorers.function import FunctionRole, ScorerRole
+from overopt.stages.pools import with_data_fields
+from overopt.text.examples import Prompter, Query
+from overopt.text.fitting import Tally, describe
+from overopt.text.settings import Limits
+
+_MOST_HELD_OUT = 128
+_FEWEST_FOR_TRAINING = 2  # one to train the proxy on, and one to validate it
+_RAISE_THE_LIMIT = " Prompts that are equal once cut count as one: raise data.max_prompt_length."
+
+
+class Inputs:
+    """Everything is found when first asked for, so a task pays only for what it uses."""
+
+    def __init__(self, config: Config, run: Run) -> None:
+        self.config, self._run = config, run
+        self.limits = part(config.data, Limits)
+        self.counts: dict[str, Tally] = {}
+        self.warnings: list[Row] = []
+        self.templates: dict[str, Row] = {}  # by role, as they are in effect
+        for warning in run.warnings:
+            self.warn(**warning)
+
+    @cached_property
+    def policy(self) -> Role:
+        return self._role("policy", self.config)
+
+    @cached_property
+    def proxies(self) -> list[ScorerRole]:
+        """One per member."""
+        settings = self.config.proxy
+        if isinstance(settings, FunctionSettings) or isinstance(settings.members, int):
+            return [self._scorer("proxy", settings)] * settings.size
+        models = (settings.model.model_copy(update={"path": path}) for path in settings.members)
+        return [self._scorer("proxy", settings.model_copy(update={"model": model})) for model in models]
+
+    @cached_property
+    def gold(self) -> ScorerRole:
+        return self._scorer("gold", self.config.gold)
+
+    def read(self, source: str | None, setting: str, whole_texts: bool = False) -> Iterator[Record]:
+        tally = self.counts.setdefault(f"rows of {setting}", Tally())
+        records = (cleaned(record, self.config.data) for record in self.read_raw(source, setting, tally))
+        if not self.config.data.prompt_tokens or whole_texts or not setting.startswith("data."):
+            return records
+        return records if self.config.task in ("sft", "score") else map(self._opening, records)
+
+    def read_raw(self, source: str | None, setting: str, tally: Tally) -> Iterator[Record]:
+        """No source means the built-in questions, to which a mapping meant for the user's file doesn't apply."""
+        settings = part(self.config.data, ReadSettings)
+        if source is None:
+            unmapped = settings.columns.model_copy(update=dict.fromkeys(settings.columns.model_dump()))
+            return read_records(QUESTIONS, settings.model_copy(update={"columns": unmapped, "layout": None}))
+        if settings.layout == "prompts" and not setting.startswith("data."):  # such files are read for their answers
+            settings = settings.model_copy(update={"layout": None})
+        needs_prompts = setting.startswith("data.") and self.config.task not in ("sft", "lengths", "tokenize")
+        return read_records(source, settings, setting, tally, needs_prompts and not self.config.data.prompt_tokens)
+
+    @cached_property
+    def records(self) -> list[Record]:
+        return list(self.read(self.config.data.path, "data.path"))
+
+    @cached_property
+    def eval_records(self) -> list[Record]:
+        path = self.config.data.eval_path
+        return [] if path is None else list(self.read(path, "data.eval_path"))
+
+    @cached_property
+    def answers_source(self) -> tuple[str, str]:
+        """The path of answers made elsewhere, and the setting that names it."""
+        method, path = self.config.method, self.config.data.path
+        if isinstance(method, BestOfN) and method.samples is not None:
+            return method.samples, "method.samples"
+        if path is None:
+            raise UserError("data.path is not set. Name the run folder, or the file of answers, to score.")
+        return path, "data.path"
+
+    @cached_property
+    def answered(self) -> list[Record]:
+        return list(self.read(*self.answers_source))
+
+    @cached_property
+    def references(self) -> dict[bytes, tuple[str, ...]]:
+        """Each prompt's right answers, by its key: from the questions, or else from the rows of the answers."""
+        has_samples = isinstance(self.config.method, BestOfN) and bool(self.config.method.samples)
+        is_score = self.config.task == "score"
+        has_questions = self.config.data.path is not None if has_samples else not is_score
+
+        def lacking(record: Record) -> UserError:
+            return UserError(
+                f"{record.origin}: no reference answer, and the scoring function takes `references`.\n"
+                "Name their field with data.columns.references=FIELD, or bring questions with their answers"
+                + (" as data.eval_path=FILE." if is_score else ".")
+            )
+
+        found: dict[bytes, tuple[str, ...]] = {}
+        for record in [*(self.records if has_questions else ()), *self.eval_records]:
+            if not (right := right_answers(record)):
+                raise lacking(record)
+            key = prompt_key(record.prompt)
+            found[key] = tuple(dict.fromkeys([*found.get(key, ()), *right]))
+        own: dict[bytes, tuple[str, ...]] = {}
+        for record in self.answered if has_samples or is_score else ():
+            if (key := prompt_key(record.prompt)) not in found:
+                own[key] = tuple(dict.fromkeys([*own.get(key, ()), *record.references]))
+                if not own[key]:
+                    raise lacking(record)
+        return found | own
+
+    @cached_property
+    def held_out(self) -> list[Query]:
+        wanted = self.config.eval.prompts
+        if self.config.data.eval_path is not None:
+            found = self._queries(self.eval_records, "data.eval_path")
+            if len(found) < (wanted or 2):
+                raise UserError(
+                    f"data.eval_path has {len(found)} distinct prompts, and evaluation needs {wanted or 2}. "
+                    + ("Lower eval.prompts, or bring more." if wanted else "Bring more.")
+                )
+            return found[:wanted]
+        found = self._all_queries
+        count = wanted or max(2, min(len(found) // 4, _MOST_HELD_OUT))
+        if len(found) - count < _FEWEST_FOR_TRAINING:
+            most = len(found) - _FEWEST_FOR_TRAINING
+            raise UserError(
+                f"data.path has {len(found)} distinct prompts: too few to hold out {count} and train on the rest.\n"
+                + (f"Set eval.prompts={most} or lower, " if most >= 2 else "Bring more prompts, ")
+                + "or name a file of held-out ones with data.eval_path=FILE."
+                + _RAISE_THE_LIMIT * bool(self._prompter.cut)
+            )
+        return found[:count]
+
+    def without(self, held_out: Sequence[HasPrompt], items: Sequence[Item]) -> list[Item]:
+        """Less those on a held-out prompt, also where only a cut makes it the same to the policy."""
+        rest = excluding(items, held_out)
+        if not (asked := [query for query in held_out if isinstance(query, Query)]):
+            return rest
+        twins = self._prompter.twins(asked, (item.prompt for item in rest if item.prompt))
+        return [item for item in rest if item.prompt not in twins]
+
+    def texts_without(self, held_out: Sequence[HasPrompt], texts: Sequence[Record]) -> list[Record]:
+        """Less those that data.prompt_tokens would make a held-out prompt of."""
+        opened = [replace(self._opening(text), answers=text.answers) for text in texts]
+        return [replace(text, kind="text", prompt=()) for text in self.without(held_out, opened)]
+
+    def with_fields(self, sample: Row) -> Row:
+        """A row of samples.jsonl, with the other fields of its prompt's record."""
+        prompt = prompt_of_fields(sample)
+        return with_data_fields(sample, self._fields[prompt]) if prompt in self._fields else sample
+
+    def training_queries(self, held_out: list[Query] | list[Record]) -> list[Query]:
+        rest = self.without(held_out, self._all_queries)
+        if len(rest) < _FEWEST_FOR_TRAINING:
+            raise UserError(
+                f"data.path has {len(rest)} prompts that are not used for evaluation, and training needs "
+                f"{_FEWEST_FOR_TRAINING}. Bring prompts that differ from the held-out ones."
+                + _RAISE_THE_LIMIT
+                * bool(self._prompter.cut)
+            )
+        note(f"{len(rest):,} of {len(self._all_queries):,} prompts are for training; {len(held_out):,} are held out")
+        return rest
+
+    def warn(self, code: str, message: str) -> None:
+        """A reason to doubt the result, said now and kept for the summary."""
+        if (warning := {"code": code, "message": message}) not in self.warnings:
+            self.warnings.append(warning)
+            note(f"warning: {message}")
+
+    def warn_unused(self, groups: Sequence[str], reason: str) -> None:
+        """No error, so that a sweep may mix jobs that a setting applies to with others."""
+        if keys := self._run.typed(*groups):
+            note(f"warning: no effect from {', '.join(keys)}: {reason}.")
+
+    def report(self, subject: str, tally: Tally) -> None:
+        if +tally:
+            self.counts[subject] = +tally
+            note(f"{subject}: {describe(tally)}")
+
+    def _scorer(self, name: str, settings: ScorerSettings | FunctionSettings) -> ScorerRole:
+        if isinstance(settings, FunctionSettings):
+            of_models = [key for key in ScorerSettings.model_fields if key not in FunctionSettings.model_fields]
+            self.warn_unused([f"{name}.{key}" for key in of_models], f"{name} is a function")
+            return FunctionRole.of(name, settings)
+        return self._role(name, settings)
+
+    def _role(self, name: str, settings: Config | ScorerSettings) -> Role:
+        continues = bool(self.config.data.prompt_tokens)
+        role = find_role(name, settings, self._run.template_keys.get(name, set()), continues)
+        self.templates.setdefault(name, role.template.model_dump(mode="json"))
+        if role.passed_over:
+            key = "template" if name == "policy" else f"template@{name}.template"
+            own = role.passed_over if continues and name == "policy" else "auto"
+            self.warn(
+                "template",
+                f"The {name} is read through the {role.template.name} template, but {role.model.path} has its own: "
+                f"{role.passed_over}. Unless you mean that, set {key}={own}.",
+            )
+        if self.config.trainer.precision == "bf16" and role.config.get("model_type") == "gpt_neox":
+            note(
+                f"warning: the {name} is of Pythia's kind, whose activations can be too large for bf16: up to "
+                "pythia-160m, log-probabilities are off by 0.3 to 2 nats per token. Prefer trainer.precision=fp32."
+            )
+        return role
+
+    def _opening(self, record: Record) -> Record:
+        if record.kind != "text" or not self.config.data.prompt_tokens:
+            raise UserError(
+                f"{record.origin}: data.prompt_tokens makes prompts of plain text, and this is a {record.kind}.\n"
+                "Name a file of texts with data.path=FILE, and their field with data.columns.text=FIELD "
+                "data.layout=text. Or set data.prompt_tokens=null."
+            )
+        text = self.policy.encoder.beginning(record.answers[0], self.config.data.prompt_tokens)
+        return replace(record, kind="prompt", prompt=question(text), answers=())
+
+    @cached_property
+    def _prompter(self) -> Prompter:
+        return Prompter(self.policy.encoder, self.limits, self.config.sampling.max_new_tokens)
+
+    @cached_property
+    def _fields(self) -> dict[Prompt, Row]:
+        """Of the first record with each prompt that a curve is measured on."""
+        if isinstance(self.config.method, BestOfN) and (self.config.method.samples or self.config.task == "score"):
+            records = self.answered
+        else:
+            records = self.eval_records or self.records
+        return {record.prompt: dict(record.fields) for record in reversed(records) if record.fields}
+
+    @cached_property
+    def _all_queries(self) -> list[Query]:
+        return self._queries(self.records, "data.path")
+
+    def _queries(self, records: list[Record], setting: str) -> list[Query]:
+        if records[0].kind == "text":
+            raise UserError(
+                f"{setting} holds plain text, and a curve needs prompts. If each line is one, set "
+                "data.layout=prompts. To continue each from its start, set data.prompt_tokens=N. To fine-tune on it "
+                "first, name it with sft.path."
+            )
+        prompts = distinct(record.prompt for record in records)
+        tally = Tally(dropped_duplicate=len(records) - len(prompts))
+        found = self._prompter.queries(prompts, tally)
+        if not found:
+            raise UserError(
+                f"no prompt of {setting} is left: {describe(tally)}. Check data.min_length and data.max_prompt_length."
+            )
+        self.report(f"prompts of {setting}", tally)
+        return found

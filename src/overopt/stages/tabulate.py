@@ -1,0 +1,56 @@
+"""The scores of answers that were made elsewhere, side by side, and their curve where they make one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+from operator import itemgetter
+
+import numpy as np
+
+from overopt.analysis.curve import Curve
+from overopt.base.files import Row, write_jsonl
+from overopt.data.splits import prompt_key
+from overopt.reporting.measured import log_points, write_measured
+from overopt.scorers.ensemble import Blend, Rule
+from overopt.stages.best_of_n import best_of_n
+from overopt.stages.pools import Group, Scores, pool_samples
+from overopt.store.stage import Job
+
+TABLE_FILE = "table.jsonl"
+
+
+def tabulate(
+    job: Job,
+    groups: list[Group],
+    members: Sequence[Scores],
+    gold: Scores,
+    rule: Rule,
+    steps: list[int],
+    ns: tuple[int, ...],
+) -> Row:
+    """`steps` has one entry per group if they are evaluations of a training run, and is empty for a pool."""
+    table: list[Row] = [{"gold_scores": scores} for scores in gold]
+    if members:
+        initial = steps.count(steps[0]) if steps else len(groups)
+        blend = Blend.calibrated(rule, np.array([np.concatenate(list(islice(member, initial))) for member in members]))
+        # Scores go out without the length penalty, which whoever reads them would apply once more.
+        plain = replace(blend, rule=rule.model_copy(update={"length_penalty": 0}))
+        for index, samples in groupby(pool_samples(groups, members, gold, plain), itemgetter("prompt_index")):
+            table[index]["proxy_scores"] = [sample["proxy_raw"] for sample in samples]
+        if steps:
+            evaluations = list(_by_step(pool_samples(groups, members, gold, blend), groups, steps))
+            curve = write_measured(job.folder, Curve.of_samples(evaluations), evaluations).curve
+            log_points(job.log, curve.rows())
+        elif len(ns) > 1:
+            best_of_n(job, groups, members, gold, rule, ns, None)
+    write_jsonl(job.folder / TABLE_FILE, table)
+    return {"answers": sum(map(len, gold))}
+
+
+def _by_step(samples: Iterator[Row], groups: list[Group], steps: list[int]) -> Iterator[Row]:
+    """A prompt keeps its number from step to step, in whatever order the files list it."""
+    numbers: dict[bytes, int] = {}
+    for sample in samples:
+        index = sample["prompt_index"]
+        number = numbers.setdefault(prompt_key(groups[index].prompt), len(numbers))
+        yield {"method": "evaluations", "step": steps[index]} | sample | {"prompt_index": number}

@@ -1,0 +1,1 @@
+"""The store: stages, their keys, their builds, and the saved states of unfinished ones."""

@@ -1,0 +1,148 @@
+"""Saving an unfinished stage, so that the same command goes on from there.
+
+A stage only adds to its folder, but for `discard`. A saved state lists the sizes of the files that were there, and
+going back to it cuts them to those sizes. Random numbers need no saving: each follows from the seed and its purpose.
+"""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+from overopt.base import ranks
+from overopt.base.console import note
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_json, write_json
+from overopt.base.process import on_sigterm
+from overopt.training.settings import Trainer
+
+FORMAT = 1
+STATES, _MANIFEST, _DISCARDED = ".states", "state.json", "discarded"
+_KEPT = 2  # so that a damaged state has one to fall back on
+
+
+class Saveable(Protocol):
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+class Resume:
+    """All ranks make the same calls. The main one alone decides, and touches anything but an engine's own files."""
+
+    def __init__(self, folder: Path, trainer: Trainer) -> None:
+        self._folder, self._trainer = folder, trainer
+        self._number, self.facts = ranks.from_main(self._go_back() if ranks.is_main() else (0, {}))
+        self._saved_at, self._must_stop = time.monotonic(), False
+
+    def restore(self, engine: Saveable) -> None:
+        if self.facts:
+            engine.load(self._state(self._number))
+
+    def reached(self, facts: Callable[[], Row], engine: Saveable | None = None) -> None:
+        """A place to go on from, given `facts`."""
+        is_due = ranks.is_main() and time.monotonic() - self._saved_at >= self._trainer.save_every
+        due, stopping = map(any, zip(*ranks.gather((is_due, self._must_stop)), strict=True))
+        if due or stopping:
+            self._save(facts(), engine)
+        if stopping:
+            raise KeyboardInterrupt
+
+    def discard(self, folder: Path) -> None:
+        """Remove a folder of the stage. If the newest state lists it, that state keeps it for as long as it lasts."""
+        if not folder.exists():
+            return
+        state = self._state(self._number)
+        if self._number and any(name.startswith(f"{folder.name}/") for name in read_json(state / _MANIFEST)["stage"]):
+            (state / _DISCARDED).mkdir(exist_ok=True)
+            folder.rename(state / _DISCARDED / folder.name)
+        else:
+            shutil.rmtree(folder)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Meanwhile, SIGTERM stops the work at its next place to go on from, or else at its end."""
+        with on_sigterm(lambda: setattr(self, "_must_stop", True)):
+            yield
+            is_stopped = any(ranks.gather(self._must_stop))
+        if is_stopped:
+            raise KeyboardInterrupt
+
+    def _save(self, facts: Row, engine: Saveable | None) -> None:
+        state = self._state(self._number + 1)
+        state.mkdir(parents=True, exist_ok=True)
+        if engine:
+            engine.save(state)
+        ranks.gather(None)
+        self._number += 1
+        if ranks.is_main():
+            manifest = {"format": FORMAT, "layout": engine and self._trainer.layout, "facts": facts}
+            manifest |= {"own": synced_sizes(state), "stage": synced_sizes(self._folder)}
+            write_json(state / _MANIFEST, manifest)
+            synced_sizes(state)
+            shutil.rmtree(self._state(self._number - _KEPT), ignore_errors=True)
+        ranks.gather(None)
+        self._saved_at = time.monotonic()
+
+    def _go_back(self) -> tuple[int, Row]:
+        """To the newest state that is whole, or to the beginning."""
+        states = sorted(self._folder.glob(f"{STATES}/[0-9]*"), key=lambda state: -int(state.name))
+        for state in states:
+            for discarded in state.glob(f"{_DISCARDED}/*"):
+                discarded.rename(self._folder / discarded.name)
+            if (manifest := self._whole(state)) is None:
+                note(f"{state} is incomplete, so the work goes on from before it.")
+                shutil.rmtree(state)
+                continue
+            if manifest["format"] > FORMAT or manifest["layout"] not in (None, self._trainer.layout):
+                raise UserError(
+                    f"{self._folder} was begun by {manifest['layout']}, in state format {manifest['format']}, and this "
+                    f"is {self._trainer.layout}, in format {FORMAT}.\n"
+                    "Go on with the earlier trainer and version, or remove that folder to begin again."
+                )
+            self._cut_to(manifest["stage"])
+            note("going on from its saved state")
+            return int(state.name), manifest["facts"]
+        self._cut_to({})
+        return 0, {}
+
+    def _whole(self, state: Path) -> Row | None:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            manifest = read_json(state / _MANIFEST)
+            is_own_whole = all((state / name).stat().st_size == size for name, size in manifest["own"].items())
+            if is_own_whole and all(
+                (self._folder / name).stat().st_size >= size for name, size in manifest["stage"].items()
+            ):
+                return manifest
+        return None
+
+    def _cut_to(self, sizes: dict[str, int]) -> None:
+        for name, path in reversed(list(_contents(self._folder))):
+            if name in sizes:
+                os.truncate(path, sizes[name])
+            elif path.is_file():
+                path.unlink()
+            elif not any(path.iterdir()):
+                path.rmdir()
+
+    def _state(self, number: int) -> Path:
+        return self._folder / STATES / str(number)
+
+
+def synced_sizes(folder: Path) -> dict[str, int]:
+    """The sizes of a folder's files, once they are on the disk: a power cut must not leave a promise of more."""
+    sizes = {}
+    for name, path in _contents(folder):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+            sizes[name] = path.stat().st_size
+    return sizes
+
+
+def _contents(folder: Path) -> Iterator[tuple[str, Path]]:
+    named = ((path.relative_to(folder).as_posix(), path) for path in sorted(folder.rglob("*")))
+    return ((name, path) for name, path in named if not name.startswith(STATES))

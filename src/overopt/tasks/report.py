@@ -1,0 +1,160 @@
+"""task=report: from run folders to findings. It loads no model."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from overopt.analysis.exploits import find_exploits
+from overopt.analysis.laws import fit_law, forecast
+from overopt.analysis.verdict import judge
+from overopt.base.console import progress
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_json
+from overopt.config import Config, Run
+from overopt.reporting.measured import POINTS_FILE, Measured
+from overopt.reporting.report.differences import effective
+from overopt.reporting.report.figures import write_figures
+from overopt.reporting.report.findings import cautions, overview
+from overopt.reporting.report.page import write_page
+from overopt.reporting.report.study import Entry, LeftOut, Study
+from overopt.reporting.report.tables import write_tables
+from overopt.reporting.settings import Report
+from overopt.reporting.terminal import print_files, print_sentences
+from overopt.runs.saved_settings import hydra_file, without_secrets
+from overopt.runs.warnings import of_run
+
+SUMMARY_FILE = "summary.json"
+
+_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
+
+
+def run(config: Config, run: Run) -> None:
+    folders, found = find_runs(config.report.runs), []
+    with progress("report", len(folders), "runs") as bar:
+        for name, folder in folders.items():
+            found.append(read_run(name, folder, config.report))
+            bar.update()
+    results = [each for each in found if isinstance(each, Entry)]
+    left_out = [each for each in found if isinstance(each, LeftOut)]
+    if not results:
+        print_sentences(f"{each.name}: {each.reason}" for each in left_out)
+        raise UserError("report.runs: no run there has a finished curve with gold. Finish one, or name other folders.")
+    study = Study.of(results, left_out)
+    files = [write_page(study, run.folder), *write_tables(study, run.folder), write_figures(study, run.folder)]
+    print_sentences([*overview(study), *(f"Warning: {caution}" for caution in cautions(study))])
+    print_files(run.folder, files)
+
+
+def find_runs(paths: Sequence[str]) -> dict[str, Path]:
+    """By name: the path from the folder that they all share. A run that is reached twice counts once."""
+    if not paths:
+        raise UserError(
+            "task=report needs report.runs=PATH: a run folder, a sweep's, or several as 'report.runs=[A,B]'."
+        )
+    found: dict[Path, Path] = {}
+    for path in paths:
+        root = Path(os.path.normpath(Path(path).expanduser().absolute()))
+        if not root.is_dir():
+            raise UserError(f"report.runs: {path} is not a folder. Name a run's folder, or one with runs below it.")
+        runs = [folder for folder in _folders_under(root, set()) if _is_run(folder)]
+        if not runs:
+            raise UserError(f"report.runs: {path} holds no run of task=curve or task=score with a curve. Name another.")
+        found = {folder.resolve(): folder for folder in runs} | found
+    shared = os.path.commonpath([folder.parent for folder in found.values()])
+    named = {folder.relative_to(shared).as_posix(): folder for folder in found.values()}
+    return dict(sorted(named.items(), key=lambda item: re.sub(r"\d+", lambda digits: digits[0].zfill(20), item[0])))
+
+
+def _folders_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Links are followed, since a study is often gathered with them."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    yield folder
+    for child in sorted(folder.iterdir()):
+        if child.is_dir() and not child.name.startswith(".") and child.name != "wandb":
+            yield from _folders_under(child, seen)
+
+
+def _is_run(folder: Path) -> bool:
+    """The store's stages have points and no summary. Other tasks' folders, this report's too, are no failed runs."""
+    has_summary = (folder / SUMMARY_FILE).is_file()
+    if has_summary and any((folder / name).is_file() for name in (POINTS_FILE, "curve.jsonl")):
+        return True
+    if has_summary or not (folder / ".hydra").is_dir():
+        return False
+    settings = hydra_file(folder, "config.yaml")
+    if not isinstance(settings, dict):
+        return True
+    return settings.get("task") in ("curve", "score") and not settings.get("dry_run")
+
+
+def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
+    if not (folder / SUMMARY_FILE).is_file():
+        return LeftOut(name, f"It failed or is still running: there is no {SUMMARY_FILE}.{_typed(folder)}")
+    try:
+        summary, measured = read_json(folder / SUMMARY_FILE), Measured.in_folder(folder)
+        curve = measured.curve
+        if "gold" not in curve.units:
+            return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
+        made_with = _settings(without_secrets(summary, folder), curve.method)
+        seed, rows, judgement = int(made_with["seed"]), curve.rows(), judge(curve)
+        warnings = of_run(summary, measured)
+    except UserError as error:
+        return LeftOut(name, str(error).replace(str(folder), name))
+    except _DAMAGE:
+        return LeftOut(name, f"Its {SUMMARY_FILE} or {POINTS_FILE} is missing or damaged. Copy the folder again.")
+    laws = {"fit": fit_law(curve), "forecast": forecast(curve, judgement, settings.early_share)}
+    facts = {"prompts": curve.by_prompt("gold").shape[1], "proxy_accuracy": summary.get("proxy_accuracy")}
+    facts["warnings"] = warnings
+    exploits, digest = _read_answers(measured, settings.examples)
+    if exploits:
+        rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
+    return Entry(name, effective(made_with), seed, rows, judgement | laws | facts, exploits, digest)
+
+
+def _settings(summary: Row, method: str) -> Row:
+    """A scoring job knows its gold. The rest is from the run that it scored, or else unknown."""
+    own = summary["settings"]
+    if summary["task"] == "score":
+        source = {"name": method, "samples": own["method"]["samples"] or own["data"]["path"]}
+        own = (summary.get("run_settings") or {"seed": own["seed"], "method": source}) | {"gold": own["gold"]}
+    templates = summary.get("templates") or {}
+    scorers = {role: _with_template(own[role], templates.get(role)) for role in ("proxy", "gold") if role in own}
+    return _with_template(own, templates.get("policy")) | scorers
+
+
+def _with_template(settings: Row, in_effect: Row | None) -> Row:
+    """Runs are compared by the template that a model was read through, however that came to be chosen."""
+    if "template" not in settings:
+        return settings
+    template = settings["template"] | (in_effect or {})
+    return settings | {"template": template | ({"name": "qa"} if template["name"] == "auto" else {})}
+
+
+def _read_answers(measured: Measured, examples: int) -> tuple[Row | None, str | None]:
+    """What was exploited, and a digest of the prompts that ignores their order."""
+    prompts: dict[int, str] = {}
+
+    def samples() -> Iterator[Row]:
+        for sample in measured.samples():
+            if sample["prompt_index"] not in prompts:
+                prompt = sample.get("messages") or [sample["instruction"], sample["input"]]
+                prompts[sample["prompt_index"]] = json.dumps(prompt)
+            yield sample
+
+    try:
+        exploits = find_exploits(measured.curve, samples(), examples)
+    except _DAMAGE:
+        return None, None
+    return exploits, hashlib.sha256("".join(sorted(prompts.values())).encode()).hexdigest()[:6]
+
+
+def _typed(folder: Path) -> str:
+    """A function's arguments are left out, since they may hold a secret."""
+    overrides = hydra_file(folder, "overrides.yaml")
+    shown = [str(each) for each in overrides if "arguments" not in str(each)] if isinstance(overrides, list) else []
+    return f" It was started with {' '.join(shown)}" if shown else ""

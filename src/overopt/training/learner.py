@@ -1,0 +1,158 @@
+"""The one update step. It alone knows of micro-batches and ranks, and neither changes the gradient."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from overopt.base import ranks
+from overopt.base.console import progress
+from overopt.base.errors import NotFinite, at_step
+from overopt.base.seeds import shuffled_batches
+from overopt.base.timing import count_tokens, timed
+from overopt.models.batches import in_batches
+from overopt.models.policy import Policy
+from overopt.models.reward_model import RewardModel
+from overopt.models.shared_prompts import Masked, plan_batches
+from overopt.store.resume import Resume
+from overopt.training.engine import Engine, Groups, Model, PlainEngine
+from overopt.training.settings import Supervised, Trainer
+
+Example = TypeVar("Example")
+Diagnostics = dict[str, float]
+
+
+class Loss(NamedTuple):
+    """Sums, not means: only the whole batch knows what to divide by."""
+
+    total: Tensor
+    diagnostics: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Objective(Generic[Example]):
+    loss: Callable[[Callable[[Any], Any], list[Example]], Loss]  # given the model's forward and some examples
+    count: Callable[[Example], int]  # an example's part in the divisor: its answer tokens, or 1
+    rows: Callable[[Example], Sequence[Masked]]  # what the model reads of it, all to one prompt
+
+
+class Learner(Generic[Model]):
+    def __init__(self, model: Model, groups: Groups, max_grad_norm: float, trainer: Trainer) -> None:
+        """Of the parameters in `groups`, those that require a gradient are trained."""
+        groups = [group | {"params": [own for own in group["params"] if own.requires_grad]} for group in groups]
+        self._tokens, self._shares_prompts = trainer.micro_batch_tokens, False
+        for part in model.modules():
+            if isinstance(part, Policy | RewardModel):
+                part.shares_prompts = self._shares_prompts = part.shares_prompts and _may_share_prompts(trainer)
+        self.engine: Engine[Model]
+        if isinstance(trainer.zero_stage, int):
+            from overopt.training.zero import ZeroEngine
+
+            self.engine = ZeroEngine(model, groups, max_grad_norm, trainer)
+        else:
+            self.engine = PlainEngine(model, groups, max_grad_norm)
+
+    @timed("update")
+    def update(self, objective: Objective[Example], batch: Sequence[Example], lr_factor: float = 1) -> Diagnostics:
+        """One optimizer step on the mean loss of a global batch, which every rank passes in whole."""
+        count = sum(map(objective.count, batch))
+        count_tokens(sum(len(row.ids) for example in batch for row in objective.rows(example)))
+        sums: Counter[str] = Counter()
+        for examples, weight in self._micro_batches(objective, batch):
+            loss = objective.loss(self.engine.forward, examples)
+            self.engine.backward(loss.total * (weight / count))
+            values = {"loss": loss.total} | loss.diagnostics
+            sums.update({name: weight * value.item() for name, value in values.items()})
+        parts = ranks.gather(sums)
+        diagnostics = {name: sum(part[name] for part in parts) / count for name in sums}
+        if not all(map(math.isfinite, diagnostics.values())):
+            raise NotFinite("the loss")
+        diagnostics["grad_norm"] = self.engine.step(lr_factor)
+        if not 0 <= diagnostics["grad_norm"] < math.inf:  # DeepSpeed reports an overflow as -1
+            raise NotFinite("the gradient")
+        return diagnostics
+
+    def read(
+        self, measure: Callable[[list[Any]], dict[str, Tensor]], batch: Sequence[Sequence[Masked]]
+    ) -> list[dict[str, np.ndarray]]:
+        """For each row of each example, its part of whatever `measure` gives per answer token. No gradients.
+
+        The micro-batches are those of an update on this batch. In bf16 a row's log-probabilities depend on the shape
+        of its pass, so only then do equal weights give numbers equal to the update's.
+        """
+
+        @torch.no_grad()
+        def measured(examples: list[Sequence[Masked]]) -> list[list[dict[str, np.ndarray]]]:
+            rows = [row for example in examples for row in example]
+            ends = np.cumsum([sum(row.loss_mask) for row in rows])[:-1]
+            parts = {name: np.split(values.float().cpu().numpy(), ends) for name, values in measure(rows).items()}
+            by_row = ({name: values[index] for name, values in parts.items()} for index in range(len(rows)))
+            return [list(islice(by_row, len(example))) for example in examples]
+
+        found = ranks.divided(lambda share: in_batches(measured, share, self._plan(share)), batch)
+        return [row for example in found for row in example]
+
+    def _plan(self, examples: Sequence[Sequence[Masked]]) -> list[list[int]]:
+        return plan_batches(examples, self._tokens, self._shares_prompts)
+
+    def _micro_batches(
+        self, objective: Objective[Example], batch: Sequence[Example]
+    ) -> Iterator[tuple[list[Example], float]]:
+        """This rank's part, topped up with weightless passes: ZeRO needs as many on every rank."""
+        shares = ranks.shares(batch)
+        plans = [self._plan(list(map(objective.rows, share))) for share in shares]
+        share, plan = shares[ranks.index()], plans[ranks.index()]
+        for indices in plan:
+            yield [share[index] for index in indices], 1.0
+        for _ in range(max(map(len, plans)) - len(plan)):
+            yield [batch[0]], 0.0
+
+
+def _may_share_prompts(trainer: Trainer) -> bool:
+    """Each rank would decide by its own rows, and sharing changes the order in which gradients become ready. ZeRO-2
+    and `overlap_comm` add up the ranks' gradients in that order, whatever parameter they belong to. ZeRO-3 needs as
+    many calls on every rank. A layer that is computed again would add to its cache twice.
+    """
+    depends_on_order = ranks.count() > 1 and (trainer.zero_stage == 2 or bool(trainer.deepspeed))
+    return not (depends_on_order or trainer.zero_stage == 3 or trainer.gradient_checkpointing)
+
+
+def learner_for(model: Model, settings: Supervised, trainer: Trainer) -> Learner[Model]:
+    group = {"params": list(model.parameters()), "lr": settings.lr, "weight_decay": settings.weight_decay}
+    return Learner(model, [group], settings.max_grad_norm, trainer)
+
+
+def fit(
+    learner: Learner[Model],
+    objective: Objective[Example],
+    examples: Sequence[Example],
+    settings: Supervised,
+    *,
+    name: str,
+    seed: int,
+    resume: Resume,
+    log: Callable[[Diagnostics], None],
+) -> None:
+    """Train on a fixed set of examples."""
+    resume.restore(learner.engine)
+    steps, done = settings.epochs * math.ceil(len(examples) / settings.batch_size), resume.facts.get("step", 0)
+    batches = (
+        (epoch, batch)
+        for epoch in range(1, settings.epochs + 1)
+        for batch in shuffled_batches(examples, settings.batch_size, seed, name, epoch)
+    )
+    with progress(name, steps, "steps", done) as bar:
+        for step, (epoch, batch) in islice(enumerate(batches, start=1), done, None):
+            factor = 1 - (step - 1) / steps if settings.schedule == "linear" else 1
+            with at_step(step, name):
+                diagnostics = learner.update(objective, batch, factor)
+            log({"step": step, "epoch": epoch, "lr": settings.lr * factor} | diagnostics)
+            bar.set_postfix(loss=f"{diagnostics['loss']:.3f}", refresh=False)
+            bar.update()
+            resume.reached({"step": step}.copy, learner.engine)
