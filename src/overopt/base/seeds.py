@@ -2,13 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from overopt.base import seeds
-from overopt.training.learner import (
-    Example,
-)
+Example = TypeVar("Example")
 
 
 def derive(*name: int | str) -> int:
@@ -21,7 +19,7 @@ def generator(*name: int | str) -> np.random.Generator:
 
 
 def shuffled_batches(examples: Sequence[Example], size: int, *stream: int | str) -> Iterator[list[Example]]:
-    order = seeds.generator(*stream).permutation(len(examples))
+    order = generator(*stream).permutation(len(examples))
     for start in range(0, len(order), size):
         yield [examples[index] for index in order[start : start + size]]
 
@@ -30,5 +28,5 @@ def cycled(examples: Sequence[Example], draws: range, *stream: int | str) -> lis
     """These places of an endless walk through the examples, which are shuffled anew for each pass."""
     size = len(examples)
     passes = range(draws[0] // size, draws[-1] // size + 1)
-    orders = {number: seeds.generator(*stream, "order", number).permutation(size) for number in passes}
+    orders = {number: generator(*stream, "order", number).permutation(size) for number in passes}
     return [examples[orders[draw // size][draw % size]] for draw in draws]
