@@ -1,19 +1,63 @@
+"""Fixtures for all tests. They import `support` late, so that xdist starts its workers without waiting for torch."""
+
+import gc
 import importlib
 import itertools
+import os
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import support
 from hypothesis import HealthCheck, settings
+from warm.server import serving
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # an xdist worker inherits all of this
+        return
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command would compile the package again
+    if sys.platform == "linux" and not Path("/dev/nvidiactl").exists():  # CUDA does not survive a fork
+        servers = ExitStack()
+        os.environ.update(servers.enter_context(serving()))
+        config.add_cleanup(servers.close)
+
+
+def pytest_collection():
+    gc.disable()  # collecting the tests imports the libraries, which leaves little garbage
+
+
+def pytest_collection_finish():
+    gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """The product collects garbage after each stage, which would walk through all that was imported so far."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _blank_curves(request, monkeypatch):
+    """Rendering curve.png takes a third of a small run. Its figure is built, but only `draws` tests render it."""
+    from matplotlib.figure import Figure
+
+    def savefig(figure, path, render=Figure.savefig, **options):
+        render(Figure((0.1, 0.1)) if str(path).endswith("curve.png") else figure, path, **options)
+
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(Figure, "savefig", savefig)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A policy, a gold model with another vocabulary, and the overrides for a small curve with them."""
+    import support
+
     folder = tmp_path_factory.mktemp("tiny")
     policy = support.save_model(folder / "policy", support.byte_level_tokenizer(), vocab_size=416)
     gold = support.save_model(
@@ -27,6 +71,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture
 def overopt(tiny, tmp_path):
     """Runs a task on the tiny models, with a store of this test's own, and returns its run folder."""
+    import support
+
     numbers = itertools.count()
 
     def run(*overrides):

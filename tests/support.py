@@ -3,14 +3,18 @@
 import hashlib
 import json
 import os
+import pickle
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import hydra
 import pytest
 import torch
 import transformers
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -32,9 +36,27 @@ def public_file(name):
     return path
 
 
-def compose(*overrides):
+def compose_afresh(*overrides):
     with hydra.initialize_config_dir(str(cli.CONF), version_base="1.3"):
         return hydra.compose("config", list(overrides))
+
+
+def compose(*overrides):
+    """Hydra needs a third of a second to merge the files, so that is done once for each choice of entries."""
+    choices, values = [], []
+    for override in OverridesParser.create().parse_overrides(list(overrides)):
+        if override.is_sweep_override() or override.is_hydra_override():
+            return compose_afresh(*overrides)
+        is_choice = (cli.CONF / override.key_or_group).is_dir() and not isinstance(override.value(), dict)
+        (choices if is_choice else values).append(override)
+    composed = pickle.loads(_merged(*(choice.input_line for choice in choices)))
+    ConfigLoaderImpl._apply_overrides_to_config(values, composed)
+    return composed
+
+
+@cache
+def _merged(*choices):
+    return pickle.dumps(compose_afresh(*choices))
 
 
 def inputs(*overrides):

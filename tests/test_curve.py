@@ -15,6 +15,7 @@ from overopt.models.reward_model import RewardModel
 LABELLING = ["samples", "gold_scores", "labels", "proxy"]
 
 
+@pytest.mark.draws
 def test_the_curve_follows_from_the_samples_and_those_from_plain_transformers(overopt, tiny):
     run = overopt("method.steps=3", "method.lr=0.003", "proxy.pooling=last")
     curve, samples = rows(run / "curve.jsonl"), rows(run / "samples.jsonl")

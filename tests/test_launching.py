@@ -5,7 +5,6 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -20,7 +19,7 @@ from overopt.store.resume import STATES
 from overopt.store.store import DRAFTS
 
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
-TOOLS = Path(sys.executable).parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 FATES = """
 import os, pathlib
 
@@ -49,7 +48,7 @@ def finished(started, timeout):
 
 def torchrun_nodes(port):
     meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    return [([TOOLS / "torchrun", *meeting, f"--node-rank={node}", "-m", "overopt"], {}) for node in (0, 1)]
+    return [([*TORCHRUN, *meeting, f"--node-rank={node}", "-m", "overopt"], {}) for node in (0, 1)]
 
 
 def deepspeed_ranks(port):
