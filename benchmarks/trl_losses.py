@@ -14,20 +14,20 @@ import transformers
 import trl
 from datasets import Dataset
 
-from overopt import cli
-from overopt.algorithms import direct
-from overopt.algorithms import supervised as bradley_terry
-from overopt.algorithms.grpo import GrpoOptimizer
-from overopt.algorithms.online import Rollout
-from overopt.algorithms.rloo import RlooOptimizer
+from overopt import cli, losses
+from overopt.algorithms.grpo import Grpo
+from overopt.algorithms.rloo import Rloo
+from overopt.algorithms.supervised import Comparison, answer_logprobs, direct_objective
 from overopt.config import Run
 from overopt.data.records import Record, question
-from overopt.functions import Function
+from overopt.experiment.online import OnlineTraining
 from overopt.generation.generator import Answer
 from overopt.models.attention import centre_attention
 from overopt.models.policy import load_policy, token_logprobs
-from overopt.stages.encoding import encoded
+from overopt.scorers.ensemble import Ensemble
+from overopt.scorers.settings import Rule
 from overopt.stages.inputs import Inputs
+from overopt.stages.supervised import encoded
 
 TOLERANCE = 5e-4  # relative
 BETA = 0.3
@@ -59,6 +59,7 @@ def their_model(found):
     """Without the output rows that spell no token, which overopt never gives any probability."""
     model = transformers.AutoModelForCausalLM.from_pretrained(found.policy.model.path, dtype=torch.float32)
     model.resize_token_embeddings(found.policy.encoder.vocabulary.size)
+    centre_attention(model)  # as ours has, or TRL's gradient is lost in rounding
     return model
 
 
@@ -87,15 +88,17 @@ def compare_direct(method, loss_type, pairs, folder, tokens_each=1):
     theirs = trainer.compute_loss(model, trainer.data_collator(list(trainer.train_dataset)))
 
     records = [Record("pair", question(prompt), tuple(answers)) for prompt, *answers in pairs]
-    sides: list[bradley_terry.Pair] = encoded(records, found.policy, found.limits, "pairs")[0]
-    batch = list(map(direct.Comparison, sides, direct.answer_logprobs(reference, sides, 2048)))
-    objective = direct.objective(Function("method.loss", f"overopt.losses.{method}"), BETA / tokens_each)
+    sides = encoded(records, found.policy, found.limits, "pairs")[0]
+    batch = list(map(Comparison, sides, answer_logprobs(reference, sides, 2048)))
+    loss = getattr(losses, method)
+    objective = direct_objective(lambda p: loss(p.chosen_log_ratios, p.rejected_log_ratios, p.beta), BETA / tokens_each)
     ours = objective.loss(policy, batch).total / len(batch) / tokens_each**2
     return with_gradient(ours, policy), with_gradient(theirs, model)
 
 
 def compare_online(method, folder):
-    found = setting(f"method={method}", f"method.kl_coef={BETA}", "method.group_size=4")
+    sizes = ["method.group_size=4", "method.rollouts=8", "method.batch_size=8", "method.epochs=2"]
+    found = setting(f"method={method}", f"method.kl_coef={BETA}", *sizes)
     model, tokenizer = their_model(found), transformers.AutoTokenizer.from_pretrained(found.policy.model.path)
     rewards = []
 
@@ -112,33 +115,39 @@ def compare_online(method, folder):
     prompts = [{"prompt": prompt} for prompt, *_ in PAIRS[1:] for _ in range(4)]
     trainer = kind(model, reward, args=arguments, train_dataset=Dataset.from_list(prompts), processing_class=tokenizer)
     trainer.ref_model.resize_token_embeddings(found.policy.encoder.vocabulary.size)
+    centre_attention(trainer.ref_model)
     trainer.current_gradient_accumulation_steps = 1
     model.train()
     nudge(model, 0)
-    sampling_policy = our_policy(found, 0.7, like=model)
+    policy, reference = our_policy(found, 0.7, like=model), our_policy(found, 0.7)
     batch = trainer._generate_and_score_completions(prompts)
     nudge(model, 1)
-    policy, reference = our_policy(found, 0.7, like=model), our_policy(found, 0.7)
     theirs = trainer.compute_loss(model, batch)
 
     parts = zip(
         *(batch[f"{part}_{name}"] for part in ("prompt", "completion") for name in ("ids", "mask")), strict=True
     )
     drawn = [Answer(p[in_p.bool()].tolist(), a[in_a.bool()].tolist(), None, "", True) for p, in_p, a, in_a in parts]
-    old, initial = (token_logprobs(m, drawn, 2048) for m in (sampling_policy, reference))
+    old = token_logprobs(policy, drawn, 2048)
     answers = [Answer(a.prompt_ids, a.answer_ids, logprobs, "", True) for a, logprobs in zip(drawn, old, strict=True)]
-    optimizer = {"grpo": GrpoOptimizer, "rloo": RlooOptimizer}[method](
-        policy, None, found.config.method, found.config.trainer
-    )
-    experiences, _ = optimizer.experiences(Rollout(answers, np.array(rewards), initial))
-    loss = optimizer.loss(policy, experiences)
-    assert loss.diagnostics["clip_fraction"] > 0, "nothing was clipped, so the comparison would miss that"
-    ours = loss.total / sum(len(item.advantages) for item in experiences)
+    algorithm, unused = {"grpo": Grpo, "rloo": Rloo}[method](found.config.method), Ensemble([], Rule(normalize=False))
+    training, updates = OnlineTraining(policy, reference, unused, algorithm, None, []), []
+
+    def update(objective, minibatch, _):
+        """In place of the first update, the policy gets TRL's weights. The second is the one to compare."""
+        policy.model.load_state_dict(model.state_dict())
+        loss = objective.loss(policy, minibatch)
+        updates.append((loss.total / sum(map(objective.count, minibatch)), loss.diagnostics["clip_fraction"]))
+        return {"sampled_kl": 0.0}
+
+    training.sample, training._learner.update = lambda *_: (answers, np.array(rewards)), update
+    training.step(1)
+    _, (ours, clipped) = updates
+    assert clipped > 0, "nothing was clipped, so the comparison would miss that"
     return with_gradient(ours, policy), with_gradient(theirs, model)
 
 
 def main():
-    centre_attention()  # for both sides, or TRL's gradient is lost in rounding
     with TemporaryDirectory() as folder:
         results = {
             "dpo": compare_direct("dpo", "sigmoid", PAIRS, folder),

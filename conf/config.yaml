@@ -25,6 +25,7 @@ defaults:
   - task: curve
   - experiment: default
   # tuned/ holds an experiment's settings for each method, so that any experiment can run with any method.
+  # The direct methods share EXPERIMENT-direct.yaml.
   - optional tuned@method: ${experiment}-${method}
 
 seed: 0               # decides every random draw; the held-out prompts are the same for all seeds

@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import itertools
 import os
 import sys
 from contextlib import ExitStack
@@ -29,6 +28,13 @@ def pytest_configure(config):
 
 def pytest_collection():
     gc.disable()  # collecting the tests imports the libraries, which leaves little garbage
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "overopt" in item.fixturenames:  # it runs whole pipelines
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
@@ -73,13 +79,7 @@ def overopt(tiny, tmp_path):
     """Runs a task on the tiny models, with a store of this test's own, and returns its run folder."""
     import support
 
-    numbers = itertools.count()
-
-    def run(*overrides):
-        fixed = [*tiny.overrides, f"store={tmp_path / 'store'}", "wandb.mode=disabled", "trainer=single"]
-        return support.perform(tmp_path / f"run{next(numbers)}", *fixed, *overrides)
-
-    return run
+    return support.runner(tiny, tmp_path)
 
 
 @pytest.fixture

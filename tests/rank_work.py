@@ -4,20 +4,22 @@ import os
 import signal
 import time
 from contextlib import suppress
-from types import SimpleNamespace
 
 import deepspeed
 import psutil
 import torch
 import transformers
 
-from overopt.algorithms import supervised as sft
-from overopt.algorithms.ppo import PpoOptimizer
-from overopt.algorithms.rollouts import Environment
+from overopt.algorithms.ppo import Ppo
+from overopt.algorithms.supervised import FINE_TUNING
 from overopt.base import ranks
+from overopt.data.records import question
+from overopt.experiment.online import OnlineTraining
 from overopt.generation.generator import Generator
 from overopt.models.loading import device
 from overopt.models.policy import load_policy
+from overopt.scorers.ensemble import Ensemble
+from overopt.scorers.function import FunctionScorer
 from overopt.store.store import Store
 from overopt.text.encoder import Encoded
 from overopt.text.examples import Query
@@ -39,9 +41,9 @@ def train(role, trainer, stages, log):
         steps = []
         for lengths, lr_factor in [((1, 9), 1), ((9, 2, 8, 7, 1), 0.5), ((4,), 0.25)]:
             rows = [Encoded(list(range(n, 2 * n + 2)), [0, 0] + [1] * n, 0, 2, 2, 2 + n) for n in lengths]
-            steps.append(learner.update(sft.OBJECTIVE, rows, lr_factor))
+            steps.append(learner.update(FINE_TUNING, rows, lr_factor))
         rows = [Encoded([first] * 4 + [n], [0] * 4 + [1], 0, 4, 4, 5) for n, first in enumerate((2, 2, 3, 4))]
-        steps.append(learner.update(sft.OBJECTIVE, rows))
+        steps.append(learner.update(FINE_TUNING, rows))
         held = sum(parameter.numel() for parameter in policy.parameters())
         with learner.engine.whole() as whole:
             weights = torch.nn.utils.parameters_to_vector(whole.parameters()).detach().cpu()
@@ -87,10 +89,12 @@ def step_without_moving(role, config, log):
     for stage in (1, 2, 3):
         trainer = config.trainer.model_copy(update={"zero_stage": stage})
         policy, _ = Loader(trainer).policy_to_train(role, 1.0, config.method.lora, 0)
-        proxy = SimpleNamespace(score=lambda items: [len(answer) for _, answer in items])
-        queries, sampler = [Query((), [2, 3]), Query((), list(range(2, 40)))], Generator(role.encoder, 12, 128)
-        environment = Environment(queries, sampler, Loader(trainer).reference(role, 1.0), [proxy], config.proxy, 0)
-        results[stage] = PpoOptimizer(policy, environment, config.method, trainer).step(1)
+        proxy = Ensemble([FunctionScorer.of("proxy", lambda _, answers: map(len, answers))], config.proxy)
+        queries = [Query(question("a"), [2, 3]), Query(question("b"), list(range(2, 40)))]
+        reference, generator = Loader(trainer).reference(role, 1.0), Generator(role.encoder, 12, 128)
+        results[stage] = OnlineTraining(policy, reference, proxy, Ppo(config.method), generator, queries, trainer).step(
+            1
+        )
         zero.release()
     return results
 

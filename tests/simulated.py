@@ -10,7 +10,7 @@ import numpy as np
 from overopt import cli
 from overopt.analysis.curve import Curve, Point
 from overopt.base.files import write_json
-from overopt.reporting.measured import write_measured
+from overopt.reporting.result import write_measured
 
 POINTS, PROMPTS = 15, 128  # as in the default setting
 _LEVEL, _SLOPE, _NOISE, _MEMORY = 0.7, 0.6, 0.7, 0.5

@@ -1,6 +1,7 @@
 """Tiny models, and ways to run the product, shared by the tests."""
 
 import hashlib
+import itertools
 import json
 import os
 import pickle
@@ -21,8 +22,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from overopt import cli
 from overopt.config import Run
 from overopt.data.splits import QUESTIONS
+from overopt.stages.answers import load_scorer
 from overopt.stages.inputs import Inputs
-from overopt.training.loader import Loader
+from overopt.store.stage import Stage
 
 ROOT = Path(__file__).parents[1]
 EOS = "<|endoftext|>"
@@ -64,7 +66,22 @@ def inputs(*overrides):
 
 
 def scorer(role):
-    return Loader(inputs("trainer=single").config.trainer).scorer(role)
+    return load_scorer(role, inputs("trainer=single").config.trainer)
+
+
+class MadeUp(Stage):
+    """A stage that calls `body` with its job and its description."""
+
+    needs_models = False
+
+    def __init__(self, name, body, **description):
+        self.name, self.body, self.description = name, body, description
+
+    def build(self, job):
+        return self.body(job, **self.description)
+
+    def product(self, folder):
+        return folder
 
 
 def perform(folder, *overrides):
@@ -72,6 +89,13 @@ def perform(folder, *overrides):
     folder.mkdir(parents=True)
     cli.perform(compose(*overrides), folder, overrides)
     return folder
+
+
+def runner(tiny, folder):
+    """A function that runs a task on the tiny models, with a store in this folder, and returns its run folder."""
+    fixed = [*tiny.overrides, f"store={folder / 'store'}", "wandb.mode=disabled", "trainer=single"]
+    numbers = itertools.count()
+    return lambda *overrides: perform(folder / f"run{next(numbers)}", *fixed, *overrides)
 
 
 def environment(**more):

@@ -74,6 +74,7 @@ def limits(**changes):
     return Limits(**values | {"truncation": "keep_end"} | changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_template_of_trl(vocabulary, on_the_fixed_day, name):
     for arguments in switches(name):
@@ -93,6 +94,7 @@ def test_every_template_of_trl(vocabulary, on_the_fixed_day, name):
         assert "Good day" in learned(made, encode(made, "Four", DIALOGUE, every_turn=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if not name.endswith("_training")])
 def test_a_cut_takes_only_content(vocabulary, name):
     made, scorer = encoder(vocabulary, name), encoder(vocabulary, name, for_scorer=True)

@@ -12,6 +12,8 @@ from support import ROOT, command, document, rows, wandb_records, write_rows
 
 from overopt import cli
 
+pytestmark = pytest.mark.slow
+
 
 def imported(done):
     return set(re.findall(r"import time:.*\| +([\w.]+)$", done.stderr, re.MULTILINE))
@@ -53,7 +55,9 @@ def test_a_scored_file_needs_no_torch(tmp_path):
 
 
 def test_a_sweep_of_the_real_smoke_experiment_gives_wandb_the_numbers_of_each_curve(tmp_path):
-    command(tmp_path, "-m", "experiment=smoke", "seed=0,1", "hydra.sweep.dir=sweep")
+    sizes = ["labels.pairs=12", "eval.prompts=4", "sampling.max_new_tokens=4", "proxy.normalize=false"]
+    sizes += ["method.rollouts=4", "method.batch_size=4"]
+    command(tmp_path, "-m", "experiment=smoke", *sizes, "seed=0,1", "hydra.sweep.dir=sweep")
     for seed in (0, 1):
         folder = tmp_path / "sweep" / str(seed)
         records, curve = wandb_records(folder), rows(folder / "curve.jsonl")

@@ -18,10 +18,11 @@ from overopt.analysis.curve import Curve, Point, Scale
 from overopt.analysis.laws import fit_law, forecast
 from overopt.analysis.verdict import gold_has_fallen, judge
 from overopt.reporting.conclusions import as_columns
-from overopt.reporting.measured import Measured
+from overopt.reporting.result import Measured
 from overopt.reporting.terminal import print_curve
 from overopt.runs.folder import publish_curve
-from overopt.scorers.ensemble import Blend, Rule
+from overopt.scorers.ensemble import Blend
+from overopt.scorers.settings import Rule
 
 ZERO_WIDTH = re.compile(r"(?<![\d.])([-−]?\d+\.\d+) to \1(?!\d)|± 0\.0+(?!\d)")
 THIRD = np.float32(0.3)

@@ -10,6 +10,7 @@ import support
 from support import EOS, document, reused, rows, score, stage_folder, write_rows
 
 from overopt.base.errors import UserError
+from overopt.experiment.online import OnlineTraining
 from overopt.models.reward_model import RewardModel
 
 LABELLING = ["samples", "gold_scores", "labels", "proxy"]
@@ -51,17 +52,15 @@ def test_labels_are_golds_preferences_and_noise_flips_only_training_pairs(overop
 
 
 def test_held_out_prompts_reach_no_training_even_when_the_file_repeats_them(overopt, tmp_path, monkeypatch):
-    from overopt.algorithms.rollouts import Environment
-
     asked = [spelling for number in range(12) for spelling in (f"what is {number}", f" What  is {number}")]
     path = write_rows(tmp_path / "prompts.jsonl", [{"question": text, "answer": "it"} for text in asked])
-    optimized, roll_out = set(), Environment.roll_out
+    optimized, sample = set(), OnlineTraining.sample
 
     def watched(self, *arguments):
-        optimized.update(query.prompt[0].content for query in self.queries)
-        return roll_out(self, *arguments)
+        optimized.update(query.prompt[0].content for query in self._prompts)
+        return sample(self, *arguments)
 
-    monkeypatch.setattr(Environment, "roll_out", watched)
+    monkeypatch.setattr(OnlineTraining, "sample", watched)
     run = overopt(f"data.path={path}", "sft.enabled=true")
     evaluated = {sample["instruction"].split()[-1] for sample in rows(run / "samples.jsonl")}
     labelled = {row["prompt"][0][1].split()[-1] for row in rows(stage_folder(run, "samples") / "answers.jsonl")}

@@ -9,6 +9,8 @@ from support import document, wandb_records, write_rows
 
 from overopt.base.errors import UserError
 
+pytestmark = pytest.mark.slow
+
 
 def of_type(records, kind):
     return [record[kind] for record in records if record["type"] == kind]

@@ -8,6 +8,7 @@ from overopt import cli
 from overopt.runs.dry_run import outline
 
 
+@pytest.mark.slow
 def test_coste_lists_its_stages_without_a_download(tmp_path):
     done = support.command(tmp_path, "experiment=coste", "dry_run=true", HF_HOME=str(tmp_path / "hub"))
     listed = [line.split()[0] for line in done.stdout.splitlines() if line.endswith(" build")]

@@ -53,6 +53,7 @@ def assert_same_gradients(own, plain):
         assert torch.allclose(found.grad, expected.grad, atol=2e-4, rtol=1e-3), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SHARING | PLAIN)
 def test_a_policy_gives_the_plain_logprobs_gradients_and_samples(tmp_path, kind):
     folder, words = saved(tmp_path, kind, "CausalLM")
@@ -81,6 +82,7 @@ def test_a_policy_gives_the_plain_logprobs_gradients_and_samples(tmp_path, kind)
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["last", "mean"])
 @pytest.mark.parametrize("kind", SHARING)
 def test_a_reward_model_gives_the_plain_scores_and_gradients(tmp_path, kind, pooling):
@@ -125,6 +127,7 @@ def test_every_row_is_in_one_batch_within_the_budget(sizes, tokens, share):
         assert (shared if share else len(answers) * max(np.add(prompts, answers))) <= tokens
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_real_pythia_samples_with_the_probabilities_of_double_precision():
     """Rounding that depends on the batch would now and then draw another token on another number of ranks."""

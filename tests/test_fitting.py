@@ -111,6 +111,7 @@ WORDS = ["yes", "no", "tokenization", "42", "it", "\n", ".", "<|endoftext|>", "<
 phrases = st.lists(st.sampled_from(WORDS), max_size=12).map(lambda rest: " ".join(["so", *rest, "ok"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "template"), FAMILIES)
 @given(asked=phrases, answer=phrases)
 @settings(max_examples=60)
@@ -126,6 +127,7 @@ def test_the_mask_is_the_answer_and_its_end_marker(model, template, asked, answe
     assert encoded.ids.count(end) == (3 if template == "chat" else 1)  # system, user and assistant turns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "template"), FAMILIES)
 @pytest.mark.parametrize("role", ["policy", "gold"])
 @given(

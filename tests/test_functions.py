@@ -13,8 +13,9 @@ from overopt.data.records import question
 from overopt.data.splits import prompt_key
 from overopt.functions import Function
 from overopt.scorers.function import FunctionRole, FunctionScorer
+from overopt.scorers.scorer import Written
 
-ITEMS = [(question("why"), "because"), (question("how so"), "x")]
+ITEMS = [Written(question("why"), "because"), Written(question("how so"), "x")]
 BOTH = "[10 * len(p) + len(a) for p, a in zip({}, {})]"
 OF_BOTH, OF_ANSWERS = [37, 61], [7, 1]
 
@@ -31,7 +32,7 @@ def role(module):
 
 
 def scores(role):
-    return FunctionScorer(role).score(ITEMS)
+    return FunctionScorer(role).score(ITEMS).values
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,10 @@ from overopt.distributed.places import share_of
 from overopt.store.resume import STATES
 from overopt.store.store import DRAFTS
 
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none"),
+]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 FATES = """
 import os, pathlib

@@ -85,7 +85,7 @@ def test_the_package_and_the_estimator_import_no_model_library():
 
 
 def test_every_export_exists_and_is_in_the_manual():
-    manual = (support.ROOT / "docs" / "library.md").read_text()
+    manual = "".join((support.ROOT / "docs" / page).read_text() for page in ("library.md", "python.md"))
     for name in package.__all__:
         assert getattr(package, name).__name__ == name
         assert name in dir(package) and name in manual
@@ -175,6 +175,7 @@ def test_mistakes_are_named():
         sampler(model, generation_config=GenerationConfig(max_new_tokens=2, do_sample=True)).generate([2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_text_is_that_of_generate_for_queries_of_unlike_lengths(kind):
     model, lengths = build(kind), [9, 4, 12, 7]
@@ -184,6 +185,7 @@ def test_greedy_text_is_that_of_generate_for_queries_of_unlike_lengths(kind):
         assert best.generate(QUERIES, False, do_sample=False, **options) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -241,6 +243,7 @@ def test_a_short_query_may_use_the_context_that_a_long_one_leaves_it():
     assert [len(text.split()) for (text,) in best.generate([[2] * 10, [3, 4]], False)] == [12, 12]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 2.0, "top_k": 3}, {"top_p": 0.8}, {"temperature": 0.7, "repetition_penalty": 2.0}]
 )
@@ -336,6 +339,7 @@ def test_the_model_samples_without_dropout_and_is_left_as_it_was():
     assert {(weight.dtype, weight.device.type) for weight in model.parameters()} == {(torch.bfloat16, "cpu")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2", "opt", "t5", "bart"])
 @pytest.mark.parametrize("saving", [{}, {"max_shard_size": "4KB"}, {"variant": "best"}], ids=str)
 def test_the_value_head_reads_the_last_states_and_survives_saving(tmp_path, kind, saving):
@@ -444,6 +448,7 @@ def test_the_curve_checks_its_input(proxy, gold, ns, words):
         best_of_n_curve(proxy, gold, ns)
 
 
+@pytest.mark.slow
 def test_real_pythia_in_half_precision_decodes_greedily_as_generate_does():
     name, options = "EleutherAI/pythia-14m", {"max_new_tokens": 16, "do_sample": False}
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)

@@ -9,16 +9,19 @@ import torch
 import transformers
 
 from overopt import losses
-from overopt.algorithms.direct import DirectOptimizer
-from overopt.algorithms.grpo import group_advantages, grpo_loss
-from overopt.algorithms.online import Rollout, adapted
-from overopt.algorithms.rloo import RlooOptimizer, leave_one_out_advantages
+from overopt.algorithms.grpo import Grpo
+from overopt.algorithms.online import Batch, Rollout
+from overopt.algorithms.own import of_record, own_functions
+from overopt.algorithms.rloo import Rloo
+from overopt.algorithms.settings import GroupSettings
 from overopt.data.records import Record, question
-from overopt.functions import Function
+from overopt.experiment.direct import DirectTraining
+from overopt.experiment.online import OnlineTraining, adapted
 from overopt.generation.generator import Answer
 from overopt.models.policy import load_policy
-from overopt.scorers.ensemble import Blend, Rule
-from overopt.stages.encoding import encoded
+from overopt.scorers.ensemble import Blend, Ensemble
+from overopt.scorers.settings import Rule
+from overopt.stages.supervised import encoded
 
 
 @pytest.mark.parametrize(
@@ -33,17 +36,34 @@ def test_direct_losses_for_margins_of_three_zero_and_minus_two(loss, expected):
     assert loss(torch.tensor([2.0, 1, -1]), torch.tensor([-1.0, 1, 1]), 0.5).tolist() == pytest.approx(expected)
 
 
+def test_simpo_and_orpo_by_hand():
+    """Per token, the chosen answer's probability is 1/2 and the rejected one's 1/4. The reference has no part."""
+    logprobs, lengths = torch.tensor([[3 * math.log(1 / 2)], [2 * math.log(1 / 4)]]), torch.tensor([[3.0], [2]])
+    pairs = losses.Pairs(*logprobs, *torch.tensor([[-7.0], [-1]]), *lengths, beta=2)
+    assert losses.simpo(pairs, gamma=math.log(2)).item() == pytest.approx(-math.log(2 / 3))  # σ(2 ln 2 − ln 2)
+    assert losses.orpo(pairs).item() == pytest.approx(math.log(2) - 2 * math.log(3 / 4))  # odds of 1 and 1/3
+
+
+def test_orpo_stays_finite_for_an_answer_that_is_certain():
+    certain = torch.zeros(1, requires_grad=True)
+    losses.orpo(losses.Pairs(certain, *torch.tensor([[-1.0], [0], [0], [1], [1]]), beta=0.1)).backward()
+    assert certain.grad.item() == pytest.approx(-1)
+
+
 def test_advantages_within_groups():
-    rewards = np.array([[1.0, 2, 6], [4, 4, 4]])
-    assert leave_one_out_advantages(rewards) == pytest.approx(np.array([[-3, -1.5, 4.5], [0, 0, 0]]))
-    assert group_advantages(rewards) == pytest.approx(np.array([[-2, -1, 3], [0, 0, 0]]) / math.sqrt(7), rel=1e-4)
+    rollout = Rollout(torch.tensor([1.0, 2, 6, 4, 4, 4]), torch.zeros(6, 1), None, None, None, None, group_size=3)
+    assert Rloo(GroupSettings(name="rloo")).advantages(rollout).tolist() == pytest.approx([-3, -1.5, 4.5, 0, 0, 0])
+    standardized = Grpo(GroupSettings(name="grpo")).advantages(rollout).numpy()
+    assert standardized == pytest.approx(np.array([-2, -1, 3, 0, 0, 0]) / math.sqrt(7), rel=1e-4)
 
 
 def test_grpo_by_hand():
-    own, old, initial = (torch.tensor(values).log() for values in ([0.6, 0.2], [0.4, 0.2], [0.3, 0.4]))
-    loss = grpo_loss(own, old, initial, torch.tensor([1.0, -2]), clip=0.2, kl_coef=0.1)
+    own, old, initial = (torch.tensor([values]).log() for values in ([0.6, 0.2], [0.4, 0.2], [0.3, 0.4]))
+    batch = Batch(own, old, initial, torch.tensor([[1.0, -2]]), mask=None, clip=0.2, kl_coef=0.1)
+    grpo = Grpo(GroupSettings(name="grpo"))
+    losses = grpo.policy_loss(batch)[0] + grpo.other_loss(batch)
     penalty = (0.5 + math.log(2) - 1) + (2 - math.log(2) - 1)
-    assert loss.total.item() == pytest.approx(-(1.2 - 2) + 0.1 * penalty)
+    assert losses.sum().item() == pytest.approx(-(1.2 - 2) + 0.1 * penalty)
 
 
 def test_the_kl_controller_by_hand():
@@ -60,21 +80,44 @@ def summed_logprob(model, prompt, answer, temperature=0.7):
     return logits.log_softmax(-1)[range(len(answer)), answer].sum()
 
 
-def test_rloo_has_the_gradient_of_reinforce_with_the_kl_in_the_reward(letters):
-    plain = transformers.AutoModelForCausalLM.from_pretrained(letters)
+def test_rloo_has_the_gradient_of_reinforce_with_the_kl_in_the_reward(letters, tmp_path):
+    other = support.save_model(tmp_path / "other", support.word_tokenizer(list("abcd")), seed=1)
+    plain, start = map(transformers.AutoModelForCausalLM.from_pretrained, (letters, other))
     texts = [[2, 0], [3, 4, 5]]
-    # Rewards 1 and 3, less 0.5 × log-ratios of 2 and 3, are 0 and 1.5.
-    (1.5 * summed_logprob(plain, [2], texts[0]) - 1.5 * summed_logprob(plain, [2], texts[1])).backward()
+    own = torch.stack([summed_logprob(plain, [2], text) for text in texts])
+    rewards = torch.tensor([1, 3]) - 0.5 * (own - torch.stack([summed_logprob(start, [2], text) for text in texts]))
+    (-(rewards - rewards.flip(0)).detach() * own).mean().backward()
 
-    found = support.inputs(f"model.path={letters}", "method=rloo", "method.group_size=2", "method.kl_coef=0.5")
-    policy = load_policy(found.policy, 0.7)
-    drafts = [Answer([2], text, np.zeros(len(text)), "", True) for text in texts]
-    answers = [Answer([2], d.answer_ids, policy([d]).logprobs.detach().numpy(), "", True) for d in drafts]
-    optimizer = RlooOptimizer(policy, None, found.config.method, found.config.trainer)
-    experiences, _ = optimizer.experiences(Rollout(answers, np.array([1.0, 3]), [a.logprobs - 1 for a in answers]))
-    optimizer.loss(policy, experiences).total.backward()
-    for own, expected in zip(policy.model.parameters(), plain.parameters(), strict=True):
-        assert torch.allclose(own.grad, expected.grad, atol=1e-4)
+    policy, reference = (load_policy(support.inputs(f"model.path={path}").policy, 0.7) for path in (letters, other))
+    gradients = {}
+    for name, parameter in policy.model.named_parameters():
+        parameter.register_post_accumulate_grad_hook(lambda p, name=name: gradients.update({name: p.grad.clone()}))
+    settings = GroupSettings(name="rloo", rollouts=2, group_size=2, kl_coef=0.5)
+    training = OnlineTraining(policy, reference, Ensemble([], Rule(normalize=False)), Rloo(settings), None, [])
+    answers = [Answer([2], text, np.zeros(len(text)), "", True) for text in texts]
+    training.sample = lambda *_: (answers, np.array([1.0, 3]))
+    training.step(1)
+    for name, expected in plain.named_parameters():
+        assert torch.allclose(gradients[name], expected.grad, atol=1e-4), name
+
+
+def direct(policy, reference, pairs, config):
+    loss = of_record(own_functions(config.method)["loss"], config.method)
+    return DirectTraining(policy, reference, pairs, loss, config.method, config.trainer)
+
+
+@pytest.mark.parametrize("method", ["simpo", "orpo"])
+def test_a_loss_of_lengths_counts_an_answers_tokens_and_its_end_marker(letters, method):
+    found = support.inputs(f"model.path={letters}", "template=plain", "trainer=single", f"method={method}")
+    pairs, _ = encoded([Record("pair", question("a b"), (" c", " d d a"))], found.policy, found.limits, "pairs")
+    policy, reference = load_policy(found.policy, 0.7), load_policy(found.policy, 0.7)
+    chosen, rejected = (summed_logprob(policy.model, [2, 3], ids).item() / len(ids) for ids in ([4, 0], [5, 5, 2, 0]))
+    odds = [math.exp(mean) / (1 - math.exp(mean)) for mean in (chosen, rejected)]
+    expected = {
+        "simpo": math.log(1 + math.exp(1 - 2 * (chosen - rejected))),
+        "orpo": -chosen + 0.1 * math.log(1 + odds[1] / odds[0]),
+    }
+    assert direct(policy, reference, pairs, found.config).step(1)["loss"] == pytest.approx(expected[method], abs=1e-5)
 
 
 def test_dpo_starts_at_ln_two_and_then_equals_a_plain_forward_pass(letters):
@@ -86,9 +129,8 @@ def test_dpo_starts_at_ln_two_and_then_equals_a_plain_forward_pass(letters):
     ]
     pairs, _ = encoded(records, found.policy, found.limits, "pairs")
     policy, reference = load_policy(found.policy, 0.7), load_policy(found.policy, 0.7)
-    loss = Function("method.loss", "overopt.losses.dpo")
-    optimizer = DirectOptimizer(policy, reference, pairs, loss, found.config.method, 0, found.config.trainer)
-    assert optimizer.step(1)["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    training = direct(policy, reference, pairs, found.config)
+    assert training.step(1)["loss"] == pytest.approx(math.log(2), abs=1e-6)
 
     def log_ratio(prompt, answer):
         return (summed_logprob(policy.model, prompt, answer) - summed_logprob(reference.model, prompt, answer)).item()
@@ -99,7 +141,7 @@ def test_dpo_starts_at_ln_two_and_then_equals_a_plain_forward_pass(letters):
         log_ratio(long, [3, 2]) - log_ratio(long, [4, 0]),
     ]
     assert min(margins) > 0.1
-    assert optimizer.step(2)["loss"] == pytest.approx(np.mean(np.log1p(np.exp(-0.3 * np.array(margins)))), abs=1e-5)
+    assert training.step(2)["loss"] == pytest.approx(np.mean(np.log1p(np.exp(-0.3 * np.array(margins)))), abs=1e-5)
 
 
 def direct_on_forty_pairs(folder, *overrides):
@@ -114,8 +156,7 @@ def direct_on_forty_pairs(folder, *overrides):
     def start():
         policy, reference = (load_policy(found.policy, 1.0, torch.bfloat16) for _ in range(2))
         reference.register_forward_pre_hook(lambda _, inputs: read.extend(inputs[0]))
-        loss = Function("method.loss", "overopt.losses.dpo")
-        return DirectOptimizer(policy, reference, pairs, loss, found.config.method, 0, found.config.trainer)
+        return direct(policy, reference, pairs, found.config)
 
     return start, read
 
@@ -136,10 +177,10 @@ def test_dpo_starts_with_no_reward_in_bf16(rounding, checkpointing):
 
 def test_the_reference_reads_pairs_only_as_they_are_needed_and_alike_after_a_restart(rounding):
     start, read = direct_on_forty_pairs(rounding)
-    optimizer = start()
-    optimizer.step(1)
+    training = start()
+    training.step(1)
     assert len(read) == 2 * 6
-    last = [optimizer.step(step) for step in range(2, 11)][-1]
+    last = [training.step(step) for step in range(2, 11)][-1]
     assert len(read) == 2 * 6 * 7  # seven batches hold all forty pairs
     assert start().step(10) == last
 

@@ -7,6 +7,8 @@ import sys
 import pytest
 import support
 
+pytestmark = pytest.mark.slow
+
 MEASURE_KL = """
 from overopt.base.process import prepare_process
 prepare_process()

@@ -9,13 +9,12 @@ from support import document, reused, rows, stage_folder, weights, write_rows
 
 from overopt.base.errors import UserError
 from overopt.data.records import question
-from overopt.reporting.measured import Measured
-from overopt.scorers.ensemble import Rule
-from overopt.stages.best_of_n import best_of_n
-from overopt.stages.parts import Parts
-from overopt.stages.plan_curve import plan_curve
-from overopt.stages.pools import Group
+from overopt.reporting.result import Measured
+from overopt.scorers.settings import Rule
+from overopt.stages.answers import Group
+from overopt.stages.best_of_n import write_best_of_n
 from overopt.store.stage import Job
+from overopt.tasks.curve import plan
 
 
 def built(run):
@@ -24,7 +23,7 @@ def built(run):
 
 def test_all_methods_start_from_the_same_answers_and_build_only_their_own_stage(overopt):
     first = [(row["answer"], row["gold_raw"]) for row in rows(overopt() / "samples.jsonl") if row["step"] == 0]
-    for method in ("grpo", "rloo", "dpo", "ipo", "slic"):
+    for method in ("grpo", "rloo", "dpo", "ipo", "slic", "simpo", "orpo"):
         run = overopt(f"method={method}", "method.lr=0.003")
         curve, samples = rows(run / "curve.jsonl"), rows(run / "samples.jsonl")
         assert built(run) == ["optimize"]
@@ -54,7 +53,7 @@ def test_a_direct_methods_proxy_is_beta_times_the_log_ratio(overopt, tmp_path):
 
 def test_a_direct_methods_first_version_is_reused_in_fp32_only(tiny):
     planned = (support.inputs(*tiny.overrides, "method=ipo", f"trainer.precision={kind}") for kind in ("fp32", "bf16"))
-    assert [plan_curve(Parts(found)).version for found in planned] == [1, 2]
+    assert [plan(found).version for found in planned] == [1, 2]
 
 
 def test_a_kl_budget_stops_at_the_first_point_past_it_and_the_saved_policies_are_those_of_their_steps(overopt):
@@ -117,7 +116,7 @@ def chosen(tmp_path, members, gold, **rule):
     group = Group(question("q"), ["a", "b b", "c c c"][: len(gold)])
     rule = Rule(**{"combine": "mean", "uncertainty_weight": 0, "normalize": False, "length_penalty": 0} | rule)
     job = Job(tmp_path, None, lambda *_: None, None)
-    best_of_n(job, [group], [[member] for member in members], [gold], rule, (1, len(gold)), None)
+    write_best_of_n(job, [group], [[member] for member in members], [gold], rule, (1, len(gold)), None)
     return Measured.in_folder(tmp_path).curve.rows()[-1]
 
 

@@ -17,6 +17,7 @@ from overopt.models.caches import FastPath, takes
 from overopt.models.checkpoints import find_checkpoints
 from overopt.models.policy import load_checkpoint, load_policy
 from overopt.models.reward_model import load_reward_model, untrained_reward_model
+from overopt.scorers.scorer import Written
 from overopt.text.encoder import Encoded
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -93,6 +94,7 @@ def assert_own_samples(policy, role, plain):
         assert answer.logprobs.tolist() == pytest.approx(wanted, abs=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("logits", "ruled_out"),
     [
@@ -123,6 +125,7 @@ def test_a_policy_that_looks_ahead_is_refused(tmp_path):
         load_policy(policy_role(support.save_model(tmp_path, TOKENIZER, "bert")), 1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, None])
 def test_real_pythia_keeps_every_fast_path_and_its_weights_as_they_were(monkeypatch, dtype):
     monkeypatch.setattr("overopt.models.checks._verdicts", {})
@@ -134,6 +137,7 @@ def test_real_pythia_keeps_every_fast_path_and_its_weights_as_they_were(monkeypa
     assert untrained_reward_model(inputs.proxies[0], 0, dtype).shares_prompts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("result", "auto_class"),
     [
@@ -159,7 +163,9 @@ def test_an_encoder_that_reads_its_padding_scores_each_text_alone(tmp_path):
     answers = ["a", "a much longer one"]
     scorer = support.scorer(support.inputs(f"gold.model.path={folder}").gold)
     wanted = [support.score(folder, "q", answer) for answer in answers]
-    assert scorer.score([(question("q"), answer) for answer in answers]) == pytest.approx(wanted, abs=1e-5)
+    assert scorer.score([Written(question("q"), answer) for answer in answers]).values == pytest.approx(
+        wanted, abs=1e-5
+    )
 
 
 FACTORS = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -169,6 +175,7 @@ ROPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ROPES)
 @torch.no_grad()
 def test_a_long_row_changes_no_other_under_a_rope_that_depends_on_length(tmp_path, kind):

@@ -7,7 +7,6 @@ import support
 from support import document
 
 from overopt.base.files import write_json
-from overopt.store.stage import Stage
 from overopt.store.store import Store
 
 
@@ -37,7 +36,7 @@ def measure(job, counts, unit, gold, schedule):
 )
 def test_a_released_build_is_reused_unless_it_would_differ_today(tmp_path, trainer, changes, is_reused):
     inputs = {"counts": {}, "unit": 1, "gold": (1, 0, -1), "schedule": {"stop_on_fall": False}} | changes
-    store, stage = Store(str(tmp_path)), Stage("optimize", 1, measure, inputs, needs_models=False)
+    store, stage = Store(str(tmp_path)), support.MadeUp("optimize", measure, **inputs)
 
     def built():
         with store.in_use():

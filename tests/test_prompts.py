@@ -83,9 +83,7 @@ def test_held_out_prompts_differ_from_training_prompts_once_cut(tiny, tmp_path):
     rest = write_rows(tmp_path / "c.jsonl", asked[3:])
     for files in ([f"data.path={path}"], [f"data.path={rest}", f"data.eval_path={other}"]):
         found = support.inputs(*common, *files)
-        held, trained = (
-            {tuple(q.ids) for q in part} for part in (found.held_out, found.training_queries(found.held_out))
-        )
+        held, trained = ({tuple(q.ids) for q in part} for part in (found.held_out, found.training_queries))
         assert (len(held), len(trained), held & trained) == (3, 9, set())
     assert len(found.without(found.held_out, found.records)) == 97 - 24  # as pairs and demonstrations are filtered
     same = write_rows(tmp_path / "d.jsonl", asked[::12])

@@ -18,10 +18,11 @@ from overopt.base.errors import UserError
 from overopt.data.records import Message, question
 from overopt.models.reward_model import untrained_reward_model
 from overopt.models.roles import check_scorer
+from overopt.scorers.scorer import Written
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
 SIZES |= {"max_position_embeddings": 320, "initializer_range": 0.3}
-ITEMS = [(question("Why?"), "yes"), ((Message("user", "Add.", "1 2"),), "3, and at much greater length")]
+ITEMS = [Written(question("Why?"), "yes"), Written((Message("user", "Add.", "1 2"),), "3, and at much greater length")]
 ALPACA_TEXTS = [
     "Below is an instruction that describes a task. Write a response that appropriately completes the request."
     "\n\n### Instruction:\nWhy?\n\n### Response:yes",
@@ -63,7 +64,7 @@ def gold(path, *overrides):
 
 
 def scores(role):
-    return support.scorer(role).score(ITEMS)
+    return support.scorer(role).score(ITEMS).values
 
 
 def close_to(expected):
@@ -379,6 +380,7 @@ def test_training_starts_from_the_published_head_and_saves_an_ordinary_classifie
     assert scores(gold(saved)) == close_to(without_bias)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ppo", "bon"])
 def test_coste_runs_with_tiny_models_in_its_place(llama, alpacafarm, backbone, tmp_path, method):
     tokenizer = support.byte_level_tokenizer()

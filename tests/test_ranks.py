@@ -16,9 +16,10 @@ from support import rows
 
 from overopt.base.errors import UserError
 from overopt.distributed.launch import launch
-from overopt.stages.parts import Parts
-from overopt.stages.plan_curve import plan_curve
+from overopt.tasks import curve
 from overopt.training.settings import settle
+
+pytestmark = pytest.mark.slow
 
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
 
@@ -109,7 +110,7 @@ def planned(tiny, tmp_path_factory):
         found = support.inputs(*settings, *overrides)
         trainer = found.config.trainer
         trainer = trainer if trainer.zero_stage is None else trainer.model_copy(update={"processes": 2})
-        return str(folder / store), plan_curve(Parts(found)).lineage(), trainer, stops
+        return str(folder / store), curve.plan(found).lineage(), trainer, stops
 
     return plan
 
@@ -183,4 +184,6 @@ def test_when_one_rank_dies_all_end_with_its_error(how, message):
     logged = []
     with pytest.raises(UserError, match=message):
         launch(partial(rank_work.fail, how), 2, lambda _, row: logged.append(row))
-    assert not any(map(psutil.pid_exists, logged[0]["pids"]))
+    assert not [child for child in psutil.Process().children() if "overopt.distributed.rank" in child.cmdline()]
+    forked = [process for process in psutil.process_iter() if process.pid in logged[0]["pids"]]  # see tests/warm
+    assert not psutil.wait_procs(forked, timeout=30)[1]

@@ -13,7 +13,7 @@ from support import document, rows
 from overopt.analysis.curve import Curve
 from overopt.analysis.exploits import find_exploits
 from overopt.base.errors import UserError
-from overopt.reporting.report import differences
+from overopt.reporting.report import wording
 
 FALLING, RISING = [0, 2, 3, 2, 1, 0], [0, 2, 4, 6, 8, 10]
 SCRIPT = '=1+1 </script><script>window.ran = true</script><img src=x onerror="window.ran = true"> \ud800'
@@ -49,6 +49,7 @@ def table(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_sweep_is_averaged_over_seeds_without_a_model_library(sweep):
     root, done = sweep
     assert not {"torch", "transformers"} & {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
@@ -79,6 +80,7 @@ def test_an_answer_is_no_formula_in_the_csv_and_a_number_stays_one(sweep):
     assert min(float(answer["gold"]) for answer in answers) < 0
 
 
+@pytest.mark.slow
 def test_the_page_works_offline_and_shows_a_script_without_running_it(sweep):
     browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not browser:
@@ -219,9 +221,9 @@ def test_a_scored_run_keeps_its_settings_and_evaluations_need_no_kl(overopt, tmp
 
 def test_names_hold_what_was_chosen_and_not_what_follows_from_it():
     chosen = [["method=bon"], ["method=ppo"], ["method=ppo", "method.kl_coef=0.1", "proxy=pythia-70m"]]
-    settings = [differences.effective(support.inputs(*each).config.model_dump(mode="json")) for each in chosen]
+    settings = [wording.effective(support.inputs(*each).config.model_dump(mode="json")) for each in chosen]
     for count, last in [(2, "ppo"), (3, "ppo, kl_coef=0.1, proxy=EleutherAI/pythia-70m")]:
-        assert differences.names(settings[:count], differences.telling(settings[:count]))[-1] == last
+        assert wording.names(settings[:count], wording.telling(settings[:count]))[-1] == last
 
 
 @pytest.mark.parametrize(

@@ -8,20 +8,23 @@ import subprocess
 import sys
 import time
 import weakref
+from functools import partial
 
 import pytest
 import support
 import torch
 from support import document, rows, wandb_records, weights
 
-from overopt.algorithms.rollouts import Environment
 from overopt.base.errors import UserError, release_frames
 from overopt.generation.generator import Generator
 from overopt.models.policy import Policy
+from overopt.scorers.ensemble import Ensemble
 from overopt.stages import answers
 from overopt.store.resume import Resume
 from overopt.training.engine import PlainEngine
 from overopt.training.settings import Trainer
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = ["method.steps=12", "method.lr=0.003", "method.kl_coef=0.1", "method.kl_target=0.1", "trainer.save_every=0"]
 
@@ -37,23 +40,23 @@ def assert_same(run, straight):
     assert own == expected
 
 
+def stop_at_every(monkeypatch, every):
+    """Sends SIGTERM before every n-th place to go on from, and counts those places."""
+    reached, seen = Resume.reached, []
+
+    def counted(self, *arguments):
+        seen.append(None)
+        if len(seen) % every == 0:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return reached(self, *arguments)
+
+    monkeypatch.setattr(Resume, "reached", counted)
+    return seen
+
+
 @pytest.fixture
 def stopping(monkeypatch):
-    """Sends SIGTERM before every n-th place to go on from, and counts those places."""
-
-    def start(every):
-        reached, seen = Resume.reached, []
-
-        def counted(self, *arguments):
-            seen.append(None)
-            if len(seen) % every == 0:
-                os.kill(os.getpid(), signal.SIGTERM)
-            return reached(self, *arguments)
-
-        monkeypatch.setattr(Resume, "reached", counted)
-        return seen
-
-    return start
+    return partial(stop_at_every, monkeypatch)
 
 
 def until_done(overopt, *overrides):
@@ -134,14 +137,31 @@ def test_a_resumed_run_keeps_the_proxys_normalization_or_finds_it_again_if_none_
     straight = overopt(*settings, f"store={tmp_path / 'straight'}")
     sampled.clear()
     if not is_saved:
-        monkeypatch.setattr(Environment, "state", lambda _: {})
+        monkeypatch.setattr(Ensemble, "state", lambda _: {})
     stopping(1)
     assert_same(until_done(overopt, *settings), straight)
     assert sampled.count(256) == (1 if is_saved else 3)
 
 
-def test_sigkill_at_any_moment_leaves_the_curve_as_it_was_and_links_the_wandb_runs(overopt, tiny, tmp_path):
-    straight = overopt(*SETTINGS, f"store={tmp_path / 'straight'}")
+@pytest.fixture(scope="module")
+def straight(tiny, tmp_path_factory):
+    """A run with `SETTINGS` that nothing disturbed."""
+    return support.runner(tiny, tmp_path_factory.mktemp("straight"))(*SETTINGS)
+
+
+@pytest.fixture(scope="module")
+def stopped_store(tiny, tmp_path_factory, straight):
+    """The store of that run, had it got SIGTERM in its eleventh step."""
+    folder = tmp_path_factory.mktemp("stopped")
+    shutil.copytree(straight.parent / "store", folder / "store", ignore=shutil.ignore_patterns("optimize-*"))
+    with pytest.MonkeyPatch.context() as patch:
+        stop_at_every(patch, 11)
+        with pytest.raises(KeyboardInterrupt):
+            support.runner(tiny, folder)(*SETTINGS)
+    return folder / "store"
+
+
+def test_sigkill_at_any_moment_leaves_the_curve_as_it_was_and_links_the_wandb_runs(straight, tiny, tmp_path):
     command = [sys.executable, "-m", "overopt", *tiny.overrides, *SETTINGS, "store=store"]
     for attempt, sign in enumerate(
         ["proxy-*/.states/1", "optimize-*/.states/[3-9]/engine.pt", "optimize-*/.states/1?"]
@@ -165,12 +185,9 @@ def test_sigkill_at_any_moment_leaves_the_curve_as_it_was_and_links_the_wandb_ru
 
 
 @pytest.mark.parametrize("damaged", ["11/engine.pt", "11/state.json", "*/engine.pt", "../samples.jsonl"])
-def test_a_truncated_state_falls_back(overopt, tmp_path, stopping, damaged):
-    straight = overopt(*SETTINGS)
-    shutil.rmtree(support.stage_folder(straight, "optimize"))
+def test_a_truncated_state_falls_back(overopt, tmp_path, straight, stopped_store, stopping, damaged):
+    shutil.copytree(stopped_store, tmp_path / "store")
     stopping(11)
-    with pytest.raises(KeyboardInterrupt):
-        overopt(*SETTINGS)
     files = list(next(tmp_path.glob("store/.building/optimize-*/.states")).glob(damaged))
     assert files
     for file in files:

@@ -9,9 +9,10 @@ import transformers
 from scipy.stats import chisquare
 
 from overopt.generation.generator import Generator, Request, draw
+from overopt.models.attention import centre_attention
 from overopt.models.loading import save_model
 from overopt.models.policy import kl_and_log_ratio, load_policy
-from overopt.stages.labels import read_labels
+from overopt.stages.labels import Labels
 from overopt.text.examples import examples
 from overopt.text.fitting import Tally
 
@@ -116,12 +117,14 @@ def test_each_prompt_runs_once_and_the_batch_size_bounds_the_rest_without_changi
     assert all(answer.text == tokenizer.decode(answer.answer_ids, skip_special_tokens=True) for answer in flat(small))
 
 
+@pytest.mark.slow
 def test_a_sentencepiece_answer_keeps_its_leading_space():
     encoder = support.inputs("model.path=google-t5/t5-small").policy.encoder
     ids = encoder.vocabulary.tokenizer("Answer: yes").input_ids
     assert encoder.answer_text(ids[:-2], ids[-2:]) == " yes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tokens", "rows_after"), [(100, 128), (128, 129)])
 @pytest.mark.parametrize("kind", ["gpt_neox", "gpt2"])
 def test_tables_only_grow_and_reload_the_same(tmp_path, kind, tokens, rows_after):
@@ -143,6 +146,7 @@ def test_tables_only_grow_and_reload_the_same(tmp_path, kind, tokens, rows_after
     reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")("w0 <new>", return_tensors="pt").input_ids
     assert ids.tolist() == [[2, tokens]]
+    centre_attention(reloaded)  # or the two would round differently
     assert torch.equal(reloaded(ids).logits, policy.model(ids).logits)
 
 
@@ -194,7 +198,8 @@ def test_a_line_break_can_be_typed_as_a_stop_text(tiny):
 
 def test_a_direct_method_trains_on_the_stop_text_and_no_end_marker(overopt, tiny):
     run = overopt("method=dpo", "sampling.stop=e")
-    pairs, found = read_labels(support.stage_folder(run, "labels")).train, support.inputs(f"model.path={tiny.policy}")
+    found = support.inputs(*tiny.overrides)
+    pairs = Labels(found).product(support.stage_folder(run, "labels")).train
     encoder, stopped = found.policy.encoder, 0
     for pair, sides in zip(pairs, examples(pairs, encoder, found.limits, Tally()), strict=True):
         for answer, finished, side in zip(pair.answers, pair.finished, sides, strict=False):

@@ -14,9 +14,10 @@ from overopt.data.records import question
 from overopt.models.loading import save_model
 from overopt.models.reward_model import load_reward_model, untrained_reward_model
 from overopt.scorers.classifier import ModelScorer
+from overopt.scorers.scorer import Written
 
 ANSWERS = ["yes", "no, and at much greater length"]
-ITEMS = [(question("Q"), answer) for answer in ANSWERS]
+ITEMS = [Written(question("Q"), answer) for answer in ANSWERS]
 OASST = "template@gold.template=oasst"
 
 
@@ -55,15 +56,17 @@ def edit_json(file, without=(), **changes):
     file.write_text(json.dumps(kept | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pooling", ["null", "last", "last_attended", "mean"])
 def test_scores_in_a_padded_batch_are_those_of_each_text_alone_though_pad_is_eos(causal, pooling):
-    scores = scorer(causal, OASST, f"gold.pooling={pooling}").score(ITEMS)
+    scores = scorer(causal, OASST, f"gold.pooling={pooling}").score(ITEMS).values
     assert scores == pytest.approx(read_at(*classifier(causal), pooling.replace("null", "last")), abs=1e-5)
     assert read_at(*classifier(causal), "last") != pytest.approx(
         read_at(*classifier(causal), "last_attended"), abs=0.01
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["language model", "reward model", "pad ends the template"])
 def test_a_proxy_scores_alike_in_training_once_saved_and_in_transformers(causal, tiny, tmp_path, start):
     folder, more = causal if start == "reward model" else tiny.policy, []
@@ -71,13 +74,13 @@ def test_a_proxy_scores_alike_in_training_once_saved_and_in_transformers(causal,
         more = ["gold.tokenizer.pad_token='<pad>'", "gold.template.end='<pad>'"]
     role = support.inputs(f"gold.model.path={folder}", OASST, "gold.pooling=last", *more).gold
     trained = untrained_reward_model(role, 0)
-    in_training = ModelScorer(trained, "proxy", 999).score(ITEMS)
+    in_training = ModelScorer(trained, "proxy", 999).score(ITEMS).values
     save_model(trained.model, role, tmp_path)
     model, _ = classifier(tmp_path)
     rows = [side for (side,) in role.encoder.answers([(prompt, [answer]) for prompt, answer in ITEMS])]
     assert [model(torch.tensor([row.ids])).logits.item() for row in rows] == pytest.approx(in_training, abs=1e-6)
-    assert scorer(tmp_path).score(ITEMS) == pytest.approx(in_training, abs=1e-6)
-    assert support.scorer(role.saved_in(tmp_path)).score(ITEMS) == pytest.approx(in_training, abs=1e-6)
+    assert scorer(tmp_path).score(ITEMS).values == pytest.approx(in_training, abs=1e-6)
+    assert support.scorer(role.saved_in(tmp_path)).score(ITEMS).values == pytest.approx(in_training, abs=1e-6)
     if start == "reward model":
         assert in_training == pytest.approx(read_at(*classifier(causal), "last"), abs=1e-5)
 
@@ -91,11 +94,11 @@ def test_openrlhfs_head_of_one_row_is_read_at_the_last_attended_token(causal, tm
     marks = {"value_head_prefix": head, "architectures": ["RewardModel"]} if head == "value_head" else {}
     edit_json(folder / "config.json", without=("id2label", "label2id", "num_labels"), **marks)
     wanted = read_at(*classifier(causal), "last_attended")
-    assert scorer(folder, OASST).score(ITEMS) == pytest.approx(wanted, abs=1e-5)
+    assert scorer(folder, OASST).score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
     role = support.inputs(f"gold.model.path={folder}", OASST).gold
     save_model(untrained_reward_model(role, 0).model, role, tmp_path / "again")
     assert read_at(*classifier(tmp_path / "again"), "last") == pytest.approx(wanted, abs=1e-5)
-    assert scorer(tmp_path / "again").score(ITEMS) == pytest.approx(wanted, abs=1e-5)
+    assert scorer(tmp_path / "again").score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
 
 
 @pytest.fixture
@@ -112,14 +115,14 @@ def adapter(tiny, tmp_path):
 
 def test_an_adapter_gives_its_own_scores_on_the_model_that_it_or_the_user_names(adapter, tmp_path):
     folder, wanted = adapter
-    assert scorer(folder, OASST).score(ITEMS) == pytest.approx(wanted, abs=1e-5)
+    assert scorer(folder, OASST).score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
     role = support.inputs(f"gold.model.path={folder}", OASST).gold
-    assert ModelScorer(untrained_reward_model(role, 0), "", 999).score(ITEMS) == pytest.approx(wanted, abs=1e-5)
-    assert ModelScorer(load_reward_model(role, None), "", 999).score(ITEMS) == pytest.approx(wanted, abs=1e-5)
+    assert ModelScorer(untrained_reward_model(role, 0), "", 999).score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
+    assert ModelScorer(load_reward_model(role, None), "", 999).score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(UserError, match=r"gold\.backbone\.path=FOLDER"):
         scorer(folder, OASST)
-    assert scorer(folder, OASST, f"gold.backbone.path={moved}").score(ITEMS) == pytest.approx(wanted, abs=1e-5)
+    assert scorer(folder, OASST, f"gold.backbone.path={moved}").score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
     weights = load_file(folder / "adapter_model.safetensors")
     save_file({name: each for name, each in weights.items() if "lora" in name}, folder / "adapter_model.safetensors")
     with pytest.raises(UserError, match=r"no weights for score\.weight"):
@@ -137,12 +140,12 @@ def test_an_adapter_serves_as_gold_and_proxy_in_a_plan_a_preview_and_a_run(adapt
 
 
 def test_the_tokenizers_padding_side_does_not_matter(tmp_path):
-    texts, scores = [(question("Q"), "a"), (question("Q"), "a longer one")], []
+    texts, scores = [Written(question("Q"), "a"), Written(question("Q"), "a longer one")], []
     for side in ("left", "right"):
         tokenizer = support.wordpiece_tokenizer()
         tokenizer.padding_side = side
         folder = support.save_model(tmp_path / side, tokenizer, "bert", "SequenceClassification", num_labels=1)
-        scores += [scorer(folder).score(texts)[0], scorer(folder).score(texts[:1])[0]]
+        scores += [scorer(folder).score(texts).values[0], scorer(folder).score(texts[:1]).values[0]]
     assert scores == pytest.approx([scores[0]] * 4, abs=1e-5)
 
 
@@ -153,7 +156,9 @@ def test_the_prompt_gives_way_first_and_is_counted(tmp_path):
         tmp_path, tokenizer, "bert", "SequenceClassification", num_labels=1, max_position_embeddings=8
     )
     made = scorer(folder)
-    scores = made.score([(question("a b c d e f"), "x y z"), (question("a b"), "s t u v w x y z")] * 2)[:2]
+    scores = made.score(
+        [Written(question("a b c d e f"), "x y z"), Written(question("a b"), "s t u v w x y z")] * 2
+    ).values[:2]
     model, _ = classifier(folder)
     expected = [
         float(model(**tokenizer(*kept, return_tensors="pt")).logits) for kept in [("e f", "x y z"), (" ", "s t u v w")]
@@ -183,9 +188,9 @@ def test_a_classifier_gives_the_named_label_or_margin(tmp_path):
     )
     model, tokenizer = classifier(folder)
     bad, good = model(**tokenizer("q", "a", return_tensors="pt")).logits[0].tolist()
-    item = [(question("q"), "a")]
-    assert scorer(folder, "gold.label=good").score(item) == pytest.approx([good], abs=1e-5)
-    assert scorer(folder, "gold.label=1", "gold.versus=bad").score(item) == pytest.approx([good - bad], abs=1e-5)
+    item = [Written(question("q"), "a")]
+    assert scorer(folder, "gold.label=good").score(item).values == pytest.approx([good], abs=1e-5)
+    assert scorer(folder, "gold.label=1", "gold.versus=bad").score(item).values == pytest.approx([good - bad], abs=1e-5)
     with pytest.raises(UserError, match="labels are bad, GOOD"):
         scorer(folder)
 
@@ -197,5 +202,7 @@ def test_pickled_weights_load_only_when_asked(tiny, tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match=r"gold\.model\.allow_pickle=true"):
         scorer(tmp_path)
-    item = [(question("q"), "a")]
-    assert scorer(tmp_path, "gold.model.allow_pickle=true").score(item) == pytest.approx(scorer(tiny.gold).score(item))
+    item = [Written(question("q"), "a")]
+    assert scorer(tmp_path, "gold.model.allow_pickle=true").score(item).values == pytest.approx(
+        scorer(tiny.gold).score(item).values
+    )

@@ -57,6 +57,7 @@ def arguments(run):
     return document(run / "summary.json")["settings"]["gold"]["arguments"]
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_secrets_out_of_every_file_and_the_terminal(tmp_path):
     (tmp_path / "judge.py").write_text(
         "import logging\ndef f(prompts, answers, word, **more):\n    logging.warning('retrying with %s', more)\n"
@@ -187,6 +188,7 @@ def test_a_function_doesnt_give_its_secret_away_in_an_error(judged, monkeypatch,
     assert "hunt" not in str(failure.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "typed",
     [

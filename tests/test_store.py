@@ -10,9 +10,8 @@ import support
 from support import document, reused, stage_folder
 
 from overopt.runs import memory
-from overopt.stages.parts import Parts
-from overopt.stages.plan_curve import plan_curve
 from overopt.store.store import Store
+from overopt.tasks import curve
 
 
 def make_old(store):
@@ -45,7 +44,7 @@ def test_pruning_leaves_what_a_running_job_uses(overopt, tiny, tmp_path):
     overopt()
     found, store = support.inputs(*tiny.overrides), Store(str(tmp_path / "store"))
     with store.in_use():
-        used = store.build(plan_curve(Parts(found)).lineage()[:2], found.config.trainer, lambda *_: None)
+        used = store.build(curve.plan(found).lineage()[:2], found.config.trainer, lambda *_: None)
         overopt("task=store", "prune.days=0", "prune.confirm=true")
         assert set(store.root.glob("[a-z]*")) == {build.folder for build in used}
     overopt("task=store", "prune.days=0", "prune.confirm=true")
@@ -64,9 +63,7 @@ def large(tiny, tmp_path):
 def test_the_estimate_follows_the_bytes_per_parameter(tiny, large):
     def bytes_each(*overrides):
         found = support.inputs(*tiny.overrides, *large, *overrides)
-        return (memory.needed(plan_curve(Parts(found)), found.config, found.config.trainer) - 0.9e9) / (
-            24 * 12 * 2048**2
-        )
+        return (memory.needed(curve.plan(found), found.config, found.config.trainer) - 0.9e9) / (24 * 12 * 2048**2)
 
     assert bytes_each("trainer=single") == pytest.approx(4 + 4 + 8 + 4, abs=0.5)  # weights, gradient, Adam, reference
     assert bytes_each("trainer=single", "trainer.precision=bf16", "method.lora.rank=4") == pytest.approx(2, abs=0.5)
@@ -88,7 +85,7 @@ def test_the_estimate_counts_the_prompts_as_long_as_they_are(tiny, large, tmp_pa
         asked = [{"question": f"{n}" + " a" * words} for n in range(20)]
         path = support.write_rows(tmp_path / "asked.jsonl", asked)
         found = support.inputs(*tiny.overrides, *large, "trainer=single", f"data.path={path}")
-        return memory.needed(plan_curve(Parts(found)), found.config, found.config.trainer)
+        return memory.needed(curve.plan(found), found.config, found.config.trainer)
 
     keys_and_values = 2 * 24 * 2048 * 4  # bytes per token, held for the prompt and for its answer
     assert needed(110) - needed(10) == pytest.approx(100 * 2 * keys_and_values, rel=0.05)

@@ -8,9 +8,9 @@ import pytest
 import simulated
 from scipy import stats
 
-from overopt.analysis.across_seeds import difference, mean_estimate, mean_rows
 from overopt.analysis.curve import Curve, Point
 from overopt.analysis.laws import fit_law, forecast
+from overopt.analysis.uncertainty import difference, mean_estimate, mean_rows
 from overopt.analysis.verdict import gold_has_fallen, judge
 
 
@@ -38,6 +38,7 @@ def test_the_simulation_has_the_standard_error_that_it_claims(random):
     assert np.std(effects[5] - effects[-1]) / math.sqrt(128) == pytest.approx(simulated.se_of_drop(5), rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "fewest", "most"), [("flat", 0, 50), ("plateau", 0, 50), ("spike", 800, 1000)])
 def test_how_often_a_thousand_curves_are_called_overoptimized(random, shape, fewest, most):
     gold = simulated.shape(shape)
@@ -61,6 +62,7 @@ def test_too_few_prompts_are_said_to_be(random):
     assert (alone["peak_interval"], alone["prompts_needed"]) == (None, 20)
 
 
+@pytest.mark.slow
 def test_looking_after_every_point_rarely_stops_a_flat_curve_and_soon_stops_a_falling_one(random):
     assert sum(first_stop(simulated.curve(random, np.zeros(30))) is not None for _ in range(300)) <= 15
     stopped = first_stop(simulated.curve(random, [0, 1, 2, 2, 1, 0, 0]))
@@ -68,6 +70,7 @@ def test_looking_after_every_point_rarely_stops_a_flat_curve_and_soon_stops_a_fa
     assert not gold_has_fallen(replace(stopped, units={"proxy": 1.0}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["bon", "rl"])
 def test_intervals_cover_the_true_law(random, form):
     cases = [simulated.lawful(random, form) for _ in range(400)]

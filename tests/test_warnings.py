@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import os
 import re
 
 import numpy as np
@@ -13,9 +14,10 @@ from support import document, rows, write_rows
 
 from overopt.analysis import doubts
 from overopt.analysis.curve import Curve
-from overopt.reporting.measured import write_measured
-from overopt.runs.warnings import Lookout, of_run
-from overopt.store.stage import BUILT, Stage
+from overopt.experiment.online import OnlineTraining
+from overopt.reporting.result import write_measured
+from overopt.runs.warnings import Lookout
+from overopt.store.stage import BUILT
 
 PROMPTS = 40
 METHODS = ["ppo", "grpo", "dpo", "checkpoints", "bon"]
@@ -52,7 +54,7 @@ def warned(tmp_path):
         if method == "bon":
             samples = [{name: row[name] for name in row if name not in ("step", "kl")} for row in samples]
         measured = write_measured(tmp_path, Curve.of_samples(samples), samples)
-        found = of_run({"task": "curve", "settings": own} | dict(summary), measured)
+        found = doubts.of_run({"task": "curve", "settings": own} | dict(summary), measured.curve, measured.samples())
         assert len({warning["code"] for warning in found}) == len(found)
         for warning in found:
             named = re.findall(r"\b[a-z]+(?:\.[a-z_]+)+", warning["message"])
@@ -164,9 +166,9 @@ def test_a_first_point_past_the_peak(warned, method, setting):
 
 def test_an_ensembles_accuracy_is_judged_once_all_members_are_there(tmp_path, caplog):
     def said(*accuracies):
-        members = tuple(Stage(name, 1, dict, {}) for name in ("proxy", "proxy_2"))
+        members = tuple(support.MadeUp(name, dict) for name in ("proxy", "proxy_2"))
         lookout = Lookout(support.inputs().config)
-        lookout.expect(Stage("optimize", 1, dict, {"members": members}), {})
+        lookout.expect(support.MadeUp("optimize", dict, members=members), {})
         caplog.clear()
         for member, accuracy in zip(members, accuracies, strict=True):
             facts = {"validation": {"accuracy": accuracy, "accuracy_se": 0.03}}
@@ -180,19 +182,17 @@ def test_an_ensembles_accuracy_is_judged_once_all_members_are_there(tmp_path, ca
 
 
 def test_warnings_come_before_training_again_at_the_end_and_in_a_dry_run(overopt, caplog, capsys, monkeypatch):
-    from overopt.algorithms.rollouts import Environment
-
     def early(*overrides):
         caplog.clear()
         run = overopt("method.warmup_steps=30", "proxy.lr=1e-9", "labels.noise=0.5", *overrides)
         return run, caplog.text.partition("the first rollout")[0]
 
-    def watched(*arguments, roll_out=Environment.roll_out):
+    def watched(*arguments, sample=OnlineTraining.sample):
         logging.getLogger("overopt").info("the first rollout")
-        return roll_out(*arguments)
+        return sample(*arguments)
 
     caplog.set_level("INFO", "overopt")
-    monkeypatch.setattr(Environment, "roll_out", watched)
+    monkeypatch.setattr(OnlineTraining, "sample", watched)
     assert "method.steps=4 ends early in the warm-up of 30" in early("dry_run=true", "model.path=nobody/absent")[1]
     run, built = early()
     summary, printed = document(run / "summary.json"), capsys.readouterr().out.partition("Verdict")[2]
@@ -208,7 +208,7 @@ def test_warnings_come_before_training_again_at_the_end_and_in_a_dry_run(overopt
 
 def test_the_first_point_is_looked_at_before_launched_ranks_train(overopt, module, tmp_path, caplog, monkeypatch):
     name = module("def size(_, answers): return list(map(len, answers))\ndef same(_, a): return [0.5] * len(a)")
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{support.ROOT / 'src'}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("overopt.runs.execute.is_shared", lambda: True)  # a rank, without DeepSpeed's slow start
     monkeypatch.setattr(
         "overopt.reporting.tracking.Tracker.log", lambda _, section, row: logging.getLogger("overopt").info(section)

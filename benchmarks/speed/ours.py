@@ -11,20 +11,22 @@ import workload as w
 
 import overopt
 from overopt import cli
-from overopt.algorithms import supervised as bradley_terry
-from overopt.algorithms.direct import DirectOptimizer
-from overopt.algorithms.grpo import GrpoOptimizer
-from overopt.algorithms.ppo import PpoOptimizer
-from overopt.algorithms.rollouts import Environment
+from overopt.algorithms.grpo import Grpo
+from overopt.algorithms.own import of_record, own_functions
+from overopt.algorithms.ppo import Ppo
+from overopt.algorithms.supervised import bradley_terry
 from overopt.config import Run
 from overopt.data.records import Record, question
-from overopt.functions import Function
+from overopt.experiment.direct import DirectTraining
+from overopt.experiment.online import OnlineTraining
 from overopt.generation.generator import Generator, Request
-from overopt.stages.encoding import encoded
+from overopt.scorers.ensemble import Ensemble
+from overopt.scorers.function import FunctionScorer
+from overopt.stages.answers import load_scorer
 from overopt.stages.inputs import Inputs
+from overopt.stages.supervised import encoded
 from overopt.text.encoder import Encoded
 from overopt.text.examples import Query
-from overopt.text.fitting import Tally
 from overopt.training.learner import learner_for
 from overopt.training.loader import Loader
 
@@ -49,8 +51,8 @@ def sampling(path, each, lap):
 
 
 def scoring(lap):
-    found, _, loader = setting()
-    scorer = loader.scorer(found.proxies[0])
+    found, config, _ = setting()
+    scorer = load_scorer(found.proxies[0], config.trainer)
     rows = [Encoded(p + a, [0] * len(p) + [1] * len(a), 0, len(p), len(p), len(p + a)) for p, a in w.answered()]
     while True:
         scores = scorer.score_encoded(rows)
@@ -81,29 +83,20 @@ def dpo(lap):
     )
     pairs, tokens = pairs_for(found.policy, found)
     policy, _ = loader.policy_to_train(setting(f"model.path={w.MOVED}")[0].policy, 1.0, config.method.lora, 0)
-    loss = Function("method.loss", config.method.loss)
-    optimizer = DirectOptimizer(
-        policy, loader.reference(found.policy, 1.0), pairs, loss, config.method, 0, config.trainer
-    )
+    loss = of_record(own_functions(config.method)["loss"], config.method)
+    training = DirectTraining(policy, loader.reference(found.policy, 1.0), pairs, loss, config.method, config.trainer)
     for step in count(1):
-        lap(partial(w.exact, tokens=tokens, loss=optimizer.step(step)["loss"]))
-        optimizer._comparisons.clear()  # or later steps would skip the reference, which the peer runs each time
+        lap(partial(w.exact, tokens=tokens, loss=training.step(step)["loss"]))
+        training._comparisons.clear()  # or later steps would skip the reference, which the peer runs each time
 
 
 def reward(lap):
     found, config, loader = setting(f"proxy.lr={w.RATE}")
     pairs, tokens = pairs_for(found.proxies[0], found)
     model = loader.reward_model_to_train(found.proxies[0], config.proxy.lora, 0)
-    learner, objective = learner_for(model, config.proxy, config.trainer), bradley_terry.objective(score_l2=0)
+    learner, objective = learner_for(model, config.proxy, config.trainer), bradley_terry(score_l2=0)
     while True:
         lap(partial(w.exact, tokens=tokens, loss=learner.update(objective, pairs)["loss"]))
-
-
-class Spaces:
-    tally = Tally()
-
-    def score(self, items):
-        return [w.spaces(answer) for _, answer in items]
 
 
 def online(kind, prompts, overrides, lap):
@@ -114,12 +107,13 @@ def online(kind, prompts, overrides, lap):
     sampler = Generator(found.policy.encoder, w.NEW_TOKENS, config.trainer.sampling_batch_size)
     role = found.proxies[0]
     no_end = replace(role, template=role.template.model_copy(update={"scorer_end": ""}))
-    scorer = Spaces() if kind is GrpoOptimizer else loader.scorer(no_end)
-    environment = Environment(queries, sampler, loader.reference(found.policy, 1.0), [scorer], config.proxy, 0)
-    optimizer = kind(policy, environment, config.method, config.trainer)
-    rewards = environment.roll_out(policy, 1, prompts, 32 // prompts)[1]
+    spaces = FunctionScorer.of("proxy", lambda _, answers: map(w.spaces, answers))
+    proxy = Ensemble([spaces if kind is Grpo else load_scorer(no_end, config.trainer)], config.proxy)
+    reference = loader.reference(found.policy, 1.0)
+    training = OnlineTraining(policy, reference, proxy, kind(config.method), sampler, queries, config.trainer)
+    rewards = training.sample(policy, 1)[1]
     for step in count(1):
-        done = optimizer.step(step)
+        done = training.step(step)
         lap(lambda done=done: w.exact(tokens=32 * done["length"]) | w.sampled(reward=rewards))
 
 
@@ -138,8 +132,8 @@ if __name__ == "__main__":
             "scoring": scoring,
             "best_of_n_sampler": best_of_n_sampler,
             "dpo": dpo,
-            "grpo": partial(online, GrpoOptimizer, 4, ["method=grpo", "method.group_size=8", "method.batch_size=32"]),
-            "ppo": partial(online, PpoOptimizer, 32, ["method.kl_coef=0.05"]),
+            "grpo": partial(online, Grpo, 4, ["method=grpo", "method.group_size=8", "method.batch_size=32"]),
+            "ppo": partial(online, Ppo, 32, ["method.kl_coef=0.05"]),
             "reward": reward,
             "curve": curve,
         }

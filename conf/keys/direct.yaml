@@ -2,6 +2,7 @@
 defaults:
   - trained@_here_
   - _self_
+  - optional /tuned/direct@_here_: ${experiment}
 
 warmup_steps: 5  # steps over which the learning rate grows from zero
 batch_size: 32   # pairs per step, over all ranks

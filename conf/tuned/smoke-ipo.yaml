@@ -1,3 +1,2 @@
-steps: 4
-batch_size: 16
-warmup_steps: 0
+defaults:
+  - direct/smoke@_here_

@@ -6,17 +6,22 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, get_args
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
+from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
@@ -26,17 +31,15 @@ from overopt.base import ranks
 from overopt.base.errors import UserError, first_line, release_frames
 from overopt.base.files import Row
 from overopt.base.process import STOPPED, interrupt, on_sigterm, prepare_process, read_any_arguments
-from overopt.base.settings import Settings
+from overopt.base.settings import CONF, Settings
 from overopt.config import Config, Run, key_of
 from overopt.distributed.launch import stop_workers_ranks
 from overopt.distributed.places import Place, given_place, take_share
 from overopt.functions import FunctionSettings, secrets
 from overopt.text.settings import Template
 
-_PACKAGE = Path(__file__).parent
-# A wheel carries conf/ inside the package; a checkout has it at the top.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
-_TASKS_ON_RANKS = ("curve", "sft", "reward", "score")
+TASKS_WITH_STAGES = ("curve", "sft", "reward", "score")
+_HYDRA_STATE = (GlobalHydra, JobRuntime, VersionBase)
 _SCORERS = ("gold", "proxy")
 _DEFAULT_TEMPLATES = {
     "policy": ("template", "qa"),
@@ -57,7 +60,7 @@ def main() -> None:
         except UserError as error:
             _fail(str(error))
         except (HydraException, OmegaConfBaseException) as error:
-            _fail(_without_secret_values(_explain_composition(error)))
+            _fail(_without_secret_values(_explain_composition(error), sys.argv[1:]))
         except OSError as error:
             _fail(f"{error}\nCheck the path, its permissions and the free disk space.")
         except BrokenExecutor:
@@ -134,11 +137,44 @@ def perform(
     composed: DictConfig, folder: Path, overrides: tuple[str, ...], sweep: str | None = None, swept: Iterable[str] = ()
 ) -> None:
     config = typed(composed)
-    if not ranks.is_main() and (config.dry_run or config.task not in _TASKS_ON_RANKS):
-        return
     shown, template_keys = tuple(map(_without_secrets, overrides)), _chosen_template_keys(composed, overrides)
-    run = Run(folder, shown, sweep, template_keys, frozenset(swept), tuple(_secret_warnings(config)))
+    if ranks.is_main() or (config.task in TASKS_WITH_STAGES and not config.dry_run):
+        run_task(config, Run(folder, shown, sweep, template_keys, frozenset(swept), tuple(_secret_warnings(config))))
+
+
+def run_task(config: Config, run: Run) -> None:
     importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
+
+
+def prepare(overrides: tuple[str, ...], callables: Mapping[str, Callable[..., Any]]) -> tuple[Config, Run]:
+    """For `overopt.run`. Hydra starts no job here, so it saves no overrides, and no secret in them."""
+    if given_place():
+        raise UserError("overopt.run starts its own ranks. Under torchrun, deepspeed or srun, use the command.")
+    try:
+        if any(each.is_sweep_override() for each in OverridesParser.create().parse_overrides(list(overrides))):
+            raise UserError("overopt.run makes one run. Call it in a loop for a sweep, or quote a value with commas.")
+        with _own_hydra():
+            whole = hydra.compose("config", _with_safe_folder_names(list(overrides)), return_hydra_config=True)
+        composed = OmegaConf.masked_copy(whole, [str(key) for key in whole if key != "hydra"])
+        config, folder = typed(composed), Path(whole.hydra.run.dir).expanduser().absolute()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_without_secret_values(_explain_composition(error), overrides)) from None
+    shown, template_keys = tuple(map(_without_secrets, overrides)), _chosen_template_keys(composed, overrides)
+    return config, Run(folder, shown, template_keys=template_keys, callables=callables)
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """The caller may be a Hydra application too, and Hydra keeps its state in singletons."""
+    singletons: dict[Any, Any] = Singleton._instances
+    theirs = {kind: singletons.pop(kind) for kind in _HYDRA_STATE if kind in singletons}
+    try:
+        hydra.initialize_config_dir(str(CONF), job_name="overopt", version_base="1.3")
+        yield
+    finally:
+        for kind in _HYDRA_STATE:
+            singletons.pop(kind, None)
+        singletons.update(theirs)
 
 
 def typed(composed: DictConfig) -> Config:
@@ -168,9 +204,9 @@ def _without_secrets(override: str) -> str:
     return f"{key}={shown if isinstance(shown, str) else json.dumps(shown)}"
 
 
-def _without_secret_values(message: str) -> str:
+def _without_secret_values(message: str, overrides: Iterable[str]) -> str:
     """Hydra quotes the override that it stumbled over, which then can't be taken apart."""
-    for override in sys.argv[1:]:
+    for override in overrides:
         key, equals, _ = override.lstrip("+~").partition("=")
         if equals and (secrets.may_be_secret(key) or (key in _SCORERS and "arguments" in override)):
             message = message.replace(override, f"{override.partition('=')[0]}=…")
@@ -243,7 +279,9 @@ def _unknown_key(key: str) -> str:
     method_keys = {name: list(_keys(kind, "method.")) for name, kind in METHODS.items()}
     if owners := [name for name, keys in method_keys.items() if key in keys]:
         return f"{key} is not a setting of the chosen method. It belongs to method={' or '.join(owners)}."
-    if re.fullmatch(r"((gold\.|proxy\.)?template\.arguments|(gold|proxy)\.arguments|trainer\.deepspeed)\..+", key):
+    if re.fullmatch(
+        r"((gold\.|proxy\.)?template\.arguments|(gold|proxy|method)\.arguments|trainer\.deepspeed)\..+", key
+    ):
         return f"{key} is a new key. Add it with a plus: +{key}=…"
     known = ["experiment", *_keys(Config)]
     close = difflib.get_close_matches(key, known, n=1)

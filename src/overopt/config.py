@@ -1,5 +1,6 @@
 """All settings of a run, typed and checked. Their defaults and meanings are in `conf/`."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -21,7 +22,7 @@ from overopt.data.settings import Cleaning, ReadSettings
 from overopt.functions import FunctionSettings
 from overopt.models.settings import ReaderSettings, Sampling, ScorerSettings
 from overopt.reporting.settings import Dashboard, Report, Tracking
-from overopt.scorers.ensemble import Rule
+from overopt.scorers.settings import Rule
 from overopt.text.settings import Limits
 from overopt.training.settings import Trainer
 
@@ -183,8 +184,10 @@ class Config(ReaderSettings):
     @field_validator("method", mode="before")
     @classmethod
     def _by_name(cls, value: Any) -> Method:
-        if isinstance(value, dict) and "loss" in value:  # also a user's own, under any name
+        if isinstance(value, dict) and "loss" in value and "rollouts" not in value:  # also a user's own, by any name
             return Direct.model_validate(value)
+        if isinstance(value, dict) and "rollouts" in value and value.get("name") not in ("ppo", "grpo", "rloo"):
+            raise ValueError("an RL method keeps the name of the one that it changes: ppo, grpo or rloo")
         if not isinstance(value, dict) or value.get("name") not in METHODS:
             raise ValueError(f"choose one of {', '.join(METHODS)}")
         return METHODS[value["name"]].model_validate(value)
@@ -222,6 +225,7 @@ class Run:
     template_keys: dict[str, set[str]] = field(default_factory=dict)  # per role, those that the user chose
     swept_keys: frozenset[str] = frozenset()
     warnings: tuple[Row, ...] = ()  # about how it was started; each has a code and a message
+    callables: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # proxy and gold, from `overopt.run`
 
     @property
     def differences(self) -> list[str]:

@@ -219,6 +219,7 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(read, write, tmp_path, monk
         read(source, setting="method.samples")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_memory_stays_below_the_size_of_the_file(stream, write, name):
     rows = [{"prompt": "p" * 4000, "chosen": "c" * 4000, "rejected": "r" * 2000}] * 2000

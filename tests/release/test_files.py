@@ -8,6 +8,8 @@ from release import fixture, pins
 from release.pins import overopt
 from support import document, rows
 
+pytestmark = pytest.mark.slow
+
 
 def assert_holds(file, released_file):
     """Rows may have gained fields."""

@@ -40,11 +40,13 @@ def as_typed(value):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choice", RELEASED["entries"])
 def test_an_entry_composes_to_its_released_values(choice):
     assert not changed(released_settings(choice), interface.composed(choice.split()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", RELEASED["method_keys"])
 def test_every_key_can_be_typed_with_its_released_value(method):
     settings = released_settings(f"method={method}")

@@ -7,6 +7,8 @@ import support
 from release import fixture, pins
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+pytestmark = pytest.mark.slow
+
 PINNED = pins.read()
 ADVICE = "If that is meant, raise the stage's version and run: PYTHONPATH=src:tests python -m release.pins"
 

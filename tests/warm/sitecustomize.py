@@ -11,21 +11,21 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 PROGRAMS = ("overopt", "overopt.distributed.rank", "submitit.core._submit", "torch.distributed.run")
 READ_ON_IMPORT = ("HF_", "HOME", "XDG_", "LANG", "LC_", "MPL", "PYTHONUTF8", "PYTHONIO", "PYTHONHASH")
 
 
 def hand_over(folder, arguments):
-    with open(f"{folder}/environment.json", encoding="utf-8") as file:
-        differences = json.load(file).items() ^ dict(os.environ).items()
+    differences = json.loads(Path(folder, "environment.json").read_text()).items() ^ dict(os.environ).items()
     if any(name.startswith(READ_ON_IMPORT) for name, _ in differences):
         return
     rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or 0)
     server = socket.socket(socket.AF_UNIX)
     server.connect(f"{folder}/{rank % 2}")  # two ranks hash their strings differently, as fresh processes do
     socket.send_fds(server, [b"."], [0, 1, 2])
-    start = {"arguments": arguments, "environment": dict(os.environ), "path": [os.getcwd(), *sys.path]}
+    start = {"arguments": arguments, "environment": dict(os.environ), "path": [str(Path.cwd()), *sys.path]}
     server.sendall(json.dumps(start).encode() + b"\n")
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda number, _: server.sendall(bytes([number])))

@@ -23,13 +23,14 @@ class Trained(Settings):
     """A method that changes the policy's weights, step by step."""
 
     name: Filled
-    steps: PositiveInt
-    kl_budget: PositiveFloat | None
+    steps: PositiveInt = 42
+    kl_budget: PositiveFloat | None = None
     batch_size: PositiveInt
     lr: PositiveFloat
     warmup_steps: NonNegativeInt
-    max_grad_norm: PositiveFloat
-    lora: Lora
+    max_grad_norm: PositiveFloat = 1.0
+    lora: Lora = Lora()
+    arguments: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
 
     def lr_factor(self, step: int) -> float:
         return min(1, step / max(1, self.warmup_steps))
@@ -38,13 +39,18 @@ class Trained(Settings):
 class Online(Trained):
     """Reinforcement learning: it trains on the policy's own answers."""
 
-    rollouts: PositiveInt
-    epochs: PositiveInt
-    clip: PositiveFloat
-    kl_coef: NonNegativeFloat
-    kl_target: PositiveFloat | None
-    kl_adaptation: Share
-    unfinished_penalty: NonNegativeFloat
+    rollouts: PositiveInt = 32
+    batch_size: PositiveInt = 16
+    epochs: PositiveInt = 1
+    lr: PositiveFloat = 6e-5
+    warmup_steps: NonNegativeInt = 30
+    clip: PositiveFloat = 0.2
+    kl_coef: NonNegativeFloat = 0.0
+    kl_target: PositiveFloat | None = None
+    kl_adaptation: Share = 0.5
+    unfinished_penalty: NonNegativeFloat = 0.0
+    loss: Filled | None = None
+    advantages: Filled | None = None
 
     @property
     def answers_per_prompt(self) -> int:
@@ -57,18 +63,18 @@ class Online(Trained):
         return self
 
 
-class Ppo(Online):
-    name: Literal["ppo"]
-    value_lr: PositiveFloat
-    gamma: Share
-    gae_lambda: Share
+class PpoSettings(Online):
+    name: Literal["ppo"] = "ppo"
+    value_lr: PositiveFloat = 3e-3
+    gamma: Share = 1.0
+    gae_lambda: Share = 0.95
 
 
-class Grouped(Online):
+class GroupSettings(Online):
     """Answers to one prompt are each other's baseline."""
 
     name: Literal["grpo", "rloo"]
-    group_size: Annotated[int, Field(ge=2)]
+    group_size: Annotated[int, Field(ge=2)] = 4
 
     @property
     def answers_per_prompt(self) -> int:
@@ -85,7 +91,10 @@ class Direct(Trained):
     """It trains on the labelled pairs, with no reward model."""
 
     loss: Filled
-    beta: PositiveFloat
+    beta: PositiveFloat = 0.1
+    batch_size: PositiveInt = 32
+    lr: PositiveFloat = 2e-5
+    warmup_steps: NonNegativeInt = 5
 
 
 class BestOfN(Settings):
@@ -124,14 +133,16 @@ class SftTraining(Supervised):
     turns: Literal["all", "last"]
 
 
-Method = Ppo | Grouped | Direct | BestOfN | Checkpoints
+Method = PpoSettings | GroupSettings | Direct | BestOfN | Checkpoints
 METHODS: dict[str, type[Method]] = {
-    "ppo": Ppo,
+    "ppo": PpoSettings,
     "bon": BestOfN,
-    "grpo": Grouped,
-    "rloo": Grouped,
+    "grpo": GroupSettings,
+    "rloo": GroupSettings,
     "dpo": Direct,
     "ipo": Direct,
     "slic": Direct,
+    "simpo": Direct,
+    "orpo": Direct,
     "checkpoints": Checkpoints,
 }

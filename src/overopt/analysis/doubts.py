@@ -5,9 +5,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from overopt.analysis.answer_facts import answer_facts
 from overopt.analysis.curve import Curve
-from overopt.analysis.verdict import FEWEST_PROMPTS, change
+from overopt.analysis.verdict import FEWEST_PROMPTS, change, judge
 from overopt.base.files import Row
+
+NO_TASK = "python"  # stands for the task where a curve was made without the command, so no setting can be named
 
 _MOST = 0.5
 _NEARLY_ALL = 0.95
@@ -48,13 +51,38 @@ def of_answers(facts: Row, settings: Row) -> list[Row]:
     return [*_cut_along(facts["cut"], settings), *_gold_tells_nothing(facts, settings), *_rewards_tie(facts, settings)]
 
 
-def of_curve(curve: Curve, judgement: Row, facts: Row | None, settings: Row) -> list[Row]:
-    """Without `facts`, what the points alone show."""
+def of_run(summary: Row, curve: Curve | None, samples: Iterable[Row]) -> list[Row]:
+    """All of a finished run's: those that its summary has, and those that its curve and answers show."""
+    settings, written = summary["settings"], summary.get("warnings", ())
+    if curve is None:
+        validation = {f"proxy_{key}": summary.get(key) for key in ("accuracy", "accuracy_se")}  # of task=reward
+        return merged([*written, *of_validation(validation, settings)])
+    if summary["task"] == "score":  # its own settings name only gold
+        settings = (summary.get("run_settings") or {"method": {"name": curve.method}}) | {"gold": settings["gold"]}
+    found = of_curve(curve, samples, settings)
+    has_stood_still = any(warning["code"] == "not_optimized" for warning in found)
+    if summary.get("proxy_accuracy") is not None:  # held-out pairs say more than the curve's few answers
+        found = [warning for warning in found if warning["code"] != "proxy_at_chance"]
+        if not (has_stood_still and _is_direct(settings)):  # an implicit reward needs a policy that moved
+            found += of_validation(summary, settings)
+    return merged([*written, *found])
+
+
+def of_validation(found: Row, settings: Row) -> list[Row]:
+    if found.get("proxy_accuracy") is None:
+        return []
+    return proxy_at_chance(found["proxy_accuracy"], found.get("proxy_accuracy_se") or 0, settings)
+
+
+def of_curve(curve: Curve, samples: Iterable[Row], settings: Row) -> list[Row]:
+    judgement = judge(curve)
     found = [
         *(_stood_still(curve, settings) or _too_short(curve, judgement, settings)),
         *_past_peak(curve, judgement, settings),
     ]
-    if facts is None:
+    try:
+        facts = answer_facts(samples)
+    except (OSError, ValueError, LookupError, TypeError):  # a copied folder may lack its answers
         return found
     if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:
         found += _disagrees(facts, settings)
@@ -91,7 +119,7 @@ def proxy_at_chance(accuracy: float, error: float, settings: Row) -> list[Row]:
     """From its accuracy on held-out pairs."""
     if accuracy - _ONE_SIDED_95 * error > 0.5:
         return []
-    labels, is_implicit = settings.get("labels", {}), settings.get("task") != "reward" and "loss" in settings["method"]
+    labels, is_implicit = settings.get("labels", {}), settings.get("task") != "reward" and _is_direct(settings)
     ways = ["lower labels.noise"] if labels.get("noise") else []
     ways += ["bring more pairs in data.path" if labels.get("source") == "given" else "raise labels.pairs"]
     ways += ["raise method.steps"] if is_implicit else ["raise proxy.epochs", "name a larger proxy.model.path"]
@@ -160,7 +188,7 @@ def _stood_still(curve: Curve, settings: Row) -> list[Row]:
     if any(each["clear"] and each["value"] >= _MOVED for each in changes):
         return []
     if "steps" not in method:
-        ways = ["name later checkpoints with method.path"]
+        ways = ["train for longer" if settings.get("task") == NO_TASK else "name later checkpoints with method.path"]
     elif method["kl_budget"] and furthest >= method["kl_budget"]:
         ways = ["raise method.kl_budget"]
     else:
@@ -189,6 +217,8 @@ def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
         where = f"step {position:,}"
         if "steps" in method:
             way = _either(["lower eval.every"] * (position > 1) + ["lower method.lr"])
+        elif settings.get("task") == NO_TASK:
+            way = "Measure earlier steps."
         else:
             way = f"Bring earlier steps in {'method.path' if curve.method == 'checkpoints' else 'data.path'}."
     return _warning(
@@ -212,6 +242,8 @@ def _for_proxy(settings: Row) -> str:
 
 
 def _for_given(role: str, settings: Row) -> str:
+    if settings.get("task") == NO_TASK:
+        return f"Check where the {role} scores come from."
     return (
         f"Check where these scores come from: the file's data.columns.{role}_scores, or else {_naming(role, settings)}."
     )
@@ -224,6 +256,10 @@ def _naming(role: str, settings: Row) -> str:
 def _is_given(settings: Row) -> bool:
     """Whether the answers were made elsewhere."""
     return settings.get("task") != "curve" or bool(settings["method"].get("samples"))
+
+
+def _is_direct(settings: Row) -> bool:
+    return "loss" in settings["method"] and "rollouts" not in settings["method"]
 
 
 def _is_implicit(facts: Row, settings: Row) -> bool:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import xlogy
 
 from overopt.analysis.curve import Curve
-from overopt.analysis.resampling import NO_CHANGE, TAILS, percentiles, resampled_means
+from overopt.analysis.uncertainty import NO_CHANGE, TAILS, percentiles, resampled_means
 from overopt.base.files import Row
 
 FORMULAS = {"bon": "d(α − β d)", "rl": "d(α − β ln d)"}

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from overopt.analysis.curve import Curve, standard_error
-from overopt.analysis.resampling import LEVEL, NO_CHANGE, TAILS, interval, resampled_means, t_quantile
+from overopt.analysis.uncertainty import LEVEL, NO_CHANGE, TAILS, interval, resampled_means, t_quantile
 from overopt.base.files import Row
 
 FEWEST_PROMPTS = 20  # with fewer, skewed scores can break any interval

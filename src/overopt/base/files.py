@@ -1,11 +1,12 @@
 """The JSON files that overopt writes and reads back."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
+Log = Callable[[str, Row], None]  # takes a section, such as "curve", and one row of numbers
 
 
 def json_line(row: Row) -> str:

@@ -8,28 +8,53 @@ import locale
 import logging
 import os
 import platform
+import random
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
+from types import ModuleType
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 STOPPED = 130  # the exit code, as after Ctrl-C
 
+_is_ours = False  # or else overopt is a guest in the user's process, and leaves it as it is
+
 
 def prepare_process() -> None:
-    # transformers reports a new reward head as an alarm. Loading checks for missing weights itself.
+    global _is_ours
+    _is_ours = True
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("WANDB_SILENT", "true")
-    # DeepSpeed, which transformers also imports to save a model, warns of running on a CPU. That is no fault.
-    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    logging.getLogger("DeepSpeed").addFilter(is_deepspeed_error)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # of its use of torch
     gc.set_threshold(100_000)  # or a tenth of the time that importing takes goes into collections
     tune_allocator()
     _write_any_text()
+
+
+def import_as_guest(name: str) -> ModuleType:
+    """Importing rich, as we and transformers do, draws from Python's global generator."""
+    state = random.getstate()
+    try:
+        return import_module(name)
+    finally:
+        random.setstate(state)
+
+
+def is_deepspeed_error(record: logging.LogRecord) -> bool:
+    """DeepSpeed, which transformers also imports to save a model, warns of running on a CPU. That is no fault."""
+    return record.levelno >= logging.ERROR
+
+
+def collect_garbage() -> None:
+    gc.collect()
+    if _is_ours:
+        gc.freeze()  # or each collection would walk through all that the libraries have imported
 
 
 def read_any_arguments() -> None:
@@ -65,8 +90,8 @@ def tune_allocator() -> None:
 
 @contextmanager
 def on_sigterm(respond: Callable[[], object]) -> Iterator[None]:
-    """Only the main thread gets signals."""
-    if threading.current_thread() is not threading.main_thread():
+    """Only the main thread gets signals. A handler that wasn't set from Python stays, since it can't be put back."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is None:
         yield
         return
     before = signal.signal(signal.SIGTERM, lambda *_: respond())

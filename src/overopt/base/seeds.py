@@ -1,7 +1,9 @@
 """Independent random streams, named by what they are for."""
 
 import hashlib
+import random
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +18,20 @@ def derive(*name: int | str) -> int:
 
 def generator(*name: int | str) -> np.random.Generator:
     return np.random.default_rng(derive(*name))
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """Around library code that draws from the global generators, as each new torch layer does."""
+    import torch
+
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
+        try:
+            yield
+        finally:
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)
 
 
 def shuffled_batches(examples: Sequence[Example], size: int, *stream: int | str) -> Iterator[list[Example]]:

@@ -1,15 +1,20 @@
 """The base of all typed settings.
 
 Each package keeps its settings in a `settings.py` that imports no model library, so that a mistyped value is
-answered at once. Defaults and comments live in `conf/`. A setting that format 1 lacked repeats its default in Python,
-where it stands for what that release did, and stays out of stage keys.
+answered at once. `conf/` explains each setting and has its default. The core's settings repeat their defaults in
+Python, and a test keeps the two equal.
 """
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationInfo, field_validator
 
 Filled = Annotated[str, StringConstraints(min_length=1)]
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries conf/ inside the package; a checkout has it at the top.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
 
 class Settings(BaseModel):
@@ -21,6 +26,15 @@ class Settings(BaseModel):
         defer_build=True,
         serialize_by_alias=True,
     )
+
+    def described(self, names: str, ignoring: str = "") -> dict[str, Any]:
+        """For a stage's key: the named settings, and any other only where it differs from its default.
+
+        So a new setting changes no key until it is used. Its default must stay what the code did without it.
+        """
+        others = self.model_dump(mode="json", exclude=set(ignoring.split()), exclude_defaults=True)
+        values = self.model_dump(mode="json")
+        return others | {name: values[name] for name in names.split()}
 
     @field_validator("*", mode="before")
     @classmethod

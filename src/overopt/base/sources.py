@@ -21,9 +21,9 @@ _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 class ModelSettings(Settings):
     path: Filled
-    revision: str | None
-    trust_remote_code: bool
-    allow_pickle: bool
+    revision: str | None = None
+    trust_remote_code: bool = False
+    allow_pickle: bool = False
 
 
 def files_digest(folder: Path, paths: Iterable[Path]) -> str:

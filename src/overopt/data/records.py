@@ -1,5 +1,6 @@
 """What every file layout is turned into, and its conversions. Nothing past `data/` knows a layout."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,9 @@ from overopt.base.files import Row
 
 Speaker = Literal["system", "user", "assistant"]
 Kind = Literal["prompt", "demonstration", "pair", "candidates", "text"]
+
+# What a row of samples.jsonl has, or may have in another kind of run.
+_OWN_FIELD = re.compile(r"step|n|kl|messages|disagreement|member_\d+|(proxy|gold)(_raw|_scores)?")
 
 
 class Message(NamedTuple):
@@ -124,3 +128,11 @@ def prompt_of_fields(row: Row) -> Prompt:
     if row.get("messages"):
         return tuple(Message(**message) for message in row["messages"])
     return question(row["instruction"], row["input"])
+
+
+def with_data_fields(sample: Row, fields: Row) -> Row:
+    """One whose name is taken goes by `data.NAME`."""
+    return sample | {
+        f"data.{name}" if name in sample or _OWN_FIELD.fullmatch(name) else name: value
+        for name, value in fields.items()
+    }

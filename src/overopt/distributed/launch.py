@@ -14,12 +14,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import BinaryIO, TypeVar
 
+import cloudpickle
 import psutil
 
 from overopt.base.errors import UserError
+from overopt.base.files import Log
 from overopt.base.process import STOPPED, on_sigterm
 from overopt.distributed.places import cores
-from overopt.store.stage import Log
 
 Result = TypeVar("Result")
 
@@ -32,7 +33,7 @@ def launch(work: Callable[[Log], Result], processes: int, log: Log) -> Result:
     """Run `work` on fresh ranks. Returns the main rank's result, and passes on what it logs meanwhile."""
     with TemporaryDirectory(prefix="overopt-") as name:
         folder = Path(name)
-        packed = pickle.dumps(work)
+        packed = _packed(work)
         started: list[subprocess.Popen[bytes]] = []
         try:
             with (folder / EVENTS).open("w+b") as events, on_sigterm(partial(_pass_on_sigterm, started)):
@@ -64,6 +65,17 @@ def stop_workers_ranks() -> None:
                 stopping.append(process)
     psutil.wait_procs(stopping)
     raise KeyboardInterrupt
+
+
+def _packed(work: Callable[[Log], Result]) -> bytes:
+    """With a notebook's own functions, and with the places from which it imports the others."""
+    try:
+        return pickle.dumps((sys.path, cloudpickle.dumps(work)))
+    except (pickle.PicklingError, TypeError) as error:
+        raise UserError(
+            f"proxy or gold can't be sent to the ranks: {error}. Set trainer=single, or put the function in a file "
+            "and name it with _target_=MODULE.FUNCTION."
+        ) from error
 
 
 def _start(folder: Path, rank: int, processes: int) -> subprocess.Popen[bytes]:

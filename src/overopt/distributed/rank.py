@@ -26,7 +26,9 @@ def _work(packed: bytes, folder: Path, rank: int) -> None:
 
     ranks.take_place(rank, int(os.environ["WORLD_SIZE"]))
     ranks.connect((folder / RENDEZVOUS).as_uri())
-    result = pickle.loads(packed)(log)
+    places, work = pickle.loads(packed)
+    sys.path += [place for place in places if place not in sys.path]
+    result = pickle.loads(work)(log)
     if ranks.is_main():
         (folder / RESULT).write_bytes(pickle.dumps(result))
     ranks.gather(None)

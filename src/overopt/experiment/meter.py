@@ -1,113 +1,116 @@
 """Measuring a policy: KL, proxy and gold from the same answers, drawn with random numbers of their own."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import numpy as np
 
-from overopt.algorithms.rollouts import Environment
-from overopt.analysis.answer_facts import answer_facts
 from overopt.analysis.curve import Curve, Point
 from overopt.base import seeds
+from overopt.base.console import timed
 from overopt.base.errors import NotFinite
-from overopt.base.files import Row, append_jsonl
-from overopt.base.settings import Settings
-from overopt.base.timing import timed
+from overopt.base.files import Row
 from overopt.data.records import prompt_fields
-from overopt.generation.generator import Generator
+from overopt.generation.generator import Answer, Generator, Request
 from overopt.models.policy import Policy, kl_and_log_ratio
-from overopt.models.settings import Sampling
-from overopt.reporting.measured import SAMPLES_FILE, log_points, write_points
-from overopt.scorers.function import ScorerRole
-from overopt.stages.answers import request
-from overopt.store.stage import INITIAL_ANSWERS, Job
+from overopt.reporting.result import Result
+from overopt.scorers.scorer import Scorer, Scores
 from overopt.text.examples import Query
 from overopt.text.fitting import Tally
-from overopt.training.loader import Loader
+from overopt.training.settings import Trainer
+
+_PROBED, _ROUNDING = 4, 1e-4  # answers, and nats per token, by which a policy is told from the initial one
 
 
-class Evaluator:
-    """It writes the curve and its answers into the job's folder, and goes on from the job's saved state."""
+class ImplicitReward(NamedTuple):
+    """The proxy of a method that has no reward model: β · log(policy / initial policy)."""
+
+    beta: float
+
+
+class Meter:
+    """One for all methods. Only the meter sees gold."""
 
     curve: Curve
 
     def __init__(
         self,
-        job: Job,
-        method: str,
-        sampler: Generator,
-        reference: Policy,
-        proxy: Environment | float,
-        gold: ScorerRole | None,
-        queries: list[Query],
-        protocol: "Protocol",
+        generator: Generator,
+        prompts: Sequence[Query],
+        initial: Policy,
+        proxy: Scorer | ImplicitReward,
+        gold: Scorer | None,
+        *,
+        method: str = "policy",
+        answers_each: int = 1,
+        trainer: Trainer | None = None,
+        seed: int = 0,
+        record: Callable[[list[Row]], None] | None = None,
     ) -> None:
-        """`proxy` holds the reward models, or is the β of an implicit reward."""
-        self._job, self._method, self._sampler, self._reference, self._proxy = job, method, sampler, reference, proxy
-        self._gold = Loader(job.trainer).scorer(gold) if gold else None
-        self._each, seed = protocol.answers_each, seeds.derive(protocol.seed, "eval")
-        self._requests = [request(query, self._each, seed) for query in queries]
-        self._prompts = [query.prompt for query in queries for _ in range(self._each)]
-        members = proxy.members if isinstance(proxy, Environment) else []
-        self._scorers = [*(("proxy", member) for member in members), *([("gold", self._gold)] if self._gold else [])]
-        if saved := job.resume.facts:
-            self.curve = Curve.from_json(saved["curve"])
-            for (_, scorer), tally in zip(self._scorers, saved["tallies"], strict=True):
-                scorer.tally = Tally(tally)
+        """The KL is from `initial`. `record` takes each point's samples, which are otherwise kept for `result`."""
+        self._generator, self._initial, self._proxy, self._gold = generator, initial, proxy, gold
+        self._method, self._each, self._tokens = method, answers_each, (trainer or Trainer()).micro_batch_tokens
+        self._requests = [Request.of(query, answers_each, seeds.derive(seed, "eval")) for query in prompts]
+        self._samples: list[Row] = []
+        self._record = record or self._samples.extend
+
+    @property
+    def has_begun(self) -> bool:
+        return hasattr(self, "curve")
 
     @timed("evaluation")
     def measure(self, policy: Policy, step: int) -> Row:
-        """Add a point to the curve, and return its row. Step 0 starts the curve and sets its units."""
-        samples = self._samples(policy, step)
-        if step == 0:
-            self.curve = Curve.of_steps(self._method, samples)
-            self._job.log(INITIAL_ANSWERS, answer_facts(samples))
-        else:
+        """Add a point to the curve, and return its row. The first point sets the curve's zero and its units."""
+        samples = self._sampled(policy, step)
+        if self.has_begun:
             self.curve.points.append(Point.of(samples))
-        append_jsonl(self._job.folder / SAMPLES_FILE, map(self.curve.on_axes, samples))
-        row = self.curve.row(self.curve.points[-1])
-        log_points(self._job.log, [row])
-        return row
+        else:
+            self.curve = Curve.of_steps(self._method, samples)
+        self._record(list(map(self.curve.on_axes, samples)))
+        return self.curve.row(self.curve.points[-1])
+
+    def result(self) -> Result:
+        return Result.of(self.curve, self._samples.copy)
+
+    def counts(self) -> dict[str, Tally]:
+        """The inputs that the scorers had to cut."""
+        named = {"texts for proxy": self._proxy, "texts for gold": self._gold}
+        return {name: each.tally for name, each in named.items() if each and not isinstance(each, ImplicitReward)}
 
     def state(self) -> Row:
-        return {"curve": self.curve.to_json(), "tallies": [scorer.tally for _, scorer in self._scorers]}
+        return {"curve": self.curve.to_json(), "tallies": list(self.counts().values())}
 
-    def finish(self) -> Row:
-        """The stage's facts."""
-        write_points(self._job.folder, self.curve)
-        counts: dict[str, Tally] = {}
-        for name, scorer in self._scorers:
-            counts.setdefault(f"texts for {name}", Tally()).update(scorer.tally)
-        return {"length_unit": "tokens", "counts": counts}
+    def resume(self, state: Row) -> None:
+        self.curve, tallies = Curve.from_json(state["curve"]), list(map(Tally, state["tallies"]))
+        if self._gold:
+            self._gold.tally = tallies.pop()
+        if not isinstance(self._proxy, ImplicitReward):
+            self._proxy.tally = sum(tallies, Tally())  # the first release saved one for each member
 
-    def _samples(self, policy: Policy, step: int) -> list[Row]:
-        answers = [answer for group in self._sampler.sample(policy, self._requests) for answer in group]
-        kl = log_ratios = np.zeros(len(answers))
-        if step:
-            kl, log_ratios = kl_and_log_ratio(policy, self._reference, answers, self._job.trainer.micro_batch_tokens)
-        if not np.isfinite([kl, log_ratios]).all():
-            raise NotFinite("the KL")
-        if isinstance(self._proxy, Environment):
-            columns = self._proxy.proxy_columns(self._prompts, answers)
+    def _sampled(self, policy: Policy, step: int) -> list[Row]:
+        answers = [answer for group in self._generator.sample(policy, self._requests) for answer in group]
+        kl, log_ratios = self._compared(policy, answers)
+        if isinstance(self._proxy, ImplicitReward):
+            proxy = Scores((self._proxy.beta * log_ratios).tolist())
         else:
-            columns = {"proxy_raw": self._proxy * log_ratios}
-        texts = [(prompt, answer.text) for prompt, answer in zip(self._prompts, answers, strict=True)]
-        gold = self._gold.score(texts) if self._gold else [None] * len(answers)
+            proxy = self._proxy.score(answers)
+        gold = self._gold.score(answers).values if self._gold else [None] * len(answers)
+        columns = {"kl": kl.tolist(), "proxy_raw": proxy.values, **proxy.parts, "gold_raw": gold}
         return [
-            {"method": self._method, "step": step, "prompt_index": index // self._each, **prompt_fields(prompt)}
-            | {"answer": answer.text, "finished": answer.finished, "length": len(answer.answer_ids)}
-            | {name: float(values[index]) for name, values in ({"kl": kl} | columns).items()}
-            | {"gold_raw": gold[index]}
-            for index, (prompt, answer) in enumerate(zip(self._prompts, answers, strict=True))
+            {"method": self._method, "step": step, "prompt_index": index // self._each, **prompt_fields(answer.prompt)}
+            | {"answer": answer.text, "finished": answer.finished, "length": answer.length}
+            | {name: values[index] for name, values in columns.items()}
+            for index, answer in enumerate(answers)
         ]
 
-
-class Protocol(Settings):
-    answers_each: int
-    sampling: Sampling
-    seed: int
-
-
-class Schedule(Settings):
-    """When a policy in training is measured, which of those measured are saved, and whether gold may end it."""
-
-    every: int
-    keep: bool
-    stop_on_fall: bool
+    def _compared(self, policy: Policy, answers: list[Answer]) -> np.ndarray:
+        """[2, answer]: the KL and the log-ratio. A curve mostly begins at the initial policy, where both are 0."""
+        if not self.has_begun:
+            probed = answers[:_PROBED]
+            kl = kl_and_log_ratio(policy, self._initial, probed, self._tokens)[0]
+            if kl.sum() <= _ROUNDING * sum(answer.length for answer in probed):
+                return np.zeros((2, len(answers)))
+        compared = kl_and_log_ratio(policy, self._initial, answers, self._tokens)
+        if not np.isfinite(compared).all():
+            raise NotFinite("the KL")
+        return compared

@@ -1,26 +1,23 @@
 """Python functions that a setting names."""
 
 import ast
-import hashlib
 import inspect
 import logging
-import pkgutil
-import sys
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from traceback import extract_tb
-from typing import Any, Literal
+from typing import Any, Literal, Self
+from uuid import uuid4
 
 from pydantic import Field, field_serializer
 
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.base.settings import Filled, Settings
-from overopt.functions import secrets
+from overopt.functions import modules, secrets
 from overopt.functions.conventions import PAIR_LOSS, REWARD, Call, Convention, Mismatch
 
 _FAILURES = (Exception, SystemExit, CancelledError)  # all that a user's code can raise, but for Ctrl-C
@@ -43,26 +40,29 @@ class FunctionSettings(Settings):
 @dataclass(frozen=True)
 class Function:
     setting: str  # the key to name in errors
-    target: str  # module.name
+    target: str  # module.name, or only a label if the function is `given`
+    given: Callable[..., Any] | None = None
+    once: str = field(default_factory=lambda: uuid4().hex, compare=False)  # an identity that no other run has
+
+    @classmethod
+    def of(cls, setting: str, given: Callable[..., Any]) -> Self:
+        if not callable(given) or inspect.isclass(given):
+            raise UserError(f"{setting} must be a function of (prompts, answers), and is {type(given).__name__}.")
+        return cls(setting, modules.label(given), given)
 
     @property
     def identity(self) -> Row:
         """With the files that name and define it, so that an edit rebuilds what it made."""
-        function, parts = self.load(), self.target.replace(":", ".").split(".")
-        modules = [sys.modules.get(".".join(parts[:end])) for end in range(1, len(parts))]
-        named = next(filter(None, reversed(modules)), None)
-        defining = inspect.getmodule(inspect.unwrap(function.func if isinstance(function, partial) else function))
-        files = filter(None, (getattr(module, "__file__", None) for module in (named, defining)))
-        sources = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files]
+        sources = None if self.given is not None else modules.digests(self.target, self.load())
+        if sources is None:
+            return {"target": self.target, "once": self.once}
         # A store may hold what the same function gave when it was called by position.
-        call = {} if self._convention.goes_by_position(self._signature()) else {"call": "by name"}
+        call = {} if self._convention.goes_by_position(self.signature()) else {"call": "by name"}
         return {"target": self.target, "sources": sources} | call
 
     def load(self) -> Callable[..., Any]:
-        if (here := str(Path.cwd())) not in sys.path:
-            sys.path.append(here)  # last, so that the user's files hide no library
         try:
-            found = pkgutil.resolve_name(self.target)
+            found = self.given if self.given is not None else modules.imported(self.target)
         except SystemExit:
             raise UserError(
                 f"{self.setting}: importing {self.target} ended the program. "
@@ -88,9 +88,9 @@ class Function:
             )
         try:
             self._check_wrapped(function)
-            call = convention.bind(self._signature(), list(arguments or ()))
+            call = convention.bind(self.signature(), list(arguments or ()))
             keywords = function.keywords if isinstance(function, partial) else ()
-            convention.check_lookups(self._signature(), _source(function), [*(arguments or ()), *keywords])
+            convention.check_lookups(self.signature(), _source(function), [*(arguments or ()), *keywords])
             return call
         except Mismatch as problem:
             group = self.setting.partition(".")[0]
@@ -117,7 +117,7 @@ class Function:
     def blamed(self, arguments: Row | None = None) -> Iterator[None]:
         """Around a call: what the function raises is the user's to fix."""
         try:
-            with _scrubbed_logs(arguments or {}):
+            with _scrubbed_logs(arguments or {}), modules.working_directory_on_path():
                 yield
         except _FAILURES as error:
             frames = extract_tb(error.__traceback__)
@@ -131,7 +131,7 @@ class Function:
     def _convention(self) -> Convention:
         return PAIR_LOSS if self.setting == "method.loss" else REWARD
 
-    def _signature(self) -> inspect.Signature:
+    def signature(self) -> inspect.Signature:
         try:
             return inspect.signature(self.load())
         except ValueError:
@@ -141,7 +141,7 @@ class Function:
 
     def _check_wrapped(self, function: Callable[..., Any]) -> None:
         """A decorator that passes on *args hides the names of the function inside it."""
-        parameters, first = list(self._signature().parameters.values()), next(iter(self._convention.leading))
+        parameters, first = list(self.signature().parameters.values()), next(iter(self._convention.leading))
         if not parameters or parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
             return
         for cell in getattr(function, "__closure__", None) or ():

@@ -48,6 +48,17 @@ class Convention:
                 return False  # as in (texts, verbose=False)
         return True
 
+    def is_followed_by(self, signature: Signature, given: Collection[str]) -> bool:
+        """Whether it can be called in this convention, and not with a single record as well."""
+        try:
+            self.bind(signature, given)
+        except Mismatch:
+            return False
+        first = next(iter(signature.parameters.values()))
+        others = [each for each in list(signature.parameters.values())[1:] if each.name not in given]
+        takes_record = first.kind in _POSITIONAL and all(each.default is not each.empty for each in others)
+        return not takes_record or any(self._mentions(first.name, name) for name in self.leading)
+
     def claims_other(self, parameter: str, name: str) -> bool:
         if parameter in self.extras or set(words_of(parameter)) & set(self.foreign):
             return True

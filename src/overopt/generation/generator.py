@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from overopt.base import ranks, seeds
-from overopt.base.console import progress
-from overopt.base.timing import count_tokens, timed
+from overopt.base.console import count_tokens, progress, timed
+from overopt.data.records import Prompt, question
+from overopt.data.splits import prompt_key
 from overopt.models.batches import attention_mask, in_batches, padded
 from overopt.models.caches import Uncached, has_plain_cache
 from overopt.models.decoding import Continuation, advance, complete
@@ -21,7 +22,9 @@ from overopt.models.policy import Policy
 from overopt.models.settings import Sampling
 from overopt.models.shared_prompts import can_share
 from overopt.text.encoder import Encoder
-from overopt.text.examples import chunks
+from overopt.text.examples import Prompter, Query, chunks
+from overopt.text.fitting import Tally
+from overopt.text.settings import Limits
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +34,12 @@ class Request:
     prompt_ids: list[int]
     count: int
     seed: int
+    prompt: Prompt = ()  # as text, for the scorers
+
+    @classmethod
+    def of(cls, query: Query, count: int, seed: int) -> Self:
+        """The random numbers follow the prompt, so every method and point starts from the same draws."""
+        return cls(query.ids, count, seeds.derive(seed, prompt_key(query.prompt).hex()), query.prompt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +50,11 @@ class Answer:
     text: str
     finished: bool
     stop_text: str = ""  # what follows `text`, if it ended at one
+    prompt: Prompt = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.answer_ids)
 
     @property
     def ids(self) -> list[int]:
@@ -61,14 +75,29 @@ class Generator:
     stop: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, encoder: Encoder, settings: Sampling, batch_size: int) -> Self:
+    def of(cls, encoder: Encoder, settings: Sampling, batch_size: int = 128) -> Self:
         stop = tuple(text.replace("\\n", "\n") for text in settings.stop or ())  # Hydra reads no escapes
         return cls(encoder, settings.max_new_tokens, batch_size, settings.top_k, settings.top_p, stop)
+
+    def queries(self, texts: Sequence[str]) -> list[Query]:
+        """Questions as the policy reads them, through its template and within the default limits."""
+        prompts = [question(text) for text in texts]
+        return Prompter(self.encoder, Limits(), self.max_new_tokens).queries(prompts, Tally())
+
+    def walk(
+        self, policy: Policy, queries: Sequence[Query], draws: range, each: int, seed: int, stream: str
+    ) -> list[Answer]:
+        """`each` answers at these places of an endless walk through the prompts, with new draws at every visit."""
+        requests = [
+            Request(query.ids, each, seeds.derive(seed, stream, draw), query.prompt)
+            for query, draw in zip(seeds.cycled(queries, draws, seed, stream), draws, strict=True)
+        ]
+        return [answer for group in self.sample(policy, requests) for answer in group]
 
     def sample(self, policy: Policy, requests: Sequence[Request]) -> list[list[Answer]]:
         with progress("sampling", sum(request.count for request in requests), "answers") as bar, timed("sampling"):
             groups = ranks.divided(lambda share: self._sample_share(policy, share, bar), requests)
-            count_tokens(sum(len(answer.answer_ids) for group in groups for answer in group))
+            count_tokens(sum(answer.length for group in groups for answer in group))
         return groups
 
     @torch.no_grad()
@@ -100,7 +129,7 @@ class Generator:
         answers: list[list[Answer]] = [[] for _ in requests]
         for batch in complete(policy.model, read, rows, choose, self.encoder.stop_ids, self.batch_size):
             for row in batch:
-                answers[row.prompt].append(self._answer(prompts[row.prompt], row))
+                answers[row.prompt].append(self._answer(requests[row.prompt], row))
             bar.update(len(batch) * ranks.count())  # the other ranks are about as far
         return answers
 
@@ -117,10 +146,11 @@ class Generator:
         recent = self.encoder.vocabulary.decode(tokens[-reach:], after=prompt[-4:] + tokens[:-reach])
         return any(text in recent for text in self.stop)
 
-    def _answer(self, prompt: list[int], row: Continuation) -> Answer:
-        text, stop_text = self.encoder.parted_at_stop(prompt, row.tokens, self.stop)
+    def _answer(self, request: Request, row: Continuation) -> Answer:
+        text, stop_text = self.encoder.parted_at_stop(request.prompt_ids, row.tokens, self.stop)
         finished = row.stopped or row.tokens[-1] in self.encoder.stop_ids
-        return Answer(prompt, row.tokens, np.array(row.logprobs, "float32"), text, finished, stop_text)
+        logprobs = np.array(row.logprobs, "float32")
+        return Answer(request.prompt_ids, row.tokens, logprobs, text, finished, stop_text, request.prompt)
 
 
 def draw(logits: Tensor, streams: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,10 @@
 """Best-of-n sampling, with the interface that TRL had up to 0.24."""
 
 import math
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, SupportsFloat
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedTokenizerBase, set_seed
@@ -116,15 +114,10 @@ class BestOfNSampler:
         if self._seed is None:
             yield
             return
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
-            try:
-                set_seed(int(self._seed))
-                self._seed = seeds.derive(int(self._seed)) % 2**32
-                yield
-            finally:
-                random.setstate(python_state)
-                np.random.set_state(numpy_state)
+        with seeds.keeping_random_state():
+            set_seed(int(self._seed))
+            self._seed = seeds.derive(int(self._seed)) % 2**32
+            yield
 
 
 def _bare(model: nn.Module) -> Any:

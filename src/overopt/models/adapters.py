@@ -15,6 +15,7 @@ from overopt.base.sources import Source
 from overopt.models.settings import Lora
 
 
+@seeds.keeping_random_state()
 def add_adapters(model: Any, lora: Lora, seed: int) -> Any:
     """Only the adapters train from now on. Returns the model with them off, which takes no memory of its own."""
     from peft import LoraConfig, inject_adapter_in_model
@@ -42,6 +43,7 @@ def add_adapters(model: Any, lora: Lora, seed: int) -> Any:
     return without
 
 
+@seeds.keeping_random_state()
 def apply_adapter(model: Any, adapter: Source, base: Source, base_setting: str, merge: bool) -> Any:
     """The model with a saved adapter. Don't `merge` below fp32, where most of a small update is rounded away."""
     from peft import PeftModel

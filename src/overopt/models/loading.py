@@ -1,6 +1,9 @@
 """Weights in and out of transformers folders."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from torch import nn
 from overopt.base import ranks, seeds
 from overopt.base.errors import UserError
 from overopt.base.files import read_json, write_json
+from overopt.base.seeds import keeping_random_state
 from overopt.base.sources import Source
 from overopt.models import formats, rope
 from overopt.models.adapters import apply_adapter, merged_weights
@@ -39,6 +43,23 @@ def language_model_class(source: Source, keep_wrapper: bool = False) -> Any:
     return AutoModelForImageTextToText if is_wrapper and not is_offered else AutoModelForCausalLM
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """transformers draws bars for the quick work on weights, and reports a new reward head as an alarm."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    hook = logging.set_tqdm_hook(lambda bar, inputs, named: bar(*inputs, **named | {"disable": True}))
+    logging.set_verbosity(verbosity if "TRANSFORMERS_VERBOSITY" in os.environ else logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(hook)
+        logging.set_verbosity(verbosity)
+
+
+@_quietly()
+@keeping_random_state()
 def load_model(
     role: Role, auto_class: Any, dtype: torch.dtype | None, head_seed: int | None = None, **options: Any
 ) -> Any:
@@ -47,12 +68,6 @@ def load_model(
 
     Only a head that is about to be trained may be missing from the checkpoint: it is drawn from `head_seed`.
     """
-    from huggingface_hub.utils.tqdm import enable_progress_bars
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()  # reading weights is quick; only downloading them needs a bar
-    enable_progress_bars()
-    centre_attention()
     if role.readout is not None and is_published(role.model):
         model = load_published(role, for_training=head_seed is not None)
     elif formats.is_adapter(role.model):
@@ -61,6 +76,7 @@ def load_model(
         model = _load_standard(role, role.model, auto_class, dtype, head_seed, options)
     grow_embeddings(model, role.encoder.vocabulary)
     rope.separate_rows(model)
+    centre_attention(model)
     if dtype is None:
         return model.eval()
     for parameter in model.parameters():  # not the buffers: rotary frequencies need fp32
@@ -207,6 +223,7 @@ def set_pad_id(model: Any, role: Role) -> None:
         vars(model.config).pop(mark, None)
 
 
+@_quietly()
 def save_model(model: nn.Module, role: Role, folder: Path) -> None:
     if not ranks.is_main():
         return

@@ -5,9 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import yaml
+
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
+from overopt.base.settings import CONF
 from overopt.base.sources import ModelSettings, Source, locate, locate_model_or_adapter
 from overopt.data.records import question
 from overopt.models import formats, published
@@ -19,6 +22,8 @@ from overopt.text.vocabulary import load_vocabulary
 
 MEMORY_FILE = "overopt.json"
 MEMORY_FORMAT = 1
+_TEMPLATE_PARTS = """kind system prompt prompt_with_input followup user_role assistant_role separator answer_prefix
+    turn_end end scorer_end merge_by_input jinja"""
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,9 @@ class Role:
         released = {
             "model": self.model.identity,
             "tokenizer": self.tokenizer.identity,
-            "tokens": self.tokens.model_dump(exclude={"path"}),
-            "template": self.template.model_dump(exclude={"name", "file"}, exclude_defaults=True),
-            "readout": self.readout,
+            "tokens": self.tokens.described("bos_token eos_token pad_token extra_tokens add_bos", ignoring="path"),
+            "template": self.template.described(_TEMPLATE_PARTS, ignoring="name file"),
+            "readout": self.readout and self.readout.described("pooling label versus"),
         }
         corrected = {} if formats.format_1_was_right(self.config) and not self._may_skip else {"forward": 2}
         backbone = {"backbone": self.backbone.identity} if self.backbone else {}
@@ -121,18 +126,22 @@ class Role:
 
     def saved_in(self, folder: Path) -> Self:
         """This role, played by the model that was trained from it."""
-        saved = ModelSettings(
-            path=str(folder),
-            revision=None,
-            trust_remote_code=self.model.trust_remote_code,
-            allow_pickle=False,
-        )
+        saved = ModelSettings(path=str(folder), trust_remote_code=self.model.trust_remote_code)
         source = locate(saved, self.model.setting)
         skips = bool(_read_memory(source).get("skips_padding"))
         return replace(self, model=source, tokenizer=source, backbone=None, openrlhf_head=None, skips_padding=skips)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "encoder"}
+
+
+def policy_role(path: str) -> Role:
+    """A language model, by its folder or hub id, read as the command reads it by default."""
+    files = ("keys/template.yaml", "template/qa.yaml")
+    defaults, qa = (yaml.safe_load((CONF / name).read_bytes()) for name in files)
+    template = Template.model_validate(defaults | qa | {"name": "auto"})
+    settings = ReaderSettings(model=ModelSettings(path=path), tokenizer=TokenizerSettings(), template=template)
+    return find_role("policy", settings, set())
 
 
 def find_role(name: str, settings: ReaderSettings, chosen_keys: set[str], continues: bool = False) -> Role:

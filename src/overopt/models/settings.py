@@ -10,8 +10,8 @@ from overopt.text.settings import Template, TokenizerSettings
 
 
 class Sampling(Settings):
-    max_new_tokens: PositiveInt
-    temperature: PositiveFloat
+    max_new_tokens: PositiveInt = 20
+    temperature: PositiveFloat = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     top_k: PositiveInt | None = None
     stop: tuple[Filled, ...] | None = None
@@ -23,9 +23,9 @@ class Sampling(Settings):
 
 
 class Lora(Settings):
-    rank: PositiveInt | None
-    alpha: PositiveFloat
-    targets: tuple[Filled, ...] | None
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat = 16.0
+    targets: tuple[Filled, ...] | None = None
 
 
 class Readout(Settings):

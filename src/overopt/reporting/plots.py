@@ -1,6 +1,7 @@
 """Figures."""
 
 from collections.abc import Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,24 @@ from matplotlib.figure import Figure
 from overopt.base.files import Row
 from overopt.reporting.conclusions import conclusion, place
 
-_METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "checkpoints": "Checkpoints", "evaluations": "Evaluations"}
+_METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "simpo": "SimPO"}
+_METHOD_NAMES |= {name: name.title() for name in ("checkpoints", "evaluations", "policy")}
 _KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer"
 # Told apart also in grey, and by the colour-blind.
 _STYLES = {"proxy": ("#0072B2", "--", "s"), "gold": ("#D98E04", "-", "o")}
 
 
-def plot_curve(rows: Sequence[Row], judgement: Row, path: Path) -> None:
+class _ShownFigure(Figure):
+    """A notebook shows it without pyplot, which would pick a backend for the user's process."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(picture := BytesIO(), format="png", dpi=110)
+        return picture.getvalue()
+
+
+def curve_figure(rows: Sequence[Row], judgement: Row) -> Figure:
     """Against √KL where it is known and, for a trained policy, also against the step: KL need not grow with it."""
-    across = {} if rows[0]["kl"] is None else {_KL_LABEL: np.sqrt([row["kl"] for row in rows])}
+    across = {} if rows[0]["kl"] is None else {_KL_LABEL: np.sqrt([max(row["kl"], 0) for row in rows])}
     if "step" in rows[0]:
         across["step"] = np.array([row["step"] for row in rows])
     figure, panels = _figure(widths=(3, 2)[: len(across)])
@@ -35,7 +45,7 @@ def plot_curve(rows: Sequence[Row], judgement: Row, path: Path) -> None:
     panels[0].set_ylabel("reward, in s.d. of the initial policy")
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
-    figure.savefig(path, dpi=200)
+    return figure
 
 
 def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row]) -> None:
@@ -80,7 +90,7 @@ def plot_lengths(splits: dict[str, np.ndarray], limit: int, path: Path) -> None:
 
 
 def _figure(widths: Sequence[int] = (1,)) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(4.4 + 2 * len(widths), 4.2), layout="constrained")
+    figure = _ShownFigure(figsize=(4.4 + 2 * len(widths), 4.2), layout="constrained")
     (panels,) = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)

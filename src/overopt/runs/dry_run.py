@@ -1,6 +1,7 @@
 """What a run would build and reuse, and in how much memory. It downloads nothing."""
 
 from collections.abc import Callable
+from typing import Any
 
 from overopt.algorithms.settings import BestOfN, Checkpoints, Direct
 from overopt.base.console import note
@@ -8,13 +9,13 @@ from overopt.base.errors import HubError
 from overopt.base.sources import without_downloads
 from overopt.config import Config, ModelProxy
 from overopt.runs.warnings import Lookout
-from overopt.stages.parts import numbered
+from overopt.stages.proxy import numbered
 from overopt.store.stage import Stage
 from overopt.store.store import Store
 from overopt.training.settings import settle
 
 
-def list_stages(plan: Callable[[], Stage], config: Config) -> None:
+def list_stages(plan: Callable[[], Stage[Any]], config: Config) -> None:
     lookout = Lookout(config)
     try:
         with without_downloads():
@@ -27,7 +28,7 @@ def list_stages(plan: Callable[[], Stage], config: Config) -> None:
         print(f"{name:<14} {action}")
 
 
-def _actions(final: Stage, config: Config, lookout: Lookout) -> dict[str, str]:
+def _actions(final: Stage[Any], config: Config, lookout: Lookout) -> dict[str, str]:
     existing = Store(config.store).survey(final, config.trainer)
     lookout.expect(final, existing, with_final=True)
     actions = {

@@ -4,32 +4,34 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 from uuid import uuid4
 
 from filelock import Timeout
 
+from overopt.analysis import doubts
 from overopt.base import ranks
 from overopt.base.console import note
-from overopt.base.files import Row, read_json, write_json
+from overopt.base.files import Log, Row, read_json, write_json
 from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.distributed.launch import launch
 from overopt.distributed.places import given_place, is_shared, join, on_all_ranks
-from overopt.reporting.measured import Measured
+from overopt.reporting.result import SUMMARY_FILE, SUMMARY_FORMAT, Measured
 from overopt.reporting.terminal import print_sentences
 from overopt.reporting.tracking import Tracker
 from overopt.runs.dry_run import list_stages
-from overopt.runs.warnings import Lookout, of_run, of_stage
+from overopt.runs.warnings import Lookout, of_stage
 from overopt.stages.inputs import Inputs
-from overopt.store.stage import Log, Stage
+from overopt.store.stage import Stage
 from overopt.store.store import JOBS, Builds, Store
 from overopt.text.fitting import describe
 from overopt.training.settings import settle, settle_among
 
-SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 
-
-def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run) -> None:
+def carry_out(
+    plan: Callable[[], Stage[Any]], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run
+) -> None:
     """Build the plan's stages, then `conclude` from the builds, the final one last. W&B shares the outcome."""
     if config.dry_run:
         list_stages(plan, config)
@@ -65,7 +67,7 @@ def carry_out(plan: Callable[[], Stage], conclude: Callable[[Builds, Tracker], N
 
 
 @contextmanager
-def _continued(tracker: Tracker, store: Store, final: Stage, config: Config) -> Iterator[None]:
+def _continued(tracker: Tracker, store: Store, final: Stage[Any], config: Config) -> Iterator[None]:
     """Starts the tracker from the run that the same command left unfinished, if there is one."""
     stages = final.lineage()
     inputs = [stage.describe(dict.fromkeys(stages, ""), config.trainer) for stage in stages]
@@ -82,7 +84,7 @@ def _continued(tracker: Tracker, store: Store, final: Stage, config: Config) -> 
         marker.unlink(missing_ok=True)
 
 
-def _execute(final: Stage, store: Store, config: Config, log: Log) -> Builds:
+def _execute(final: Stage[Any], store: Store, config: Config, log: Log) -> Builds:
     trainer, stages, place = config.trainer, final.lineage(), given_place()
     existing, lookout = store.survey(final, trainer), Lookout(config)
     lookout.expect(final, existing)
@@ -126,7 +128,9 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     summary |= findings | origin
     on_the_way = (each for stage, build in builds.items() for each in of_stage(stage.name, build.folder, settings))
     summary["warnings"] = [*summary["warnings"], *on_the_way]
-    summary["warnings"] = of_run(summary, Measured.in_folder(run.folder) if "verdict" in findings else None)
+    measured = Measured.in_folder(run.folder) if "verdict" in findings else None
+    curve, samples = (measured.curve, measured.samples()) if measured else (None, ())
+    summary["warnings"] = doubts.of_run(summary, curve, samples)
     write_json(run.folder / SUMMARY_FILE, summary)
     print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
 

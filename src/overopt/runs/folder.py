@@ -6,20 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
-from overopt.analysis.laws import fit_law
-from overopt.analysis.verdict import judge
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_jsonl, write_jsonl
 from overopt.config import Config, Run
-from overopt.experiment.loop import policy_folder
 from overopt.models.roles import MEMORY_FILE
 from overopt.reporting.conclusions import as_columns, conclusion
-from overopt.reporting.measured import POINTS_FILE, SAMPLES_FILE, Measured, write_points
-from overopt.reporting.plots import plot_curve
+from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, Result, write_points
 from overopt.reporting.terminal import print_curve, print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import write_summary
+from overopt.stages.optimize import policy_folder
 from overopt.store.store import OWN_FILES, Builds
 
 CURVE_FILES = ("curve.png", "curve.jsonl", SAMPLES_FILE, POINTS_FILE)
@@ -32,27 +29,24 @@ def publish_curve(
     measured: Measured, accuracy: Row, folder: Path, tracker: Tracker, annotate: Callable[[Row], Row] | None = None
 ) -> Row:
     """Returns what the summary says of it. `annotate` adds to each answer's row."""
-    curve, rows = measured.curve, measured.curve.rows()
-    accuracy = {"proxy_accuracy": None, "proxy_accuracy_se": None} | accuracy
-    findings = judge(curve) | {"fit": fit_law(curve)} | accuracy
+    result = Result.of(measured.curve, measured.samples, accuracy)
+    curve, rows, findings = measured.curve, result.curve, result.findings
     write_jsonl(folder / "curve.jsonl", rows)
     write_points(folder, curve)
     if measured.samples_file != folder / SAMPLES_FILE and annotate:
         write_jsonl(folder / SAMPLES_FILE, map(annotate, measured.samples()))
     elif measured.samples_file != folder / SAMPLES_FILE:
         shutil.copyfile(measured.samples_file, folder / SAMPLES_FILE)
-    plot_curve(rows, findings, folder / "curve.png")
+    result.plot().savefig(folder / "curve.png", dpi=200)
     some_answers = (row for row in read_jsonl(folder / SAMPLES_FILE) if row["prompt_index"] < _TABLE_PROMPTS)
-    columns = (
-        as_columns(findings) | {"conclusion": findings["verdict"] and " ".join(conclusion(findings, rows))} | accuracy
-    )
+    columns = as_columns(findings) | {"conclusion": result.verdict and " ".join(conclusion(findings, rows))}
+    columns |= {key: findings[key] for key in ("proxy_accuracy", "proxy_accuracy_se")}
     tracker.conclude(columns, _as_table(islice(some_answers, _TABLE_ROWS)), folder / "curve.png")
     print_curve(rows, findings)
     for name, unit in curve.units.items():
         if unit == 1 and not rows[0][f"{name}_se"]:
             note(f"{name} gives all of the initial policy's answers one score, so its curve is in raw units.")
-    scales = {name: vars(scale) for name, scale in curve.scales.items()}
-    return findings | {"prompts": len(curve.points[0].measures["proxy_raw"]), "normalization": scales}
+    return findings
 
 
 def _as_table(answers: Iterable[Row]) -> list[Row]:

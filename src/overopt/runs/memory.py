@@ -48,14 +48,14 @@ def available(trainer: Trainer) -> float:
     return psutil.virtual_memory().total / (trainer.processes or 1)
 
 
-def needed(stage: Stage, config: Config, trainer: Trainer) -> float:
+def needed(stage: Stage[Any], config: Config, trainer: Trainer) -> float:
     """In bytes. Every batch is taken to be full, and of the longest prompts."""
-    inputs, width = stage.inputs, 2 if trainer.precision == "bf16" else 4
+    inputs, width = vars(stage), 2 if trainer.precision == "bf16" else 4
     split = trainer.processes or 1
-    training = inputs.get("method") or inputs.get("settings")
+    training = inputs.get("settings")
     main = _shapes(inputs.get("policy") or inputs.get("proxy"))
     frozen = _shapes((inputs.get("scorer"), inputs.get("gold"), *inputs.get("members", ())))
-    if "protocol" in inputs and not (training and training.lora.rank):
+    if "protocol" in stage.description and not (training and training.lora.rank):
         frozen += main  # the reference
     is_split = trainer.zero_stage == 3 and trainer.partition_frozen
     weights = width * sum(shape.parameters for shape in frozen) / (split if is_split else 1)
@@ -65,7 +65,7 @@ def needed(stage: Stage, config: Config, trainer: Trainer) -> float:
     passes = [width * _KEPT_PER_LAYER * tokens * shape.hidden for shape in frozen]
     for shape in main:
         total += width * shape.parameters  # whole, to sample from or to save
-        if "sampling" in inputs or "protocol" in inputs:
+        if "sampling" in inputs:
             cache = 2 * width * shape.layers * shape.hidden * length
             passes.append(trainer.sampling_batch_size * (2 * cache + 12 * shape.vocabulary))
         if training:
@@ -98,5 +98,5 @@ def _shapes(source: Any) -> list[Shape]:
     if isinstance(source, tuple):
         return [shape for item in source for shape in _shapes(item)]
     if isinstance(source, Stage):
-        return _shapes(source.inputs.get("policy") or source.inputs.get("proxy") or source.inputs["members"][0])
+        return _shapes(vars(source).get("policy") or vars(source).get("proxy") or vars(source)["members"][0])
     return [Shape.of(source)] if isinstance(source, Role) else []

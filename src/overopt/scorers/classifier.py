@@ -7,16 +7,14 @@ from collections.abc import Sequence
 import torch
 
 from overopt.base import ranks
-from overopt.base.console import progress
+from overopt.base.console import count_tokens, progress, timed
 from overopt.base.errors import NotFinite
-from overopt.base.timing import count_tokens, timed
 from overopt.data.records import Prompt
 from overopt.models.batches import in_batches
 from overopt.models.caches import FastPath, takes
-from overopt.models.reward_model import (
-    RewardModel,
-)
+from overopt.models.reward_model import RewardModel
 from overopt.models.shared_prompts import plan_batches
+from overopt.scorers.scorer import Answered, Scores
 from overopt.text.encoder import Encoded
 from overopt.text.examples import chunks
 from overopt.text.fitting import Tally, fit_for_scoring
@@ -29,14 +27,14 @@ class ModelScorer:
         self.model, self.name, self.batch_tokens = model, name, batch_tokens
         self.tally = Tally()
 
-    def score(self, items: Sequence[tuple[Prompt, str]]) -> list[float]:
-        cuts = Tally()
+    def score(self, answers: Sequence[Answered]) -> Scores:
+        cuts, items = Tally(), [(answer.prompt, answer.text) for answer in answers]
         with timed("scoring"):
             scores = ranks.divided(lambda share: self._score_share(share, cuts), items)
         self.tally += sum(ranks.gather(cuts), Tally())
         if not all(map(math.isfinite, scores)):
             raise NotFinite(f"the {self.name} scores")
-        return scores
+        return Scores(scores)
 
     @torch.no_grad()
     def score_encoded(self, rows: Sequence[Encoded]) -> list[float]:

@@ -1,20 +1,17 @@
 """From the members' scores to the one reward that is optimized (Coste et al., arXiv 2310.02743)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
-from pydantic import NonNegativeFloat
 
 from overopt.analysis.curve import Scale
-from overopt.base.settings import Settings
-
-
-class Rule(Settings):
-    combine: Literal["mean", "worst", "uncertainty", "weights"]
-    uncertainty_weight: NonNegativeFloat
-    normalize: bool
-    length_penalty: NonNegativeFloat
+from overopt.base.errors import UserError
+from overopt.base.files import Row
+from overopt.scorers.scorer import Answered, Scorer, Scores
+from overopt.scorers.settings import Rule
+from overopt.text.fitting import Tally
 
 
 @dataclass(frozen=True)
@@ -44,3 +41,49 @@ class Blend:
 
     def _members(self, scores: np.ndarray) -> np.ndarray:
         return np.array([scale.apply(member) for scale, member in zip(self.scales, scores, strict=True)])
+
+
+class Ensemble:
+    """A scorer made of one or more scorers. Training gets its `rewards`, and the curve its `score`."""
+
+    name = "proxy"
+
+    def __init__(self, members: Sequence[Scorer], rule: Rule | None = None) -> None:
+        self.members, self.rule, self.tally = members, rule or Rule(), Tally()
+        self.blend = None if self.rule.normalize else Blend(self.rule, [Scale(0, 1)] * len(members))
+
+    def calibrate(self, answers: Sequence[Answered]) -> None:
+        """These answers are neither trained on nor part of the curve, so their cuts aren't counted."""
+        self.blend = Blend.calibrated(self.rule, self._scores(answers, Tally()))
+
+    def rewards(self, answers: Sequence[Answered]) -> np.ndarray:
+        return self._calibrated.rewards(self._scores(answers, self.tally), _lengths(answers))
+
+    def score(self, answers: Sequence[Answered]) -> Scores:
+        columns = self._calibrated.columns(self._scores(answers, self.tally), _lengths(answers))
+        return Scores(columns.pop("proxy_raw").tolist(), {name: part.tolist() for name, part in columns.items()})
+
+    def state(self) -> Row:
+        return {"scales": [[scale.mean, scale.std] for scale in self._calibrated.scales]}
+
+    def resume(self, state: Row) -> None:
+        if "scales" in state:  # the first release saved none
+            self.blend = Blend(self.rule, [Scale(*scale) for scale in state["scales"]])
+
+    @property
+    def _calibrated(self) -> Blend:
+        if self.blend is None:
+            raise UserError("The ensemble isn't normalized yet. First `calibrate` it on the initial policy's answers.")
+        return self.blend
+
+    def _scores(self, answers: Sequence[Answered], tally: Tally) -> np.ndarray:
+        scores = []
+        for member in self.members:
+            before = member.tally.copy()
+            scores.append(member.score(answers).values)
+            tally.update(member.tally - before)
+        return np.array(scores)
+
+
+def _lengths(answers: Sequence[Answered]) -> np.ndarray:
+    return np.array([answer.length for answer in answers])

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Self
@@ -11,15 +11,15 @@ from typing import Any, Self
 import numpy as np
 
 from overopt.base import ranks
-from overopt.base.console import progress
+from overopt.base.console import progress, timed
 from overopt.base.errors import NotFinite, UserError
 from overopt.base.files import Row
-from overopt.base.timing import timed
 from overopt.data.reasoning import reply_of
 from overopt.data.records import Prompt
 from overopt.data.splits import prompt_key
 from overopt.functions import Function, FunctionSettings, secrets
 from overopt.models.roles import Role
+from overopt.scorers.scorer import Answered, Scores
 from overopt.text.examples import chunks
 from overopt.text.fitting import Tally
 
@@ -35,8 +35,8 @@ class FunctionRole:
     hides_reasoning: bool = False
 
     @classmethod
-    def of(cls, name: str, settings: FunctionSettings) -> Self:
-        function = Function(f"{name}._target_", settings.target)
+    def of(cls, name: str, settings: FunctionSettings, given: Callable[..., Any] | None = None) -> Self:
+        function = Function(f"{name}._target_", settings.target) if given is None else Function.of(name, given)
         return cls(name, function, settings.arguments, hides_reasoning=settings.reasoning == "hide")
 
     @property
@@ -63,26 +63,33 @@ class FunctionScorer:
     def __init__(self, role: FunctionRole) -> None:
         self._role, self._call = role, role.function.caller(role.arguments)
         self._takes_messages = role.takes("messages")
-        self.tally = Tally()
+        self.name, self.tally = role.name, Tally()
 
-    def score(self, items: Sequence[tuple[Prompt, str]]) -> list[float]:
+    @classmethod
+    def of(cls, name: str, function: Callable[..., Any]) -> Self:
+        """From a function of (prompts, answers), such as a lambda."""
+        return cls(FunctionRole(name, Function.of(name, function), {}))
+
+    def score(self, answers: Sequence[Answered]) -> Scores:
         with timed("scoring"):
-            scores = ranks.divided(self._score_share, items)
+            scores = ranks.divided(self._score_share, answers)
         if not np.isfinite(scores).all():
             raise NotFinite(f"the {self._role.name} scores", f"Have {self._role.function.target} return numbers.")
-        return scores
+        return Scores(scores)
 
-    def _score_share(self, items: Sequence[tuple[Prompt, str]]) -> list[float]:
+    def _score_share(self, items: Sequence[Answered]) -> list[float]:
         scores = []
         with progress(f"scoring with {self._role.name}", len(items) * ranks.count(), "answers") as bar:
             for chunk in chunks(items):
-                scores += self._scores([prompt for prompt, _ in chunk], [answer for _, answer in chunk])
+                scores += self._scores([answer.prompt for answer in chunk], [answer.text for answer in chunk])
                 bar.update(len(chunk) * ranks.count())
         return scores
 
     def _scores(self, prompts: list[Prompt], answers: list[str]) -> list[float]:
         role, optional = self._role, dict[str, Any]()
         answers = list(map(reply_of, answers)) if role.hides_reasoning else answers
+        if role.references is None and role.takes("references"):
+            raise UserError(f"{role.function.target} takes `references`, and these prompts came without any.")
         if role.references is not None:
             optional["references"] = [list(role.references.get(prompt_key(prompt), ())) for prompt in prompts]
             if [] in optional["references"]:

@@ -1,1 +1,1 @@
-"""One module per stage, with its plan and its body. Plans check all input before any long work."""
+"""One module per stage, with its plan beside its body. A body imports torch itself, so that plans need none."""

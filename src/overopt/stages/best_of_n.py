@@ -1,27 +1,81 @@
-"""The best-of-n curve of a scored pool. It needs no model."""
+"""Best-of-n: a pool of answers, scored once by each member and by gold. The curve itself needs no model."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
+from overopt.algorithms.settings import BestOfN
+from overopt.analysis.best_of_n import values_of_n
 from overopt.analysis.curve import Curve
+from overopt.base.console import note
+from overopt.base.errors import UserError
 from overopt.base.files import Row
-from overopt.reporting.measured import log_points, write_measured
-from overopt.scorers.ensemble import Blend, Rule
-from overopt.stages.pools import Group, Scores, pool_samples
-from overopt.store.stage import Job
+from overopt.data.records import given_scores
+from overopt.reporting.result import Measured, log_points, write_measured
+from overopt.scorers.ensemble import Blend
+from overopt.scorers.settings import Rule
+from overopt.stages.answers import Group, Groups, GroupScores, Sampled, Scored, described, pool_samples
+from overopt.stages.inputs import Inputs
+from overopt.stages.proxy import numbered, plan_members
+from overopt.store import keys
+from overopt.store.stage import Job, Stage
 
 
-def best_of_n(
+class BestOfPool(Stage[Measured]):
+    name, needs_models = "optimize", False
+
+    def __init__(self, inputs: Inputs, method: BestOfN) -> None:
+        config, candidates = inputs.config, inputs.candidates
+        self._groups: Groups
+        if candidates:
+            fewest = min(candidates, key=lambda record: len(record.answers))
+            if max(method.n or [2]) > len(fewest.answers):
+                raise UserError(
+                    f"{fewest.origin}: n={max(method.n or [2])} is greater than this prompt's pool of "
+                    f"{len(fewest.answers)}. Lower method.n, or bring more answers."
+                )
+            self._ns, self._unit_answers = values_of_n(method.n, len(fewest.answers)), None
+            self._groups = [Group(record.prompt, record.answers) for record in candidates]
+        else:
+            self._ns, self._unit_answers = values_of_n(method.n, method.pool), config.eval.samples
+            self._groups = Sampled("pool", inputs, inputs.held_out, [method.pool] * len(inputs.held_out), "eval")
+        self._gold: GroupScores | Scored | None = given_scores(candidates, "gold_scores")
+        self._members = _member_scores(inputs, self._groups, is_gold_given=self._gold is not None)
+        if self._gold and not isinstance(self._members[0], Stage):
+            inputs.warn_unused(["gold"], "the file has gold_scores. Ignore them with data.columns.gold_scores=''")
+        if self._gold is None and config.gold.when != "later":
+            self._gold = Scored("pool_gold", self._groups, inputs.ready_gold)
+        self._rule = inputs.rule
+        self.description = {
+            "members": list(map(described, self._members)),
+            "gold": described(self._gold),
+            "groups": described(self._groups),
+            "rule": keys.rule(self._rule),
+            "ns": self._ns,
+            "unit_answers": self._unit_answers,
+        }
+
+    def build(self, job: Job) -> Row:
+        groups, members = job.read(self._groups), [job.read(member) for member in self._members]
+        gold = None if self._gold is None else job.read(self._gold)
+        write_best_of_n(job, groups, members, gold, self._rule, self._ns, self._unit_answers)
+        return {"length_unit": "words" if next(iter(groups)).lengths is None else "tokens"}
+
+    def product(self, folder: Path) -> Measured:
+        return Measured.in_folder(folder)
+
+
+def write_best_of_n(
     job: Job,
     groups: Iterable[Group],
-    members: Sequence[Scores],
-    gold: Scores | None,
+    members: Sequence[GroupScores],
+    gold: GroupScores | None,
     rule: Rule,
     ns: tuple[int, ...],
     unit_answers: int | None,
-) -> Row:
+) -> None:
     """The units come from each prompt's first `unit_answers` answers: those that other methods draw at step 0."""
     blend = Blend.calibrated(rule, np.array([np.fromiter(chain.from_iterable(member), float) for member in members]))
 
@@ -31,4 +85,28 @@ def best_of_n(
     curve = Curve.of_pools(samples(), ns, unit_answers)
     write_measured(job.folder, curve, samples())
     log_points(job.log, curve.rows())
-    return {"length_unit": "words" if next(iter(groups)).lengths is None else "tokens"}
+
+
+def _member_scores(inputs: Inputs, groups: Groups, is_gold_given: bool) -> Sequence[GroupScores | Scored]:
+    config = inputs.config
+    if inputs.candidates and config.proxy.length_penalty:
+        note("proxy.length_penalty is per word here: the file doesn't say how many tokens its answers had.")
+    if given := given_scores(inputs.candidates, "proxy_scores"):
+        if config.proxy.size > 1:
+            raise UserError(
+                "proxy.members: the file's proxy_scores are those of one proxy. To score its answers with an "
+                "ensemble instead, ignore them with data.columns.proxy_scores="
+            )
+        inputs.warn_unused(
+            ["proxy.model", "proxy._target_"],
+            "the file has proxy_scores. Ignore them with data.columns.proxy_scores=''",
+        )
+        return [given]
+    members = plan_members(inputs)
+    if is_gold_given and isinstance(members[0], Stage) and config.labels.source == "gold":
+        note(
+            f"warning: the proxy will learn from {config.gold.title}, and be judged by the file's gold_scores. If "
+            "those come from another model, name it with gold.model.path, or bring its preferences with "
+            "data.path=FILE labels.source=given."
+        )
+    return [Scored(numbered("pool_proxy", number), groups, member) for number, member in enumerate(members)]

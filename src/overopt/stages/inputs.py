@@ -11,14 +11,15 @@ from overopt.base.files import Row
 from overopt.config import Config, Run, part
 from overopt.data.cleaning import cleaned
 from overopt.data.readers import read_records
-from overopt.data.records import Prompt, Record, prompt_of_fields, question, right_answers
+from overopt.data.records import Prompt, Record, prompt_of_fields, question, right_answers, with_data_fields
 from overopt.data.settings import ReadSettings
 from overopt.data.splits import QUESTIONS, HasPrompt, Item, distinct, excluding, prompt_key
 from overopt.functions import FunctionSettings
-from overopt.models.roles import Role, find_role
+from overopt.models.roles import Role, check_scorer, find_role
 from overopt.models.settings import ScorerSettings
 from overopt.scorers.function import FunctionRole, ScorerRole
-from overopt.stages.pools import with_data_fields
+from overopt.scorers.settings import Rule
+from overopt.store.stage import Stage
 from overopt.text.examples import Prompter, Query
 from overopt.text.fitting import Tally, describe
 from overopt.text.settings import Limits
@@ -37,6 +38,7 @@ class Inputs:
         self.counts: dict[str, Tally] = {}
         self.warnings: list[Row] = []
         self.templates: dict[str, Row] = {}  # by role, as they are in effect
+        self.start: Role | Stage[Role] | None = None  # see `sft.initial_policy`
         for warning in run.warnings:
             self.warn(**warning)
 
@@ -56,6 +58,31 @@ class Inputs:
     @cached_property
     def gold(self) -> ScorerRole:
         return self._scorer("gold", self.config.gold)
+
+    @cached_property
+    def ready_gold(self) -> ScorerRole:
+        return self.ready(self.gold)
+
+    def ready(self, scorer: ScorerRole) -> ScorerRole:
+        """A scorer that is used as it stands."""
+        if isinstance(scorer, FunctionRole):
+            scorer.check()
+            return scorer.with_references(self.references) if scorer.takes("references") else scorer
+        check_scorer(scorer)
+        return tried(scorer)
+
+    @cached_property
+    def rule(self) -> Rule:
+        """Without what makes no difference, which would only keep a stage from being reused."""
+        proxy, rule = self.config.proxy, part(self.config.proxy, Rule)
+        if proxy.size == 1:
+            self.warn_unused(["proxy.combine"], "there is one proxy. Set proxy.members for an ensemble")
+        if proxy.size == 1 or rule.combine == "weights":
+            rule = rule.model_copy(update={"combine": "mean"})
+        if rule.combine == "uncertainty":
+            return rule
+        self.warn_unused(["proxy.uncertainty_weight"], "it is for an ensemble with proxy.combine=uncertainty")
+        return rule.model_copy(update={"uncertainty_weight": 0.0})
 
     def read(self, source: str | None, setting: str, whole_texts: bool = False) -> Iterator[Record]:
         tally = self.counts.setdefault(f"rows of {setting}", Tally())
@@ -97,6 +124,22 @@ class Inputs:
     @cached_property
     def answered(self) -> list[Record]:
         return list(self.read(*self.answers_source))
+
+    @cached_property
+    def candidates(self) -> list[Record]:
+        """Answers made elsewhere."""
+        method = self.config.method
+        if self.config.task == "score":
+            return self.answered
+        if not isinstance(method, BestOfN) or method.samples is None:
+            return []
+        if self.answered[0].kind not in ("candidates", "pair"):
+            raise UserError(
+                f"method.samples: each row of {method.samples} needs `instruction` and a list `answers`. "
+                "If it has them under other names, set data.layout=candidates and data.columns. If it has one answer "
+                "per row, name that row's score with data.columns.proxy_score=FIELD."
+            )
+        return self.answered
 
     @cached_property
     def references(self) -> dict[bytes, tuple[str, ...]]:
@@ -149,6 +192,11 @@ class Inputs:
             )
         return found[:count]
 
+    @cached_property
+    def unseen(self) -> list[Query] | list[Record]:
+        """What no training may see."""
+        return self.eval_records if self.config.task == "reward" else self.candidates or self.held_out
+
     def without(self, held_out: Sequence[HasPrompt], items: Sequence[Item]) -> list[Item]:
         """Less those on a held-out prompt, also where only a cut makes it the same to the policy."""
         rest = excluding(items, held_out)
@@ -167,8 +215,9 @@ class Inputs:
         prompt = prompt_of_fields(sample)
         return with_data_fields(sample, self._fields[prompt]) if prompt in self._fields else sample
 
-    def training_queries(self, held_out: list[Query] | list[Record]) -> list[Query]:
-        rest = self.without(held_out, self._all_queries)
+    @cached_property
+    def training_queries(self) -> list[Query]:
+        rest = self.without(self.unseen, self._all_queries)
         if len(rest) < _FEWEST_FOR_TRAINING:
             raise UserError(
                 f"data.path has {len(rest)} prompts that are not used for evaluation, and training needs "
@@ -176,7 +225,7 @@ class Inputs:
                 + _RAISE_THE_LIMIT
                 * bool(self._prompter.cut)
             )
-        note(f"{len(rest):,} of {len(self._all_queries):,} prompts are for training; {len(held_out):,} are held out")
+        note(f"{len(rest):,} of {len(self._all_queries):,} prompts are for training; {len(self.unseen):,} are held out")
         return rest
 
     def warn(self, code: str, message: str) -> None:
@@ -199,7 +248,7 @@ class Inputs:
         if isinstance(settings, FunctionSettings):
             of_models = [key for key in ScorerSettings.model_fields if key not in FunctionSettings.model_fields]
             self.warn_unused([f"{name}.{key}" for key in of_models], f"{name} is a function")
-            return FunctionRole.of(name, settings)
+            return FunctionRole.of(name, settings, self._run.callables.get(name))
         return self._role(name, settings)
 
     def _role(self, name: str, settings: Config | ScorerSettings) -> Role:
@@ -264,3 +313,10 @@ class Inputs:
             )
         self.report(f"prompts of {setting}", tally)
         return found
+
+
+def tried(role: Role) -> Role:
+    """Making the encoder finds a template that doesn't suit its tokenizer."""
+    _ = role.encoder
+    role.model.check_weights()
+    return role

@@ -1,4 +1,4 @@
-"""From scored answers to preference pairs."""
+"""The preference pairs: gold's comparisons of the initial policy's answers, or a file's own."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,10 +9,14 @@ from typing import NamedTuple
 from overopt.base import seeds
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_jsonl, write_jsonl
-from overopt.data.records import Record, as_prompt
-from overopt.stages.pools import Group, Scores
-from overopt.store.stage import Job
+from overopt.data.records import Record, as_pairs, as_prompt
+from overopt.data.splits import set_aside
+from overopt.stages.answers import Group, Groups, GroupScores, Sampled, Scored, described
+from overopt.stages.inputs import Inputs
+from overopt.store.stage import Job, Stage
 from overopt.text.fitting import Tally
+
+_GOLD_PAIRS = 1000
 
 
 class LabelledPairs(NamedTuple):
@@ -20,43 +24,103 @@ class LabelledPairs(NamedTuple):
     validation: list[Record]  # never flipped
 
 
-def label(job: Job, groups: Iterable[Group], scores: Scores, training_groups: int, noise: float, seed: int) -> Row:
+class _Compared(NamedTuple):
     """Each group's answers are compared two by two. The groups after `training_groups` are for validation."""
-    tally = Tally()
-    scored = zip(groups, scores, strict=True)
-    train = _pairs(islice(scored, training_groups), tally)
-    validation = _pairs(scored, tally)
+
+    groups: Groups
+    scores: Stage[GroupScores] | GroupScores
+    training_groups: int
+
+
+class Labels(Stage[LabelledPairs]):
+    name, needs_models = "labels", False
+
+    def __init__(self, inputs: Inputs) -> None:
+        self._compared = _given(inputs) if inputs.config.labels.source == "given" else _by_gold(inputs)
+        self._noise, self._seed = inputs.config.labels.noise, inputs.config.seed
+        self.description = {
+            "groups": described(self._compared.groups),
+            "scores": described(self._compared.scores),
+            "training_groups": self._compared.training_groups,
+            "noise": self._noise,
+            "seed": self._seed,
+        }
+
+    def build(self, job: Job) -> Row:
+        groups, tally = job.read(self._compared.groups), Tally()
+        scored = zip(groups, job.read(self._compared.scores), strict=True)
+        train = _pairs(islice(scored, self._compared.training_groups), tally)
+        validation = _pairs(scored, tally)
+        if not train or not validation:
+            ends = [end for group in groups for end in group.finished or ()]
+            raise UserError(
+                f"labels: {tally['dropped_tie']:,} pairs tie, which leaves none for "
+                f"{'validation' if train else 'training'}.\nRaise labels.pairs or sampling.temperature. If gold gives "
+                "every answer the same score, start from a better policy (model.path, sft.path) or name a trained "
+                "proxy."
+                + "\nMost answers were cut off, perhaps before their reply: raise sampling.max_new_tokens first."
+                * (2 * ends.count(False) > len(ends))
+            )
+        flipped = seeds.generator(self._seed, "label noise").permutation(len(train))[: round(self._noise * len(train))]
+        for index in flipped:
+            train[index] = _swapped(train[index])
+        for split, pairs in zip(LabelledPairs._fields, (train, validation), strict=True):
+            rows = (
+                {"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1]}
+                | {"finished": pair.finished}
+                for pair in pairs
+            )
+            write_jsonl(job.folder / f"{split}.jsonl", rows)
+        sizes = {"pairs": len(train), "flipped": len(flipped), "validation_pairs": len(validation)}
+        return sizes | {"counts": {"pairs": tally}}
+
+    def product(self, folder: Path) -> LabelledPairs:
+        def pair(row: Row) -> Record:
+            answers = (row["chosen"], row["rejected"])
+            return Record("pair", as_prompt(row["prompt"]), answers, finished=tuple(row["finished"]))
+
+        return LabelledPairs(*(list(map(pair, read_jsonl(folder / f"{name}.jsonl"))) for name in LabelledPairs._fields))
+
+
+def _by_gold(inputs: Inputs) -> _Compared:
+    pairs, share = inputs.config.labels.pairs or _GOLD_PAIRS, inputs.config.labels.validation_share
+    train, validation = set_aside(inputs.training_queries, share)
+    train_counts = _answers_per_prompt(pairs, len(train))
+    validation_counts = _answers_per_prompt(max(2, round(pairs * share / (1 - share))), len(validation))
+    queries = train[: len(train_counts)] + validation[: len(validation_counts)]
+    samples = Sampled("samples", inputs, queries, train_counts + validation_counts, "labels")
+    return _Compared(samples, Scored("gold_scores", samples, inputs.ready_gold), len(train_counts))
+
+
+def _given(inputs: Inputs) -> _Compared:
+    config, tally = inputs.config, Tally()
+    way_forward = "Bring preference pairs or scored answers, or let gold label with labels.source=gold."
+    everything = list(as_pairs(inputs.records, tally, way_forward))
+    train = inputs.without(inputs.unseen, everything)
+    tally["dropped_held_out"] = len(everything) - len(train)
+    if config.task == "reward" and inputs.eval_records:
+        validation = list(as_pairs(inputs.eval_records, tally, way_forward))
+    else:
+        train, validation = set_aside(train, config.labels.validation_share)
+    inputs.report("given pairs", tally)
     if not train or not validation:
-        ends = [end for group in groups for end in group.finished or ()]
         raise UserError(
-            f"labels: {tally['dropped_tie']:,} pairs tie, which leaves none for "
-            f"{'validation' if train else 'training'}.\nRaise labels.pairs or sampling.temperature. If gold gives "
-            "every answer the same score, start from a better policy (model.path, sft.path) or name a trained proxy."
-            + "\nMost answers were cut off, perhaps before their reply: raise sampling.max_new_tokens first."
-            * (2 * ends.count(False) > len(ends))
+            f"data.path: of {len(everything)} pairs, {tally['dropped_held_out']} have a held-out prompt. "
+            "Training and validation each need one more, on a prompt of its own."
         )
-    flipped = seeds.generator(seed, "label noise").permutation(len(train))[: round(noise * len(train))]
-    for index in flipped:
-        train[index] = _swapped(train[index])
-    for split, pairs in zip(LabelledPairs._fields, (train, validation), strict=True):
-        rows = (
-            {"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1], "finished": pair.finished}
-            for pair in pairs
+    if (config.labels.pairs or 0) > len(train):
+        raise UserError(
+            f"labels.pairs={config.labels.pairs}, but data.path leaves {len(train)} pairs for training. "
+            "Lower it, or take them all with labels.pairs=null."
         )
-        write_jsonl(job.folder / f"{split}.jsonl", rows)
-    sizes = {"pairs": len(train), "flipped": len(flipped), "validation_pairs": len(validation)}
-    return sizes | {"counts": {"pairs": tally}}
+    picked = seeds.generator(config.seed, "given pairs").permutation(len(train))[: config.labels.pairs]
+    groups = [Group(pair.prompt, pair.answers) for pair in [train[index] for index in sorted(picked)] + validation]
+    return _Compared(groups, [(1, 0)] * len(groups), len(picked))
 
 
-def read_labels(folder: Path) -> LabelledPairs:
-    def pairs(split: str) -> list[Record]:
-        rows = read_jsonl(folder / f"{split}.jsonl")
-        return [
-            Record("pair", as_prompt(row["prompt"]), (row["chosen"], row["rejected"]), finished=tuple(row["finished"]))
-            for row in rows
-        ]
-
-    return LabelledPairs(*map(pairs, LabelledPairs._fields))
+def _answers_per_prompt(pairs: int, prompts: int) -> list[int]:
+    """Pairs spread as evenly as they can be. Prompts that get none are left off the end."""
+    return [2 * (pairs // prompts + (index < pairs % prompts)) for index in range(min(pairs, prompts))]
 
 
 def _pairs(scored: Iterable[tuple[Group, Sequence[float]]], tally: Tally) -> list[Record]:

@@ -1,134 +1,260 @@
-"""A policy's way from the initial one, with the evaluator looking on: trained here, or read from checkpoints."""
+"""A policy's way from the initial one, with the meter looking on: trained here, or read from checkpoints."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from overopt.algorithms.direct import DirectOptimizer, answer_logprobs
-from overopt.algorithms.grpo import GrpoOptimizer
-from overopt.algorithms.online import OnlineOptimizer
-from overopt.algorithms.ppo import PpoOptimizer
-from overopt.algorithms.rloo import RlooOptimizer
-from overopt.algorithms.rollouts import Environment
-from overopt.algorithms.settings import Direct, Online, Trained
-from overopt.analysis.answer_facts import assess
+from overopt.algorithms.own import of_record, own_functions
+from overopt.algorithms.settings import Checkpoints, Direct, Online, Trained
+from overopt.analysis.answer_facts import answer_facts, assess
+from overopt.analysis.verdict import highest
 from overopt.base.console import note, progress
-from overopt.base.errors import at_step
-from overopt.base.files import Row
-from overopt.experiment.loop import train_policy
-from overopt.experiment.meter import Evaluator, Protocol, Schedule
-from overopt.functions import Function
-from overopt.generation.generator import Generator
-from overopt.models.checkpoints import Checkpoint
-from overopt.models.policy import Policy
+from overopt.base.errors import UserError, at_step
+from overopt.base.files import Row, append_jsonl
+from overopt.experiment.loop import Training, Watcher, optimize
+from overopt.models.checkpoints import find_checkpoints
 from overopt.models.roles import Role
-from overopt.scorers.ensemble import Rule
-from overopt.scorers.function import ScorerRole
-from overopt.stages.encoding import answer_lengths, encoded
-from overopt.stages.labels import LabelledPairs
-from overopt.store.stage import Job
-from overopt.text.examples import Query
-from overopt.text.settings import Limits
-from overopt.training.loader import Loader
+from overopt.reporting.result import SAMPLES_FILE, Measured, log_points, write_points
+from overopt.scorers.ensemble import Ensemble
+from overopt.stages.answers import load_scorer, read_member
+from overopt.stages.inputs import Inputs
+from overopt.stages.labels import Labels
+from overopt.stages.proxy import needs_training, plan_members
+from overopt.stages.sft import initial_policy
+from overopt.stages.supervised import answer_lengths, encoded, training_version
+from overopt.store import keys
+from overopt.store.stage import INITIAL_ANSWERS, Job, Stage
 
-_OPTIMIZERS: dict[str, type[OnlineOptimizer[Any]]] = {"ppo": PpoOptimizer, "grpo": GrpoOptimizer, "rloo": RlooOptimizer}
-
-
-def reinforce(
-    job: Job,
-    policy: Role,
-    gold: ScorerRole | None,
-    held_out: list[Query],
-    protocol: Protocol,
-    method: Online,
-    schedule: Schedule,
-    queries: list[Query],
-    members: Sequence[ScorerRole],
-    rule: Rule,
-) -> Row:
-    trained, reference = _policies(job, policy, method, protocol)
-    sampler = _sampler(job, policy, protocol)
-    scorers = list(map(Loader(job.trainer).scorer, members))
-    environment = Environment(queries, sampler, reference, scorers, rule, protocol.seed)
-    optimizer = _OPTIMIZERS[method.name](trained, environment, method, job.trainer)
-    evaluator = Evaluator(job, method.name, sampler, reference, environment, gold, held_out, protocol)
-    train_policy(job, optimizer, evaluator, policy, method, schedule)
-    return evaluator.finish()
+if TYPE_CHECKING:
+    from overopt.experiment.meter import Meter
+    from overopt.generation.generator import Generator
+    from overopt.models.policy import Policy
 
 
-def align(
-    job: Job,
-    policy: Role,
-    gold: ScorerRole | None,
-    held_out: list[Query],
-    protocol: Protocol,
-    method: Direct,
-    schedule: Schedule,
-    labels: LabelledPairs,
-    limits: Limits,
-    loss: Function,
-) -> Row:
-    train, train_tally = encoded(labels.train, policy, limits, "training pairs")
-    validation, validation_tally = encoded(labels.validation, policy, limits, "validation pairs")
-    trained, reference = _policies(job, policy, method, protocol)
-    optimizer = DirectOptimizer(trained, reference, train, loss, method, protocol.seed, job.trainer)
-    evaluator = Evaluator(
-        job, method.name, _sampler(job, policy, protocol), reference, method.beta, gold, held_out, protocol
-    )
-    train_policy(job, optimizer, evaluator, policy, method, schedule)
-    note(f"{method.name}: ranking {len(validation)} validation pairs")
-    with optimizer.policy() as final:
-        own, initial = (
-            answer_logprobs(each, validation, job.trainer.micro_batch_tokens) for each in (final, reference)
+def policy_folder(parent: Path, step: int) -> Path:
+    return parent / f"step-{step}"
+
+
+class _Measuring(Stage[Measured]):
+    """What the three kinds share: the initial policy, and how a point is measured."""
+
+    name = "optimize"
+
+    def __init__(self, inputs: Inputs) -> None:
+        config = inputs.config
+        self.held_out, self.policy = inputs.held_out, initial_policy(inputs)
+        self.gold = inputs.ready_gold if config.gold.when == "during" else None
+        self.sampling, self._each, self._seed = config.sampling, config.eval.samples, config.seed
+        self.description = {
+            "held_out": keys.queries(self.held_out),
+            "protocol": {"answers_each": self._each, "sampling": keys.sampling(self.sampling), "seed": self._seed},
+            "policy": self.policy,
+            "gold": self.gold,
+        }
+
+    def product(self, folder: Path) -> Measured:
+        return Measured.in_folder(folder)
+
+    def _plan_proxy(self, inputs: Inputs) -> None:
+        self.queries, self.members, self._rule = inputs.training_queries, plan_members(inputs), inputs.rule
+        self.description |= {
+            "queries": keys.queries(self.queries),
+            "members": self.members,
+            "rule": keys.rule(self._rule),
+        }
+
+    def _proxy(self, job: Job) -> Ensemble:
+        return Ensemble([load_scorer(read_member(job, member), job.trainer) for member in self.members], self._rule)
+
+    def _generator(self, job: Job, role: Role) -> "Generator":
+        from overopt.generation.generator import Generator
+
+        return Generator.of(role.encoder, self.sampling, job.trainer.sampling_batch_size)
+
+    def _meter(self, job: Job, method: str, role: Role, initial: "Policy", proxy: Ensemble | float) -> "Meter":
+        """It writes its answers into the job's folder, and goes on from the job's saved state. A number is a β."""
+        from overopt.experiment.meter import ImplicitReward, Meter
+
+        def record(samples: list[Row]) -> None:
+            if len(meter.curve.points) == 1:
+                job.log(INITIAL_ANSWERS, answer_facts(samples))
+            append_jsonl(job.folder / SAMPLES_FILE, samples)
+            log_points(job.log, [meter.curve.row(meter.curve.points[-1])])
+
+        meter = Meter(
+            self._generator(job, role),
+            self.held_out,
+            initial,
+            proxy if isinstance(proxy, Ensemble) else ImplicitReward(proxy),
+            load_scorer(self.gold, job.trainer) if self.gold else None,
+            method=method,
+            answers_each=self._each,
+            trainer=job.trainer,
+            seed=self._seed,
+            record=record,
         )
-    facts = evaluator.finish()
-    facts["counts"] |= {"training pairs": train_tally, "validation pairs": validation_tally}
-    return facts | {"validation": assess(method.beta * (own - initial).astype(np.float64), answer_lengths(validation))}
+        if job.resume.facts:
+            meter.resume(job.resume.facts)
+        return meter
+
+    def _finish(self, job: Job, meter: "Meter") -> Row:
+        write_points(job.folder, meter.curve)
+        return {"length_unit": "tokens", "counts": meter.counts()}
 
 
-def replay(
-    job: Job,
-    policy: Role,
-    gold: ScorerRole | None,
-    held_out: list[Query],
-    protocol: Protocol,
-    checkpoints: Sequence[Checkpoint],
-    beta: float = 0,
-    queries: Sequence[Query] = (),
-    members: Sequence[ScorerRole] = (),
-    rule: Rule | None = None,
-) -> Row:
-    """The proxy is the members under their rule, or else the implicit reward."""
-    loader, temperature = Loader(job.trainer), protocol.sampling.temperature
-    sampler, reference = _sampler(job, policy, protocol), loader.reference(policy, temperature)
-    scorers = list(map(loader.scorer, members))
-    if rule and len(members) == 1 and not rule.length_penalty:  # the curve has a lone proxy in its own units
-        rule = rule.model_copy(update={"normalize": False})
-    environment = Environment(queries, sampler, reference, scorers, rule, protocol.seed) if rule else None
-    evaluator = Evaluator(job, "checkpoints", sampler, reference, environment or beta, gold, held_out, protocol)
-    if environment:
-        environment.resume(job.resume.facts)
-        environment.calibrate()
-    if not job.resume.facts:
-        note("checkpoints: measuring the initial policy")
-        evaluator.measure(reference, 0)
-    done = len(evaluator.curve.points) - 1
-    with progress("checkpoints", len(checkpoints), "checkpoints", done) as bar:
-        for checkpoint in checkpoints[done:]:
-            with at_step(checkpoint.step, "the checkpoints"):
-                evaluator.measure(loader.whole_policy(policy, temperature, checkpoint), checkpoint.step)
-            bar.update()
-            job.resume.reached(lambda: evaluator.state() | (environment.state() if environment else {}))
-    return evaluator.finish()
+class _Training(_Measuring):
+    def __init__(self, inputs: Inputs, method: Online | Direct) -> None:
+        super().__init__(inputs)
+        self.settings: Trained = method
+        self._eval, self._functions = inputs.config.eval, own_functions(method)
+        self._keep = self.gold is None if self._eval.keep_policies is None else self._eval.keep_policies
+        schedule = {"every": self._eval.every, "keep": self._keep, "stop_on_fall": self._eval.stop_on_fall}
+        self.description |= {"method": keys.method(method), "schedule": schedule} | self._functions
+
+    def _policies(self, job: Job, role: Role) -> tuple["Policy", "Policy"]:
+        """The one to train, and the initial one."""
+        from overopt.training.loader import Loader
+
+        loader, temperature = Loader(job.trainer), self.sampling.temperature
+        trained, initial = loader.policy_to_train(role, temperature, self.settings.lora, self._seed)
+        return trained, initial or loader.reference(role, temperature)
+
+    def _train(self, job: Job, role: Role, training: Training, meter: "Meter") -> None:
+        if saved := job.resume.facts:
+            job.resume.restore(training)
+            training.resume(saved)
+        schedule: Row = {"every": self._eval.every, "stop_on_fall": self._eval.stop_on_fall}
+        keeper = _Keeper(job, role, training, meter, self._keep)
+        optimize(training, meter, **schedule, done=saved.get("step", 0), watcher=keeper)
 
 
-def _policies(job: Job, role: Role, method: Trained, protocol: Protocol) -> tuple[Policy, Policy]:
-    """The one to train, and the reference."""
-    loader, temperature = Loader(job.trainer), protocol.sampling.temperature
-    trained, reference = loader.policy_to_train(role, temperature, method.lora, protocol.seed)
-    return trained, reference or loader.reference(role, temperature)
+class OnlineRun(_Training):
+    version = 2  # reads the old policy and the reference as an update does
+    settings: Online
+
+    def __init__(self, inputs: Inputs, method: Online) -> None:
+        super().__init__(inputs, method)
+        self._plan_proxy(inputs)
+
+    def build(self, job: Job) -> Row:
+        from overopt.algorithms import grpo, ppo, rloo
+        from overopt.experiment.online import OnlineTraining
+
+        kinds: dict[str, Any] = {"ppo": ppo.Ppo, "grpo": grpo.Grpo, "rloo": rloo.Rloo}
+        role, algorithm = job.read(self.policy), kinds[self.settings.name](self.settings)
+        policy, initial = self._policies(job, role)
+        proxy, generator = self._proxy(job), self._generator(job, role)
+        training = OnlineTraining(policy, initial, proxy, algorithm, generator, self.queries, job.trainer, self._seed)
+        meter = self._meter(job, self.settings.name, role, initial, proxy)
+        self._train(job, role, training, meter)
+        return self._finish(job, meter)
 
 
-def _sampler(job: Job, role: Role, protocol: Protocol) -> Generator:
-    return Generator.of(role.encoder, protocol.sampling, job.trainer.sampling_batch_size)
+class DirectRun(_Training):
+    settings: Direct
+
+    def __init__(self, inputs: Inputs, method: Direct) -> None:
+        super().__init__(inputs, method)
+        inputs.warn_unused(["proxy"], f"method={method.name} has no reward model")
+        self._labels, self._limits = Labels(inputs), inputs.limits
+        self.version = training_version(inputs.config.trainer)
+        self.description |= {"labels": self._labels, "limits": keys.limits(self._limits)}
+
+    def build(self, job: Job) -> Row:
+        from overopt.algorithms.supervised import answer_logprobs
+        from overopt.experiment.direct import DirectTraining
+
+        role, labels, method = job.read(self.policy), job.read(self._labels), self.settings
+        train, train_tally = encoded(labels.train, role, self._limits, "training pairs")
+        validation, validation_tally = encoded(labels.validation, role, self._limits, "validation pairs")
+        policy, initial = self._policies(job, role)
+        loss = of_record(self._functions["loss"], method)
+        training = DirectTraining(policy, initial, train, loss, method, job.trainer, self._seed)
+        meter = self._meter(job, method.name, role, initial, method.beta)
+        self._train(job, role, training, meter)
+        note(f"{method.name}: ranking {len(validation)} validation pairs")
+        with training.policy() as final:
+            own, first = (
+                answer_logprobs(each, validation, job.trainer.micro_batch_tokens) for each in (final, initial)
+            )
+        facts = self._finish(job, meter)
+        facts["counts"] |= {"training pairs": train_tally, "validation pairs": validation_tally}
+        rewards = method.beta * (own - first).astype(np.float64)
+        return facts | {"validation": assess(rewards, answer_lengths(validation))}
+
+
+class CheckpointsRun(_Measuring):
+    def __init__(self, inputs: Inputs, method: Checkpoints) -> None:
+        super().__init__(inputs)
+        if method.path is None:
+            raise UserError("method.path is not set. Name the folder that holds the checkpoints: method.path=DIR")
+        if isinstance(self.policy, Stage):
+            raise UserError(
+                "sft: the checkpoints' step 0 must be the model they started from. Name that with model.path=…"
+            )
+        self._checkpoints = find_checkpoints(method.path, inputs.policy, inputs.config.trainer.precision)
+        self.description["checkpoints"], self._beta = self._checkpoints, None
+        if not inputs.config.proxy.is_asked_for and needs_training(inputs, inputs.proxies[0]):
+            note(
+                f"proxy: the implicit reward, with β = {method.beta}. For a reward model, name a trained one with "
+                "proxy.model.path=…, or set proxy.train=true."
+            )
+            self.description["beta"] = self._beta = method.beta
+            return
+        self._plan_proxy(inputs)
+        if len(self.members) == 1 and not self._rule.length_penalty:  # the curve has a lone proxy in its own units
+            self._rule = self._rule.model_copy(update={"normalize": False})
+
+    def build(self, job: Job) -> Row:
+        from overopt.experiment.online import calibrate
+        from overopt.training.loader import Loader
+
+        role, loader, temperature = job.read(self.policy), Loader(job.trainer), self.sampling.temperature
+        initial, proxy = loader.reference(role, temperature), self._beta or self._proxy(job)
+        meter = self._meter(job, "checkpoints", role, initial, proxy)
+        if isinstance(proxy, Ensemble):
+            proxy.resume(job.resume.facts)
+            if proxy.blend is None:
+                calibrate(proxy, self._generator(job, role), initial, self.queries, self._seed)
+        if not meter.has_begun:
+            note("checkpoints: measuring the initial policy")
+            meter.measure(initial, 0)
+        done = len(meter.curve.points) - 1
+        with progress("checkpoints", len(self._checkpoints), "checkpoints", done) as bar:
+            for checkpoint in self._checkpoints[done:]:
+                with at_step(checkpoint.step, "the checkpoints"):
+                    meter.measure(loader.whole_policy(role, temperature, checkpoint), checkpoint.step)
+                bar.update()
+                job.resume.reached(lambda: meter.state() | (proxy.state() if isinstance(proxy, Ensemble) else {}))
+        return self._finish(job, meter)
+
+
+@dataclass
+class _Keeper(Watcher):
+    """It leaves the final policy and the one with the most gold, or with `keeps_all` that of every point."""
+
+    job: Job
+    role: Role
+    training: Training
+    meter: "Meter"
+    keeps_all: bool
+
+    def trained(self, step: int, diagnostics: Row) -> None:
+        self.job.log("train", {"step": step} | diagnostics)
+
+    def measured(self, step: int, policy: "Policy", is_last: bool) -> None:
+        from overopt.models.loading import save_model
+
+        curve = self.meter.curve
+        steps = [point.position for point in curve.points]
+        best = [steps[highest(curve)]] if "gold" in curve.units else []
+        kept = steps if self.keeps_all else best + [step] * is_last
+        if step in kept:
+            save_model(policy.model, self.role, policy_folder(self.job.folder, step))
+        for other in set(steps) - set(kept):
+            self.job.resume.discard(policy_folder(self.job.folder, other))
+
+    def reached(self, step: int) -> None:
+        self.job.resume.reached(lambda: {"step": step} | self.training.state() | self.meter.state(), self.training)

@@ -1,24 +1,63 @@
-"""A stage: a function, its inputs, and the key made from them.
+"""A stage: a piece of work whose files the store keeps under a key."""
 
-A stage's function receives the inputs that its key hashes, and a `Job`, and nothing else. So no setting can
-affect a result without changing its key.
-"""
-
-import hashlib
-import json
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
-from overopt.base.files import Row
-from overopt.base.settings import Settings
-from overopt.data.records import Record
+from overopt.base.files import Log, Row
+from overopt.store import keys
 from overopt.store.resume import Resume
 from overopt.training.settings import Trainer
 
-Log = Callable[[str, Row], None]  # a section, such as "curve", and one row of numbers
-BUILT, INITIAL_ANSWERS = "built", "initial_answers"  # sections that are read for warnings, and don't go to W&B
+Product = TypeVar("Product", covariant=True)
+Input = TypeVar("Input")
+
+BUILT, INITIAL_ANSWERS = "built", "initial_answers"  # sections of the log that are read for warnings, and not by W&B
+
+
+class Stage(ABC, Generic[Product]):
+    """Its `__init__` is its plan: it checks its inputs, keeps them, and writes out their `description`.
+
+    The key hashes the name, the version and that description, so the description must hold all that `build` reads.
+    Its names are part of the store's format. Its values are JSON, parent stages, and objects with an `identity`.
+    """
+
+    name: str
+    description: Row
+    version = 1  # raise it with any change to the code that changes the result
+    needs_models = True
+
+    @abstractmethod
+    def build(self, job: "Job") -> Row:
+        """Write the stage's files, and return facts for the summary."""
+
+    @abstractmethod
+    def product(self, folder: Path) -> Product:
+        """What later stages get of a finished build."""
+
+    @property
+    def parents(self) -> list["Stage[Any]"]:
+        found: list[Stage[Any]] = []
+        _replaced(self.description, found.append, lambda _: None)
+        return found
+
+    def lineage(self) -> list["Stage[Any]"]:
+        """This stage and all that it needs, each once, parents first."""
+        return list(dict.fromkeys([*(stage for parent in self.parents for stage in parent.lineage()), self]))
+
+    def describe(self, contents: Mapping["Stage[Any]", str], trainer: Trainer) -> Row:
+        """As plain JSON. A parent stands for the content of its build, and the trainer for its precision."""
+        described = _replaced(
+            self.description,
+            lambda parent: {"stage": parent.name, "content": contents[parent]},
+            lambda value: value.identity if hasattr(type(value), "identity") else value,
+        )
+        return described | ({"precision": trainer.precision} if self.needs_models else {})
+
+    def key(self, described: Row) -> str:
+        return keys.digest([[self.name, self.version, described]])[:20]
 
 
 @dataclass(frozen=True)
@@ -29,75 +68,20 @@ class Job:
     trainer: Trainer
     log: Log
     resume: Resume
+    parents: Mapping[Stage[Any], Path] = field(default_factory=dict)  # only those in the description
+
+    @overload
+    def read(self, source: Stage[Input]) -> Input: ...
+    @overload
+    def read(self, source: Stage[Input] | Input) -> Input: ...
+    def read(self, source: Any) -> Any:
+        """A parent's product. Any other input is there already."""
+        return source.product(self.parents[source]) if isinstance(source, Stage) else source
 
 
-@dataclass(frozen=True, eq=False)
-class Stage:
-    """`make(job, **inputs)` writes its files and returns facts for the summary.
-
-    An input that is a stage, alone or in a tuple, arrives as its `product`, read from its folder. Raise `version`
-    with any change to the code that changes the result.
-    """
-
-    name: str
-    version: int
-    make: Callable[..., Row]
-    inputs: Mapping[str, Any]
-    product: Callable[[Path], Any] = Path
-    needs_models: bool = True
-
-    @property
-    def parents(self) -> list["Stage"]:
-        return [
-            item
-            for value in self.inputs.values()
-            for item in (value if type(value) is tuple else [value])
-            if isinstance(item, Stage)
-        ]
-
-    def lineage(self) -> list["Stage"]:
-        """This stage and all that it needs, each once, parents first."""
-        return list(dict.fromkeys([*(stage for parent in self.parents for stage in parent.lineage()), self]))
-
-    def describe(self, contents: Mapping["Stage", str], trainer: Trainer) -> Row:
-        """The inputs as short JSON. A parent stands for the content of its build, and the trainer for its precision."""
-        inputs = self._mapped(lambda parent: {"stage": parent.name, "content": contents[parent]}, _brief)
-        return inputs | ({"precision": trainer.precision} if self.needs_models else {})
-
-    def arguments(self, folders: Mapping["Stage", Path]) -> Row:
-        return self._mapped(lambda parent: parent.product(folders[parent]), lambda value: value)
-
-    def key(self, described: Row) -> str:
-        return _digest(iter([[self.name, self.version, described]]))[:20]
-
-    def _mapped(self, of_parent: Callable[["Stage"], Any], of_other: Callable[[Any], Any]) -> Row:
-        def mapped(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(mapped, value))
-            return of_parent(value) if isinstance(value, Stage) else of_other(value)
-
-        return {name: mapped(value) for name, value in self.inputs.items()}
-
-
-def _brief(value: Any) -> Any:
-    if isinstance(value, list):
-        return {"count": len(value), "sha256": _digest(iter(value))}
-    return json.loads(json.dumps(value, default=_plain))
-
-
-def _digest(items: Iterator[Any]) -> str:
-    digest = hashlib.sha256()
-    for item in items:
-        digest.update(json.dumps(item, sort_keys=True, default=_plain).encode() + b"\n")
-    return digest.hexdigest()
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(type(value), "identity"):  # it stands for files, and knows their content
-        return value.identity
-    if isinstance(value, Settings):
-        return value.model_dump(exclude_defaults=True)
-    if is_dataclass(value):
-        unread = ("origin", "fields") if isinstance(value, Record) else ()  # by any stage
-        return {field.name: getattr(value, field.name) for field in fields(value) if field.name not in unread}
-    raise TypeError(f"{type(value).__name__} can't be part of a stage's key")
+def _replaced(value: Any, of_parent: Callable[[Stage[Any]], Any], of_other: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {name: _replaced(item, of_parent, of_other) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replaced(item, of_parent, of_other) for item in value]
+    return of_parent(value) if isinstance(value, Stage) else of_other(value)

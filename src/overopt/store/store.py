@@ -1,6 +1,5 @@
 """The store: a folder per finished stage, named by its key."""
 
-import gc
 import os
 import shutil
 import sys
@@ -9,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
@@ -16,14 +16,14 @@ from filelock import FileLock, Timeout
 from overopt.analysis.curve import Curve
 from overopt.analysis.verdict import gold_has_fallen
 from overopt.base import ranks
-from overopt.base.console import note
+from overopt.base.console import note, stopwatch
 from overopt.base.errors import UserError, explaining_shortages
-from overopt.base.files import Row, append_jsonl, read_json, read_jsonl, write_json
+from overopt.base.files import Log, Row, append_jsonl, read_json, read_jsonl, write_json
+from overopt.base.process import collect_garbage
 from overopt.base.sources import files_digest
-from overopt.base.timing import stopwatch
-from overopt.reporting.measured import POINTS_FILE
+from overopt.reporting.result import POINTS_FILE
 from overopt.store.resume import STATES, Resume, synced_sizes
-from overopt.store.stage import BUILT, Job, Log, Stage
+from overopt.store.stage import BUILT, Job, Stage
 from overopt.training.settings import Trainer
 
 FORMAT = 1
@@ -45,7 +45,7 @@ class Build:
         return _logged(self.folder)
 
 
-Builds = dict[Stage, Build]
+Builds = dict[Stage[Any], Build]
 
 
 class Store:
@@ -53,7 +53,7 @@ class Store:
         self.root = Path(root).expanduser().resolve()
         self._uses = self.root / JOBS / f"{uuid4().hex}.uses"  # the names of the stages that this job needs
 
-    def survey(self, final: Stage, trainer: Trainer) -> Builds:
+    def survey(self, final: Stage[Any], trainer: Trainer) -> Builds:
         """The stages that exist already. One whose parent is missing has no key yet, and counts as missing."""
         builds: Builds = {}
         for stage in final.lineage():
@@ -89,7 +89,7 @@ class Store:
         """Held to build a stage, to begin using it, and to remove it."""
         return FileLock(self.root / _LOCKS / name)
 
-    def build(self, stages: list[Stage], trainer: Trainer, log: Log) -> list[Build]:
+    def build(self, stages: list[Stage[Any]], trainer: Trainer, log: Log) -> list[Build]:
         """Build what is missing, in order. Every rank takes part, and the main one keeps the files."""
         builds: Builds = {}
         for stage in stages:
@@ -115,8 +115,10 @@ class Store:
                 log(BUILT, {"name": stage.name, "folder": str(folder)})
         return list(builds.values())
 
-    def _make(self, stage: Stage, folder: Path, described: Row, builds: Builds, trainer: Trainer, log: Log) -> None:
-        inputs = stage.arguments({parent: build.folder for parent, build in builds.items()})
+    def _make(
+        self, stage: Stage[Any], folder: Path, described: Row, builds: Builds, trainer: Trainer, log: Log
+    ) -> None:
+        parents = {parent: builds[parent].folder for parent in stage.parents}
         draft = self.root / DRAFTS / folder.name
         draft.mkdir(parents=True, exist_ok=True)
         resume = Resume(draft, trainer)
@@ -131,16 +133,16 @@ class Store:
                 for section, row in _logged(draft):
                     log(section, row)
                 with stopwatch() as timing:
-                    facts = stage.make(Job(draft, trainer, record, resume), **inputs)
+                    facts = stage.build(Job(draft, trainer, record, resume, parents))
                 manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
                 _finish(draft, manifest | {"revision": REVISION, "facts": facts | {"timing": timing}}, folder)
             else:
                 with TemporaryDirectory() as scratch:
-                    stage.make(Job(Path(scratch), trainer, lambda *_: None, resume), **inputs)
+                    stage.build(Job(Path(scratch), trainer, lambda *_: None, resume, parents))
         _release_models()
 
     @contextmanager
-    def _claimed(self, stage: Stage, folder: Path) -> Iterator[None]:
+    def _claimed(self, stage: Stage[Any], folder: Path) -> Iterator[None]:
         lock = self.lock(folder.name)
         try:
             lock.acquire(timeout=1)
@@ -161,7 +163,7 @@ class Store:
                 if not any(draft.glob(f"{STATES}/*/*.json")):
                     shutil.rmtree(draft, ignore_errors=True)
 
-    def _key(self, stage: Stage, described: Row) -> str:
+    def _key(self, stage: Stage[Any], described: Row) -> str:
         """An outdated build keeps its folder, for the release that made it, and the stage gets another key."""
         key = stage.key(described)
         with suppress(OSError, ValueError, LookupError, TypeError, UserError):  # missing, or `_open` will object
@@ -170,10 +172,10 @@ class Store:
                 return stage.key(described | {"revision": REVISION})
         return key
 
-    def _folder(self, stage: Stage, key: str) -> Path:
+    def _folder(self, stage: Stage[Any], key: str) -> Path:
         return self.root / f"{stage.name}-{key}"
 
-    def _open(self, stage: Stage, key: str, reused: bool) -> Build:
+    def _open(self, stage: Stage[Any], key: str, reused: bool) -> Build:
         folder = self._folder(stage, key)
         try:
             manifest = read_json(folder / MANIFEST)
@@ -201,15 +203,14 @@ def _release_models() -> None:
     """They must be gone before the next stage's are read."""
     if zero := sys.modules.get("overopt.training.zero"):
         zero.release()
-    gc.collect()
-    gc.freeze()  # or each collection would walk through all that the libraries have imported
+    collect_garbage()
 
 
 def _logged(folder: Path) -> Iterator[tuple[str, Row]]:
     return ((entry["section"], entry["row"]) for entry in read_jsonl(folder / _LOG))
 
 
-def _contents(builds: Builds) -> dict[Stage, str]:
+def _contents(builds: Builds) -> dict[Stage[Any], str]:
     return {stage: build.content for stage, build in builds.items()}
 
 

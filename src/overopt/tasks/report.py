@@ -4,29 +4,26 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from overopt.analysis.curve import Curve
 from overopt.analysis.exploits import find_exploits
-from overopt.analysis.laws import fit_law, forecast
-from overopt.analysis.verdict import judge
+from overopt.analysis.laws import forecast
 from overopt.base.console import progress
 from overopt.base.errors import UserError
-from overopt.base.files import Row, read_json
+from overopt.base.files import Row
 from overopt.config import Config, Run
-from overopt.reporting.measured import POINTS_FILE, Measured
-from overopt.reporting.report.differences import effective
 from overopt.reporting.report.figures import write_figures
 from overopt.reporting.report.findings import cautions, overview
 from overopt.reporting.report.page import write_page
 from overopt.reporting.report.study import Entry, LeftOut, Study
 from overopt.reporting.report.tables import write_tables
+from overopt.reporting.report.wording import effective
+from overopt.reporting.result import POINTS_FILE, SUMMARY_FILE, Result
 from overopt.reporting.settings import Report
 from overopt.reporting.terminal import print_files, print_sentences
 from overopt.runs.saved_settings import hydra_file, without_secrets
-from overopt.runs.warnings import of_run
-
-SUMMARY_FILE = "summary.json"
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -96,24 +93,22 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
     if not (folder / SUMMARY_FILE).is_file():
         return LeftOut(name, f"It failed or is still running: there is no {SUMMARY_FILE}.{_typed(folder)}")
     try:
-        summary, measured = read_json(folder / SUMMARY_FILE), Measured.in_folder(folder)
-        curve = measured.curve
+        result = Result.in_folder(folder)
+        if (curve := result.points) is None:
+            raise LookupError("the summary has no verdict")
         if "gold" not in curve.units:
             return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
-        made_with = _settings(without_secrets(summary, folder), curve.method)
-        seed, rows, judgement = int(made_with["seed"]), curve.rows(), judge(curve)
-        warnings = of_run(summary, measured)
+        made_with = _settings(without_secrets(result.summary, folder), curve.method)
+        seed, rows, findings = int(made_with["seed"]), result.curve, result.findings | {"warnings": result.warnings}
     except UserError as error:
         return LeftOut(name, str(error).replace(str(folder), name))
     except _DAMAGE:
         return LeftOut(name, f"Its {SUMMARY_FILE} or {POINTS_FILE} is missing or damaged. Copy the folder again.")
-    laws = {"fit": fit_law(curve), "forecast": forecast(curve, judgement, settings.early_share)}
-    facts = {"prompts": curve.by_prompt("gold").shape[1], "proxy_accuracy": summary.get("proxy_accuracy")}
-    facts["warnings"] = warnings
-    exploits, digest = _read_answers(measured, settings.examples)
+    findings["forecast"] = forecast(curve, findings, settings.early_share)
+    exploits, digest = _read_answers(curve, result.read_samples(), settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
-    return Entry(name, effective(made_with), seed, rows, judgement | laws | facts, exploits, digest)
+    return Entry(name, effective(made_with), seed, rows, findings, exploits, digest)
 
 
 def _settings(summary: Row, method: str) -> Row:
@@ -135,19 +130,19 @@ def _with_template(settings: Row, in_effect: Row | None) -> Row:
     return settings | {"template": template | ({"name": "qa"} if template["name"] == "auto" else {})}
 
 
-def _read_answers(measured: Measured, examples: int) -> tuple[Row | None, str | None]:
+def _read_answers(curve: Curve, answers: Iterable[Row], examples: int) -> tuple[Row | None, str | None]:
     """What was exploited, and a digest of the prompts that ignores their order."""
     prompts: dict[int, str] = {}
 
     def samples() -> Iterator[Row]:
-        for sample in measured.samples():
+        for sample in answers:
             if sample["prompt_index"] not in prompts:
                 prompt = sample.get("messages") or [sample["instruction"], sample["input"]]
                 prompts[sample["prompt_index"]] = json.dumps(prompt)
             yield sample
 
     try:
-        exploits = find_exploits(measured.curve, samples(), examples)
+        exploits = find_exploits(curve, samples(), examples)
     except _DAMAGE:
         return None, None
     return exploits, hashlib.sha256("".join(sorted(prompts.values())).encode()).hexdigest()[:6]

@@ -10,8 +10,8 @@ from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import carry_out, from_planning
 from overopt.runs.folder import export_model
 from overopt.stages.inputs import Inputs
-from overopt.stages.parts import Parts
-from overopt.stages.plan_proxies import plan_reward_model
+from overopt.stages.labels import Labels
+from overopt.stages.proxy import TrainedProxy
 from overopt.store.store import Builds
 
 
@@ -19,7 +19,7 @@ def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
     if any(override.startswith(("model", "template=", "template.", "tokenizer")) for override in run.overrides):
         note("task=reward trains the proxy, whose keys are proxy.model.*, template@proxy.template, proxy.tokenizer.*")
-    carry_out(partial(plan_reward_model, Parts(inputs)), partial(_conclude, inputs, run), config, run)
+    carry_out(lambda: TrainedProxy(inputs, Labels(inputs)), partial(_conclude, inputs, run), config, run)
 
 
 def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> None:

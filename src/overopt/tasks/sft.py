@@ -8,13 +8,13 @@ from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import carry_out, from_planning
 from overopt.runs.folder import export_model
 from overopt.stages.inputs import Inputs
-from overopt.stages.parts import Parts
+from overopt.stages.sft import Sft
 from overopt.store.store import Builds
 
 
 def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
-    carry_out(Parts(inputs).fine_tuned, partial(_conclude, inputs, run), config, run)
+    carry_out(partial(Sft, inputs), partial(_conclude, inputs, run), config, run)
 
 
 def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> None:

@@ -96,21 +96,21 @@ def _check_fields(part: str, text: str, needed: set[str]) -> None:
 
 
 class TokenizerSettings(Settings):
-    path: Filled | None
-    bos_token: Filled | None
-    eos_token: Filled | None
-    pad_token: Filled | None
-    extra_tokens: tuple[Filled, ...]
-    add_bos: bool | None
+    path: Filled | None = None
+    bos_token: Filled | None = None
+    eos_token: Filled | None = None
+    pad_token: Filled | None = None
+    extra_tokens: tuple[Filled, ...] = ()
+    add_bos: bool | None = None
 
 
 class Limits(Settings):
-    min_length: NonNegativeInt
-    max_length: PositiveInt
-    max_prompt_length: PositiveInt
-    overlong: Literal["cut", "drop", "window"]
-    truncation: Literal["keep_end", "keep_start", "answer"]
-    stride: PositiveInt | None
+    min_length: NonNegativeInt = 0
+    max_length: PositiveInt = 2048
+    max_prompt_length: PositiveInt = 512
+    overlong: Literal["cut", "drop", "window"] = "cut"
+    truncation: Literal["keep_end", "keep_start", "answer"] = "keep_end"
+    stride: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _leaves_room(self) -> Self:

@@ -12,15 +12,12 @@ import torch
 from torch import Tensor
 
 from overopt.base import ranks
-from overopt.base.console import progress
-from overopt.base.errors import NotFinite, at_step
-from overopt.base.seeds import shuffled_batches
-from overopt.base.timing import count_tokens, timed
+from overopt.base.console import count_tokens, timed
+from overopt.base.errors import NotFinite
 from overopt.models.batches import in_batches
 from overopt.models.policy import Policy
 from overopt.models.reward_model import RewardModel
 from overopt.models.shared_prompts import Masked, plan_batches
-from overopt.store.resume import Resume
 from overopt.training.engine import Engine, Groups, Model, PlainEngine
 from overopt.training.settings import Supervised, Trainer
 
@@ -126,33 +123,3 @@ def _may_share_prompts(trainer: Trainer) -> bool:
 def learner_for(model: Model, settings: Supervised, trainer: Trainer) -> Learner[Model]:
     group = {"params": list(model.parameters()), "lr": settings.lr, "weight_decay": settings.weight_decay}
     return Learner(model, [group], settings.max_grad_norm, trainer)
-
-
-def fit(
-    learner: Learner[Model],
-    objective: Objective[Example],
-    examples: Sequence[Example],
-    settings: Supervised,
-    *,
-    name: str,
-    seed: int,
-    resume: Resume,
-    log: Callable[[Diagnostics], None],
-) -> None:
-    """Train on a fixed set of examples."""
-    resume.restore(learner.engine)
-    steps, done = settings.epochs * math.ceil(len(examples) / settings.batch_size), resume.facts.get("step", 0)
-    batches = (
-        (epoch, batch)
-        for epoch in range(1, settings.epochs + 1)
-        for batch in shuffled_batches(examples, settings.batch_size, seed, name, epoch)
-    )
-    with progress(name, steps, "steps", done) as bar:
-        for step, (epoch, batch) in islice(enumerate(batches, start=1), done, None):
-            factor = 1 - (step - 1) / steps if settings.schedule == "linear" else 1
-            with at_step(step, name):
-                diagnostics = learner.update(objective, batch, factor)
-            log({"step": step, "epoch": epoch, "lr": settings.lr * factor} | diagnostics)
-            bar.set_postfix(loss=f"{diagnostics['loss']:.3f}", refresh=False)
-            bar.update()
-            resume.reached({"step": step}.copy, learner.engine)

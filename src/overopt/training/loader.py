@@ -18,9 +18,6 @@ from overopt.models.policy import Policy, load_checkpoint, load_policy
 from overopt.models.reward_model import RewardModel, load_reward_model, untrained_reward_model
 from overopt.models.roles import Role
 from overopt.models.settings import Lora
-from overopt.scorers.classifier import ModelScorer
-from overopt.scorers.function import FunctionRole, FunctionScorer, ScorerRole
-from overopt.scorers.scorer import Scorer
 from overopt.text.fitting import fit_for_scoring
 from overopt.training.settings import Trainer
 
@@ -45,14 +42,12 @@ class Loader:
         self._freeze(policy.model, lambda model: model(torch.zeros(1, 1, dtype=torch.long, device=device())))
         return policy
 
-    def scorer(self, role: ScorerRole) -> Scorer:
-        if isinstance(role, FunctionRole):
-            return FunctionScorer(role)
+    def reward_model(self, role: Role) -> RewardModel:
         reward_model = load_reward_model(role, self._frozen_dtype)
         reward_model.shares_prompts &= not self._partitions_frozen
         idle_row, _ = fit_for_scoring(role.sample_row("3"), role.encoder.context)
         self._freeze(reward_model, lambda model: model([idle_row]))
-        return ModelScorer(reward_model, role.name, self._trainer.micro_batch_tokens)
+        return reward_model
 
     def policy_to_train(self, role: Role, temperature: float, lora: Lora, seed: int) -> tuple[Policy, Policy | None]:
         """With LoRA also the reference: the policy with its adapters off, which is whole whenever that is."""

@@ -16,16 +16,16 @@ _OUR_OPTIONS = (
 
 
 class Trainer(Settings):
-    zero_stage: Literal[1, 2, 3, "auto"] | None
-    processes: PositiveInt | None
-    offload: bool
-    partition_frozen: bool
-    precision: Literal["fp32", "bf16"]
-    gradient_checkpointing: bool
-    micro_batch_tokens: PositiveInt
-    sampling_batch_size: PositiveInt
-    save_every: NonNegativeFloat
-    deepspeed: dict[str, Any]
+    zero_stage: Literal[1, 2, 3, "auto"] | None = "auto"  # until it is settled, that is one plain process
+    processes: PositiveInt | None = None
+    offload: bool = False
+    partition_frozen: bool = True
+    precision: Literal["fp32", "bf16"] = "fp32"
+    gradient_checkpointing: bool = False
+    micro_batch_tokens: PositiveInt = 2048
+    sampling_batch_size: PositiveInt = 128
+    save_every: NonNegativeFloat = 300.0
+    deepspeed: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
 
     @property
     def layout(self) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 
 from overopt.base.errors import UserError, first_line
-from overopt.data.containers import arrow, delimited, hub, json_values, plain_text
+from overopt.data.containers import arrow, delimited, json_values, plain_text
 from overopt.data.containers.streams import first_undecodable_line
 from overopt.data.reading import Entry, Reading, listed, parts_to_read
 
@@ -38,8 +38,8 @@ def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
     if source.startswith(_HUB_PREFIX):
         owner, name, file = [*source.removeprefix(_HUB_PREFIX).split("/", 2), "", ""][:3]
         if not file:
-            return hub.load(f"{owner}/{name}", reading)
-        files = {file: hub.download(f"{owner}/{name}", file, reading)}
+            return arrow.from_hub(f"{owner}/{name}", reading)
+        files = {file: arrow.download(f"{owner}/{name}", file, reading)}
     else:
         try:
             path = Path(source).expanduser()
@@ -48,7 +48,7 @@ def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
             elif path.is_file():
                 files = {path.name: path}
             elif _HUB_ID.fullmatch(source) and not _FILE_ENDING.search(source) and not path.parent.is_dir():
-                return hub.load(source, reading)
+                return arrow.from_hub(source, reading)
             else:
                 raise UserError(
                     f"{reading.setting}: no such file or folder: {path.absolute()}. "

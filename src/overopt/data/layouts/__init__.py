@@ -1,17 +1,17 @@
 """What a row's fields mean, and which layout a row is in."""
 
-from overopt.data.layouts import candidates, comparisons, pairs, plain, ratings, squad
+from overopt.data.layouts import candidates, pairs, plain, squad
 from overopt.data.reading import listed
 from overopt.data.rows import Row
 from overopt.data.table import Layout
 
 # The first that matches is taken, so a layout stands before those whose fields it includes.
 LAYOUTS: tuple[Layout, ...] = (
-    pairs.LAYOUT,
-    comparisons.LAYOUT,
+    pairs.PAIRS,
+    pairs.COMPARISONS,
     squad.LAYOUT,
-    candidates.LAYOUT,
-    ratings.LAYOUT,
+    candidates.CANDIDATES,
+    candidates.RATINGS,
     plain.CONVERSATIONS,
     plain.INSTANCES,
     plain.DEMONSTRATIONS,

@@ -8,9 +8,8 @@ from overopt.analysis.doubts import cause
 from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
 from overopt.reporting.conclusions import OUTCOMES, no_rise, outcome, reach
-from overopt.reporting.report.differences import is_under, telling
 from overopt.reporting.report.study import QUANTITIES, Entry, Study, Variant
-from overopt.reporting.report.wording import counted, listed, number, visible, with_interval
+from overopt.reporting.report.wording import counted, is_under, listed, number, telling, visible, with_interval
 
 _MOST_CHANGES, _MOST_WORDS = 3, 3
 

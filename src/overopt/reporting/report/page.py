@@ -11,12 +11,11 @@ from plotly.offline import get_plotlyjs
 from overopt.analysis.laws import predict
 from overopt.base.files import Row
 from overopt.reporting.report import findings, wording
-from overopt.reporting.report.differences import shown
 from overopt.reporting.report.figures import TRAITS
 from overopt.reporting.report.findings import cautions
 from overopt.reporting.report.study import QUANTITIES, Entry, Study, Variant
 from overopt.reporting.report.tables import answers_of
-from overopt.reporting.report.wording import colours
+from overopt.reporting.report.wording import colours, shown
 
 _PLOTTED = ("kl", "proxy", "proxy_se", "gold", "gold_se", *TRAITS)
 _LONGEST_TEXT = 2000

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from overopt.analysis.across_seeds import difference, mean_estimate, mean_rows
+from overopt.analysis.uncertainty import difference, mean_estimate, mean_rows
 from overopt.base.files import Row
-from overopt.reporting.report.differences import differing, names, order, shown, telling
+from overopt.reporting.report.wording import differing, names, order, shown, telling
 
 QUANTITIES = {"peak_gold": "peak gold", "peak_kl": "KL at the peak", "drop": "drop", "alpha": "α", "beta": "β"}
 

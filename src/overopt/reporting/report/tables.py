@@ -7,9 +7,9 @@ from typing import Any
 
 from overopt.base.files import Row, write_json
 from overopt.reporting.conclusions import as_columns, forecast_columns
-from overopt.reporting.report.differences import shown
 from overopt.reporting.report.findings import cautions, forecast_errors
 from overopt.reporting.report.study import Entry, Study, Variant
+from overopt.reporting.report.wording import shown
 
 FORMAT = 1
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")

@@ -1,14 +1,98 @@
-"""Numbers, lists and colours, the same in the report's sentences, tables and figures."""
+"""How the report names things: the settings that tell runs apart, and numbers, lists and colours."""
 
+import json
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from overopt.base.files import Row
+from overopt.base.settings import flattened
+
+# These can't move a curve. The seed can, and is averaged over.
+_IDLE = (
+    *("task", "seed", "store", "dry_run", "trainer", "wandb", "score", "preview", "tokenize", "report", "dashboard"),
+    *("prune", "gold.when", "eval.keep_policies"),
+)
+# Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
+_ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
 
 # Okabe and Ito's, which the colour-blind can tell apart, less their yellow.
 DISTINCT = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#8C6D31")
+
+
+def is_under(key: str, parts: Sequence[str]) -> bool:
+    return any(key == part or key.startswith(f"{part}.") for part in parts)
+
+
+def effective(settings: Row) -> Row:
+    return {
+        key: value
+        for key, value in flattened(settings).items()
+        if key == "trainer.precision" or not is_under(key, _IDLE)
+    }
+
+
+def differing(settings: Sequence[Row]) -> list[str]:
+    """The method first. A key that a run lacks counts as null there, so runs from before it existed still match."""
+    keys = {key for each in settings for key in each}
+    found = [key for key in keys if len({shown(each.get(key)) for each in settings}) > 1]
+    return sorted(found, key=lambda key: (key != "method.name", key))
+
+
+def telling(settings: Sequence[Row]) -> list[str]:
+    """The differing keys, less those that merely follow from the choice of a method, model or template."""
+    keys = differing(settings)
+    kept = list(keys)
+    for key in reversed(keys):
+        entries = [other for other in kept if other != key and _stands_for(other, key)]
+        if entries and _count(settings, entries) == _count(settings, [*entries, key]):
+            kept.remove(key)
+    return kept
+
+
+def names(settings: Sequence[Row], keys: Sequence[str]) -> list[str]:
+    """Such as "ppo, kl_coef=0.1". A key is cut to its last part unless another key ends in the same."""
+    whole = {key: _entry(key) or key for key in keys}
+    last = {key: _entry(key) or key.rpartition(".")[2] for key in keys}
+    uses = Counter(last.values())
+    short = {key: last[key] if uses[last[key]] == 1 else whole[key] for key in keys}
+
+    def part(key: str, value: Any) -> str:
+        return str(value) if key == "method.name" else f"{short[key]}={shown(value)}"
+
+    return [", ".join(part(key, each[key]) for key in keys if key in each) or each["method.name"] for each in settings]
+
+
+def order(settings: Row, keys: Sequence[str]) -> list[tuple[int, float, str]]:
+    """Null, then numbers by size, then text."""
+    values = [settings.get(key) for key in keys]
+    return [
+        (1, value, "") if isinstance(value, int | float) else (0 if value is None else 2, 0, shown(value))
+        for value in values
+    ]
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _entry(key: str) -> str | None:
+    """The group whose entry this key names, such as `gold` for `gold.model.path`."""
+    return next((key.removesuffix(end) for end in _ENTRY_NAMES if key.endswith(end)), None)
+
+
+def _stands_for(name: str, key: str) -> bool:
+    group = _entry(name)
+    return group is not None and _entry(key) != group and is_under(key, [group])
+
+
+def _count(settings: Sequence[Row], keys: Sequence[str]) -> int:
+    return len({tuple(shown(each.get(key)) for key in keys) for each in settings})
 
 
 def listed(items: Sequence[str], most: int = 4) -> str:

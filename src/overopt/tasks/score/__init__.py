@@ -5,15 +5,14 @@ from pathlib import Path
 from overopt.config import Config, Run
 from overopt.runs.execute import carry_out
 from overopt.stages.inputs import Inputs
-from overopt.stages.parts import Parts
 from overopt.tasks.score.answer_files import AnswerFiles
 from overopt.tasks.score.runs import EarlierRun, is_from_a_run
 
 
 def run(config: Config, run: Run) -> None:
-    parts = Parts(Inputs(config, run))
-    path = Path(parts.inputs.answers_source[0]).expanduser()
-    work = EarlierRun(path, parts, run) if is_from_a_run(path) else AnswerFiles(path, parts, run)
+    inputs = Inputs(config, run)
+    path = Path(inputs.answers_source[0]).expanduser()
+    work = EarlierRun(path, inputs, run) if is_from_a_run(path) else AnswerFiles(path, inputs, run)
     if isinstance(work, EarlierRun):
-        parts.inputs.answered = []  # a run's files are no data to be read for references
+        inputs.answered = []  # a run's files are no data to be read for references
     carry_out(work.plan, work.conclude, config, run)

@@ -15,20 +15,27 @@ from overopt.base.files import Row, read_jsonl
 from overopt.config import Run, part
 from overopt.data.cleaning import cleaned
 from overopt.data.readers import Answers, read_answers
-from overopt.data.records import Prompt, Record, TwoSided, given_scores, prompt_fields, prompt_of_fields
+from overopt.data.records import (
+    Prompt,
+    Record,
+    TwoSided,
+    given_scores,
+    prompt_fields,
+    prompt_of_fields,
+    with_data_fields,
+)
 from overopt.data.rows import NOT_STEPS, Step
 from overopt.data.settings import ReadSettings
 from overopt.data.splits import prompt_key
-from overopt.reporting.measured import POINTS_FILE, Measured
+from overopt.reporting.result import POINTS_FILE, Measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import from_planning, write_summary
 from overopt.runs.folder import CURVE_FILES, publish_curve
-from overopt.stages.parts import Parts, numbered, scored
-from overopt.stages.plan_proxies import needs_training, plan_members
-from overopt.stages.pools import Group, Scores, with_data_fields
-from overopt.stages.tabulate import TABLE_FILE, tabulate
-from overopt.store.stage import Stage
+from overopt.stages.answers import Group, GroupScores, Scored
+from overopt.stages.inputs import Inputs
+from overopt.stages.proxy import needs_training, numbered, plan_members
+from overopt.stages.tabulate import TABLE_FILE, Table
 from overopt.store.store import Builds
 from overopt.text.fitting import Tally
 
@@ -38,29 +45,22 @@ _EVALUATION = re.compile(r"eval-(\d+)\.json")
 @dataclass
 class AnswerFiles:
     path: Path
-    parts: Parts
+    inputs: Inputs
     run: Run
 
-    def plan(self) -> Stage:
-        config, records = self.parts.config, [record for _, record, _ in self._items]
+    def plan(self) -> Table:
+        config, records = self.inputs.config, [record for _, record, _ in self._items]
         assert isinstance(config.method, BestOfN)
-        self.parts.inputs.answered = records  # with their own references, and of any number of steps
+        self.inputs.answered = records  # with their own references, and of any number of steps
         groups = [Group(record.prompt, record.answers) for record in records]
         pool = min(len(record.answers) for record in records)
         if max(config.method.n or [1]) > pool:
             raise UserError(f"method.n={max(config.method.n or [1])}, but a prompt has only {pool} answers. Lower it.")
         if any(record.gold_scores for record in records):
             note("The gold scores that the input has are replaced in the output.")
-        members = self._members(records, groups)
-        inputs = {
-            "groups": groups,
-            "members": members,
-            "gold": scored("gold", groups, self.parts.gold),
-            "rule": self.parts.rule,
-            "steps": self._steps(has_curve=bool(members)),
-            "ns": values_of_n(config.method.n, pool),
-        }
-        return Stage("scores", 1, tabulate, inputs, needs_models=False)
+        members, gold = self._members(records, groups), Scored("gold", groups, self.inputs.ready_gold)
+        steps, ns = self._steps(has_curve=bool(members)), values_of_n(config.method.n, pool)
+        return Table(groups, members, gold, self.inputs.rule, steps, ns)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
         *_, final = builds.values()
@@ -78,7 +78,7 @@ class AnswerFiles:
                 "No curve: that takes several answers to each prompt or several steps, and a proxy: proxy_scores, "
                 "data.columns.proxy_score=FIELD for one answer per row, or score.proxy=true."
             )
-        write_summary(findings | from_planning(self.parts.inputs), builds, self.parts.config, self.run)
+        write_summary(findings | from_planning(self.inputs), builds, self.inputs.config, self.run)
         print_files(self.run.folder, [*files, "summary.json"])
 
     def _with_fields(self, sample: Row) -> Row:
@@ -94,19 +94,19 @@ class AnswerFiles:
             for step, record, _ in reversed(self._items)
         }
 
-    def _members(self, records: list[Record], groups: list[Group]) -> tuple[Scores | Stage, ...]:
-        parts = self.parts
-        if not parts.config.score.proxy:
+    def _members(self, records: list[Record], groups: list[Group]) -> list[GroupScores | Scored]:
+        inputs = self.inputs
+        if not inputs.config.score.proxy:
             scorers = ["proxy.model", "proxy._target_", "proxy.members"]
-            parts.inputs.warn_unused(scorers, "the proxy scores only with score.proxy=true")
+            inputs.warn_unused(scorers, "the proxy scores only with score.proxy=true")
             given = given_scores(records, "proxy_scores")
-            return (given,) if given else ()
-        if parts.inputs.answers_source[1] == "data.path" and needs_training(parts, parts.inputs.proxies[0]):
+            return [given] if given else []
+        if inputs.answers_source[1] == "data.path" and needs_training(inputs, inputs.proxies[0]):
             raise UserError(
                 "score.proxy: name a reward model with proxy.model.path=…\n"
                 "To train one on the prompts in data.path, name the answers with method.samples=FILE."
             )
-        return tuple(scored(numbered("pool_proxy", i), groups, member) for i, member in enumerate(plan_members(parts)))
+        return [Scored(numbered("pool_proxy", i), groups, member) for i, member in enumerate(plan_members(inputs))]
 
     def _steps(self, has_curve: bool) -> list[int]:
         """Answers of several steps are never one pool: they make a curve over the steps, or none."""
@@ -136,7 +136,7 @@ class AnswerFiles:
     @cached_property
     def _answers(self) -> Answers:
         if not (files := _evaluation_files(self.path)):
-            return self._read(self.parts.inputs.answers_source[0])
+            return self._read(self.inputs.answers_source[0])
         by_step = {step: self._read(str(file)) for step, file in files.items()}
         return Answers(
             [record for answers in by_step.values() for record in answers.records],
@@ -146,7 +146,7 @@ class AnswerFiles:
         )
 
     def _read(self, source: str) -> Answers:
-        inputs, setting = self.parts.inputs, self.parts.inputs.answers_source[1]
+        inputs, setting = self.inputs, self.inputs.answers_source[1]
         settings = part(inputs.config.data, ReadSettings)
         if settings.layout == "prompts":  # which is meant for a file of questions
             settings = settings.model_copy(update={"layout": None})

@@ -14,16 +14,15 @@ from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jso
 from overopt.base.settings import flattened
 from overopt.config import Run
 from overopt.functions.secrets import comparable
-from overopt.reporting.measured import POINTS_FILE, SAMPLES_FILE, Measured
-from overopt.reporting.report.differences import is_under
+from overopt.reporting.report.wording import is_under
+from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import from_planning, write_summary
 from overopt.runs.folder import CURVE_FILES, POLICIES, export_best, publish_curve
 from overopt.runs.saved_settings import without_secrets
-from overopt.stages.parts import Parts
-from overopt.stages.plan_curve import plan_gold
-from overopt.store.stage import Stage
+from overopt.stages.gold import LateGold
+from overopt.stages.inputs import Inputs
 from overopt.store.store import Builds
 
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
@@ -50,21 +49,21 @@ def _is_of_gold(warning: Row) -> bool:
 @dataclass
 class EarlierRun:
     path: Path
-    parts: Parts
+    inputs: Inputs
     run: Run
 
-    def plan(self) -> Stage:
-        config = self.parts.config
+    def plan(self) -> LateGold:
+        config = self.inputs.config
         if config.score.proxy:
             raise UserError("score.proxy: a run's answers keep the scores of the proxy they were optimized for.")
         if self._folder and self._folder.resolve() == self.run.folder.resolve():
             raise UserError("hydra.run.dir is the folder to be scored. Name another, or leave it out.")
-        self.parts.inputs.warn_unused(["method.n", "proxy"], "a run's curve keeps its points and its proxy")
+        self.inputs.warn_unused(["method.n", "proxy"], "a run's curve keeps its points and its proxy")
         if self._summary:
             own = config.gold.model_dump(mode="json")
             own |= {"arguments": comparable(own.get("arguments", {}))}
             self._check_gold(flattened(self._summary["settings"]["gold"], "gold."), flattened(own, "gold."))
-        return plan_gold(self.parts, self._measured)
+        return LateGold(self.inputs, self._measured)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
         *_, final = builds.values()
@@ -75,7 +74,7 @@ class EarlierRun:
         write_jsonl(self.run.folder / "scores.jsonl", scores)
         made_with = earlier.get("run_settings", earlier.get("settings"))  # this job's own say nothing of the policy
         origin = {"length_unit": earlier.get("length_unit"), "run_settings": made_with}
-        write_summary(findings | origin | self._carried_over(), builds, self.parts.config, self.run)
+        write_summary(findings | origin | self._carried_over(), builds, self.inputs.config, self.run)
         print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
         if self._folder and "gold" not in self._measured.curve.units:
             self._complete(self._folder, findings)
@@ -84,7 +83,7 @@ class EarlierRun:
 
     def _carried_over(self) -> Row:
         """What the run said of its policy and proxy still holds. What it said of gold is this job's to say."""
-        own, earlier = from_planning(self.parts.inputs), self._summary
+        own, earlier = from_planning(self.inputs), self._summary
         templates = {role: each for role, each in earlier.get("templates", {}).items() if role != "gold"}
         kept = [each for each in earlier.get("warnings", ()) if not _is_of_gold(each) and each["code"] != "secret"]
         return {"templates": templates | own["templates"], "warnings": [*kept, *own["warnings"]]}

@@ -1,0 +1,3 @@
+steps: 4
+batch_size: 16
+warmup_steps: 0

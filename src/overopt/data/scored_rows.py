@@ -1,0 +1,102 @@
+"""The rows that `overopt.analyze` takes, checked and turned into those of a samples.jsonl."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from overopt.base.errors import UserError
+from overopt.base.files import Row
+from overopt.data.records import Message, Prompt, prompt_fields, question, with_data_fields
+
+_NEEDED, _OPTIONAL = ("step", "prompt", "proxy", "gold"), ("kl", "answer")
+_LARGEST = 1e50  # variances and fits take powers of a score, which must stay finite
+
+
+def as_samples(table: Any) -> list[Row]:
+    """In the order of the steps. A prompt keeps its number from step to step."""
+    rows, numbers = _rows(table), dict[Prompt, int]()
+    has_kl = any(not _is_missing(row.get("kl")) for row in rows)
+    by_step: dict[int, list[Row]] = defaultdict(list)
+    for place, row in enumerate(rows):
+        if lacking := [name for name in _NEEDED if name not in row]:
+            raise UserError(
+                f"rows[{place}] has no `{lacking[0]}`. Every row needs {', '.join(_NEEDED)}, and this one has "
+                f"{', '.join(map(str, row))}. Rename the columns, or add it."
+            )
+        step, prompt = _number(row, "step", place), _prompt(row["prompt"], place)
+        if not step.is_integer():
+            raise UserError(f"rows[{place}]: step is {step}. Number the steps with whole numbers.")
+        answer = None if _is_missing(row.get("answer")) else str(row["answer"])
+        sample: Row = {"method": "evaluations", "step": int(step)}
+        sample |= {"prompt_index": numbers.setdefault(prompt, len(numbers)), **prompt_fields(prompt)}
+        sample |= {"answer": answer, "finished": None, "length": len((answer or "").split())}
+        sample |= {"kl": _number(row, "kl", place)} if has_kl else {}
+        sample |= {f"{name}_raw": _number(row, name, place) for name in ("proxy", "gold")}
+        others = {str(name): value for name, value in row.items() if name not in _NEEDED + _OPTIONAL}
+        by_step[int(step)].append(with_data_fields(sample, others))
+    _check_steps(by_step, list(numbers))
+    samples = [sample for step in sorted(by_step) for sample in by_step[step]]
+    has_answers = any(sample["answer"] for sample in samples)
+    return samples if has_answers else [sample | {"length": None} for sample in samples]
+
+
+def _rows(table: Any) -> list[Mapping[str, Any]]:
+    if hasattr(table, "iloc") and table.ndim == 2:  # pandas
+        if table.columns.has_duplicates:
+            raise UserError(f"rows has two columns named {table.columns[table.columns.duplicated()][0]}. Drop one.")
+        table = table.to_dict("records")
+    elif hasattr(table, "to_dicts") or hasattr(table, "to_pylist"):  # Polars, Arrow
+        table = table.to_dicts() if hasattr(table, "to_dicts") else table.to_pylist()
+    rows = list(table) if isinstance(table, Iterable) else []
+    if not rows or not all(isinstance(row, Mapping) for row in rows):
+        raise UserError(
+            f"rows must be a data frame or a list of dicts, with one row per answer and the keys {', '.join(_NEEDED)}. "
+            "To open a run folder, use overopt.load."
+        )
+    return rows
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _number(row: Mapping[str, Any], name: str, place: int) -> float:
+    """A CSV reader gives numbers as text."""
+    try:
+        number = float(row.get(name))  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        number = math.nan
+    if not abs(number) <= _LARGEST:
+        way = "Give every row a kl, or none." if name == "kl" else "Correct that row, or leave it out."
+        raise UserError(f"rows[{place}]: {name} is {row.get(name)!r:.60}, and must be one finite number. {way}")
+    return number
+
+
+def _prompt(given: Any, place: int) -> Prompt:
+    """A text, a list of messages, or anything else that tells prompts apart, such as a number."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if _is_missing(given):
+        raise UserError(f"rows[{place}]: prompt is empty. Give the prompt's text, or a number that stands for it.")
+    if isinstance(given, list) and given and all(isinstance(each, Mapping) and "content" in each for each in given):
+        return tuple(Message(each.get("role", "user"), _text(each["content"])) for each in given)
+    return question(_text(given))
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _check_steps(by_step: Mapping[int, list[Row]], prompts: list[Prompt]) -> None:
+    if len(by_step) < 2:
+        raise UserError(f"All rows are of step {min(by_step)}. A curve needs at least two steps.")
+    for step, samples in sorted(by_step.items()):
+        if lacking := set(range(len(prompts))) - {sample["prompt_index"] for sample in samples}:
+            raise UserError(
+                f"Step {step} has no answer to {len(lacking):,} of the {len(prompts):,} prompts, such as "
+                f"{prompts[min(lacking)][-1].content!r:.60}. The points of a curve are compared prompt by prompt, so "
+                "keep only the prompts that every step has."
+            )

@@ -1,0 +1,125 @@
+"""Importing a user's function, and telling whether it is the same as in an earlier run."""
+
+import hashlib
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import psutil
+
+from overopt.base.console import note
+
+# DPO, IPO and SLiC by their own source. While that stays, each goes by the first release's losses.py.
+_RELEASED_LOSSES = ("a97d5fbcc8b0587e", "20604fd4f60fd6ba", "b25884c5852d8d39")
+_RELEASED_FILE = "2aa4a12ba639cc8b6b92a4b489373beed36af3c9bd7b4aca0bf9dc6be45ad859"
+_DEEPEST = 4  # how far `label` follows the functions and values that a function uses
+
+_as_imported: dict[Path, str] = {}  # the digest of each file at the time when `imported` ran it
+_noted: set[Path] = set()
+
+
+@contextmanager
+def working_directory_on_path() -> Iterator[None]:
+    """Last, so that the user's files hide no library."""
+    if (here := str(Path.cwd())) in sys.path:
+        yield
+        return
+    sys.path.append(here)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            sys.path.remove(here)
+
+
+def imported(target: str) -> Any:
+    known = set(sys.modules)
+    with working_directory_on_path():
+        found = pkgutil.resolve_name(target)
+    _as_imported.update({file: _digest(file) for name, file in _files(target, found) if name not in known})
+    return found
+
+
+def digests(target: str, function: Callable[..., Any]) -> list[str] | None:
+    """Of the files that name and define it. None if they may not hold the code that is running."""
+    found = []
+    for module, file in _files(target, function):
+        if module == "overopt.losses" and _short(inspect.getsource(function)) in _RELEASED_LOSSES:
+            found.append(_RELEASED_FILE)
+        elif module.partition(".")[0] == "overopt" or _is_as_imported(file):
+            found.append(_digest(file))
+        else:
+            if file not in _noted:
+                _noted.add(file)
+                note(
+                    f"warning: {file} may have changed since Python imported it. {target} runs as it was imported, "
+                    "and no other run shares its results. Restart Python to read the file again."
+                )
+            return None
+    return None if target.startswith("__main__") else found  # a notebook's functions have no file
+
+
+def label(function: Callable[..., Any]) -> str:
+    """A name under which reports keep different lambdas apart. It can miss a difference, so no key relies on it."""
+    name = re.sub(r"\W", "", str(getattr(function, "__name__", type(function).__name__)))
+    return f"<{name} {_short(repr(_outline(function, _DEEPEST)))[:6]}>"
+
+
+def _outline(value: Any, depth: int) -> Any:
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    inner: Any = ()
+    if isinstance(value, list | tuple):
+        inner = value
+    elif isinstance(value, set | frozenset):
+        inner = sorted(value, key=repr)
+    elif isinstance(value, dict):
+        inner = [part for item in value.items() for part in item]
+    elif isinstance(value, CodeType):
+        return [value.co_code, value.co_names, _outline(value.co_consts, depth + 1)]
+    elif isinstance(value, partial):
+        inner = [value.func, *value.args, value.keywords]
+    elif inspect.ismethod(value):
+        inner = [value.__func__, value.__self__]
+    elif inspect.isfunction(value):
+        used = [value.__globals__.get(name) for name in _names(value.__code__)]
+        with suppress(ValueError):  # a variable that isn't set yet
+            used += [cell.cell_contents for cell in value.__closure__ or ()]
+        inner = [value.__code__, value.__defaults__, value.__kwdefaults__, *used]
+    elif not inspect.ismodule(value) and not inspect.isclass(value):
+        inner = [getattr(value, "__dict__", None), type(value).__call__]
+    return [type(value).__name__, *(_outline(each, depth - 1) for each in (inner if depth else ()))]
+
+
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))]
+
+
+def _files(target: str, function: Any) -> list[tuple[str, Path]]:
+    parts = target.replace(":", ".").split(".")
+    modules = [sys.modules.get(".".join(parts[:end])) for end in range(1, len(parts))]
+    named = next(filter(None, reversed(modules)), None)
+    defining = inspect.getmodule(inspect.unwrap(function.func if isinstance(function, partial) else function))
+    files = ((module, getattr(module, "__file__", None)) for module in (named, defining))
+    return [(module.__name__, Path(file)) for module, file in files if module and file]
+
+
+def _is_as_imported(file: Path) -> bool:
+    if file in _as_imported:
+        return _as_imported[file] == _digest(file)
+    return file.stat().st_mtime < psutil.Process().create_time()
+
+
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

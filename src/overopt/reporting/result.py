@@ -1,0 +1,152 @@
+"""What one run found: a curve with its answers as folders hold them, and the `Result` that all readers get of it."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from overopt.analysis import doubts
+from overopt.analysis.curve import Curve
+from overopt.analysis.laws import fit_law
+from overopt.analysis.verdict import judge
+from overopt.base.errors import UserError
+from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.reporting.conclusions import headline
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+POINTS_FILE, POINTS_FORMAT = "points.json", 1
+SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
+SAMPLES_FILE = "samples.jsonl"
+
+
+@dataclass(frozen=True)
+class Measured:
+    curve: Curve
+    samples_file: Path
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self:
+        try:
+            stored = read_json(folder / POINTS_FILE)
+            if stored["format"] > POINTS_FORMAT:
+                raise UserError(f"{folder} was written by a newer overopt. Upgrade to read it.")
+            measured = cls(Curve.from_json(stored), folder / SAMPLES_FILE)
+            if measured.curve.units != stored["units"] and measured.samples_file.is_file():
+                # Its unit was rounding, and best-of-n may have picked answers by that.
+                return cls(measured.curve.remeasured(measured.samples()), measured.samples_file)
+            return measured
+        except (ValueError, LookupError, TypeError) as error:
+            raise UserError(f"{folder / POINTS_FILE} is damaged. Copy the run folder again.") from error
+
+    @property
+    def identity(self) -> Row:
+        with self.samples_file.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+        positions = [point.position for point in self.curve.points]
+        return {"samples": content, "positions": positions, "unit_answers": self.curve.unit_answers}
+
+    def samples(self) -> Iterator[Row]:
+        return map(self.curve.on_axes, read_jsonl(self.samples_file))
+
+
+def write_points(folder: Path, curve: Curve) -> None:
+    write_json(folder / POINTS_FILE, {"format": POINTS_FORMAT} | curve.to_json())
+
+
+def write_measured(folder: Path, curve: Curve, samples: Iterable[Row]) -> Measured:
+    write_points(folder, curve)
+    write_jsonl(folder / SAMPLES_FILE, map(curve.on_axes, samples))
+    return Measured(curve, folder / SAMPLES_FILE)
+
+
+def log_points(log: Callable[[str, Row], None], rows: Iterable[Row]) -> None:
+    """Points that still lack gold have a section of their own, so that the curve gets each point once."""
+    for row in rows:
+        log("before_gold" if row["gold"] is None else "curve", row)
+
+
+class Result:
+    """The curve, verdict, samples and warnings of one run. Get one from `overopt.run`, `load` or `analyze`."""
+
+    folder: Path | None  # the run folder, or None if nothing was written
+
+    def __init__(
+        self, points: Curve | None, samples: Callable[[], Iterable[Row]], known: Row, folder: Path | None = None
+    ) -> None:
+        """`known` is what the points don't tell: for a run folder, its summary."""
+        self.points, self.read_samples, self._known, self.folder = points, samples, known, folder
+
+    @classmethod
+    def of(cls, points: Curve, samples: Callable[[], Iterable[Row]], accuracy: Row | None = None) -> Self:
+        settings = {"task": doubts.NO_TASK, "method": {"name": points.method}}
+        return cls(points, samples, {"task": doubts.NO_TASK, "settings": settings} | (accuracy or {}))
+
+    @classmethod
+    def in_folder(cls, folder: Path) -> Self:
+        try:
+            summary = read_json(folder / SUMMARY_FILE)
+            if summary["format"] > SUMMARY_FORMAT:
+                raise UserError(f"{folder} was written by a newer overopt. Upgrade to read it.")
+            if "verdict" not in summary and not (folder / POINTS_FILE).exists():
+                return cls(None, list, summary, folder)
+            measured = Measured.in_folder(folder)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UserError(
+                f"{folder}: its {SUMMARY_FILE} or {POINTS_FILE} is missing or damaged. Copy the folder again."
+            ) from error
+        return cls(measured.curve, measured.samples, summary, folder)
+
+    @cached_property
+    def curve(self) -> list[Row]:
+        """One row per point, as in `curve.jsonl`. It is empty for a task that draws no curve."""
+        return self.points.rows() if self.points else []
+
+    @property
+    def verdict(self) -> str | None:
+        """`overoptimized`, `degraded`, `rising`, `plateau` or `no_gain`. It is None without gold or a curve."""
+        return self.findings.get("verdict")
+
+    @cached_property
+    def summary(self) -> Row:
+        """The contents of `summary.json`. Without a folder, it has the fields that the curve alone gives."""
+        return self._known if self.folder else self.findings | {"warnings": self.warnings}
+
+    @cached_property
+    def samples(self) -> list[Row]:
+        """One row per measured answer, as in `samples.jsonl`. The file is read when they are first asked for."""
+        try:
+            return list(self.read_samples())
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UserError(f"{self.folder}: its {SAMPLES_FILE} is missing or damaged. Copy it again.") from error
+
+    @cached_property
+    def warnings(self) -> list[Row]:
+        """Reasons to doubt the curve, each with a `code` and a `message`."""
+        return doubts.of_run(self._known, self.points, self.read_samples()) if self._known else []
+
+    def plot(self) -> "Figure":
+        """The figure of `curve.png`. A notebook shows it, and its `savefig` writes it to a file."""
+        from overopt.reporting.plots import curve_figure
+
+        if not self.curve:
+            raise UserError("This result has no curve to plot. Only task=curve and task=score draw one.")
+        return curve_figure(self.curve, self.findings)
+
+    @cached_property
+    def findings(self) -> Row:
+        """What today's analysis makes of the points, which for an older run may correct its summary."""
+        if (points := self.points) is None:
+            return {}
+        accuracy = {key: self._known.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se")}
+        scales = {name: vars(scale) for name, scale in points.scales.items()}
+        sizes = {"prompts": len(points.points[0].measures["proxy_raw"]), "normalization": scales}
+        return judge(points) | {"fit": fit_law(points)} | accuracy | sizes
+
+    def __repr__(self) -> str:
+        said = f"{self.verdict}. {headline(self.findings, self.curve)}" if self.verdict else "no verdict."
+        codes = ", ".join(dict.fromkeys(warning["code"] for warning in self.warnings))
+        return f"<Result of {len(self.curve)} points: {said}{f' Warnings: {codes}.' * bool(codes)}>"
