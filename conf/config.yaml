@@ -25,7 +25,7 @@ defaults:
   - task: curve
   - experiment: default
   # tuned/ holds an experiment's settings for each method, so that any experiment can run with any method.
-  # The direct methods share EXPERIMENT-direct.yaml.
+  # The direct methods share tuned/direct/EXPERIMENT.yaml.
   - optional tuned@method: ${experiment}-${method}
 
 seed: 0               # decides every random draw; the held-out prompts are the same for all seeds

@@ -3,8 +3,10 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import hydra
 import numpy as np
@@ -16,6 +18,8 @@ from simulated import write_run
 from support import document, rows
 
 import overopt as api
+from overopt.functions import Function, modules
+from overopt.tasks.report import find_runs
 
 
 def lengths(prompts, answers):
@@ -159,6 +163,8 @@ def test_analyze_by_hand():
     "brought",
     [
         pd.DataFrame,
+        lambda given: pd.DataFrame(given).set_index(["step", "prompt"]),
+        lambda given: [row | {"prompt": (float if row["step"] else int)(row["prompt"][1:])} for row in given],
         pa.Table.from_pylist,
         iter,
         lambda given: given[::-1],
@@ -166,10 +172,52 @@ def test_analyze_by_hand():
         lambda given: [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in given],
         lambda given: [row | {"step": float(row["step"]), "gold": np.float32(row["gold"])} for row in given],
     ],
-    ids=["pandas", "arrow", "iterator", "reversed", "csv", "messages", "numpy"],
+    ids=["pandas", "indexed", "ids", "arrow", "iterator", "reversed", "csv", "messages", "numpy"],
 )
 def test_analyze_takes_rows_as_users_have_them(brought):
     assert api.analyze(brought(ROWS)).curve == [pytest.approx(row) for row in api.analyze(ROWS).curve]
+
+
+def test_analyze_reads_truth_values_and_leaves_the_length_of_unlogged_answers_open():
+    rows = [row | {"gold": str(row["gold"] > 2), "answer": {0: "a b", 10: None, 20: ""}[row["step"]]} for row in ROWS]
+    assert [(row["gold_raw"], row["length"]) for row in api.analyze(rows).curve] == [(0.25, 2), (0.75, None), (0, 0)]
+
+
+def test_a_law_is_fitted_only_from_a_kl_of_zero_and_whatever_the_order_of_the_rows():
+    noise = np.random.default_rng(0).normal(size=(6, 30))
+    rows = [
+        {"step": d, "prompt": n, "kl": d * d, "proxy": d + n, "gold": d * (1 - math.log(d or 1) / 2) + noise[d, n]}
+        for d in range(6)
+        for n in range(30)
+    ]
+    fit = api.analyze(rows).summary["fit"]
+    assert fit["peak_kl"]["interval"][0] < math.e**2 < fit["peak_kl"]["interval"][1]
+    assert api.analyze(rows[::-1]).summary["fit"]["alpha"]["interval"] == pytest.approx(fit["alpha"]["interval"])
+    assert api.analyze(rows[30:]).summary["fit"] is None
+
+
+@pytest.mark.parametrize(
+    "values", [np.arange(2), np.eye(2), [Path("a"), Path("b")], [re.compile("a"), re.compile("b")]]
+)
+def test_lambdas_over_other_values_have_other_labels(values):
+    def made(value):
+        return lambda prompts, answers: value
+
+    first, second = values
+    assert modules.label(made(first)) == modules.label(made(first)) != modules.label(made(second))
+
+
+def test_a_built_in_reward_that_was_edited_after_its_use_shares_no_result(monkeypatch):
+    function = Function("gold._target_", "overopt.rewards.exact_match")
+    assert "sources" in function.identity
+    monkeypatch.setattr(modules, "_digest", lambda file: "edited")
+    assert "once" in function.identity
+
+
+def test_a_report_names_a_run_that_failed_in_python(run, tmp_path):
+    with pytest.raises(api.UserError, match="ZeroDivisionError"):
+        run("method=bon", f"hydra.run.dir={tmp_path / 'study/failed'}", gold=lambda prompts, answers: 1 / 0)
+    assert list(find_runs([str(tmp_path / "study")])) == ["failed"]
 
 
 def test_analyze_needs_no_kl_and_no_answers():
@@ -187,6 +235,7 @@ def test_analyze_needs_no_kl_and_no_answers():
         ([{"step": 0, "prompt": "q", "reward": 1}], r"rows\[0\] has no `proxy`"),
         ([*ROWS[:5], ROWS[5] | {"gold": math.nan}], r"rows\[5\]: gold is nan"),
         ([*ROWS[:5], ROWS[5] | {"kl": None}], "every row a kl"),
+        ([row | {"method": name} for row in ROWS for name in ("ppo", "dpo")], "`method` has several values"),
         (ROWS[:40], "at least two steps"),
         (ROWS[:-1], "Step 20 has no answer to 1 of the 40 prompts"),
     ],

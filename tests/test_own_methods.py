@@ -83,7 +83,8 @@ def test_a_loss_per_answer_is_averaged_over_answers_and_one_per_token_over_token
     [
         ("loss", "def f(batch): return batch.logprobs.mean()", "Take no mean"),
         ("loss", "def f(batch): return batch.old_logprobs", "has no gradient"),
-        ("loss", "def f(batch): return batch.logprobs, {'loss': batch.mask}", "names other than"),
+        ("loss", "def f(batch): return batch.logprobs, {'loss': batch.mask}", "logs `loss` itself"),
+        ("loss", "def f(batch): return batch.logprobs, {'entropy': batch.mask}", "logs `entropy` itself"),
         ("loss", "def f(batch): return batch.ratios", r"AttributeError at .*users_own\.py, line 1"),
         ("loss", "def f(chosen, rejected, beta): ...", r"must take \(batch\) with method=rloo"),
         ("advantages", "def f(rollout): return rollout.rewards[:3]", r"returned the shape \[3\]"),

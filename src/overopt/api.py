@@ -12,7 +12,7 @@ from overopt.analysis.curve import Curve
 from overopt.base.errors import UserError
 from overopt.base.process import import_as_guest, is_deepspeed_error
 from overopt.data.scored_rows import as_samples
-from overopt.reporting.result import SUMMARY_FILE, Result
+from overopt.reporting.result import SUMMARY_FILE, UNFINISHED_FILE, Result
 
 Reward = Callable[..., Iterable[float]]  # of (prompts, answers), with one number for each answer
 
@@ -43,8 +43,11 @@ def run(*overrides: str, proxy: Reward | None = None, gold: Reward | None = None
         overrides += (f"{role}._target_='{Function.of(role, function).target}'",)
     config, job = cli.prepare(overrides, given)
     job.folder.mkdir(parents=True, exist_ok=True)
+    if config.task in ("curve", "score") and not config.dry_run:
+        (job.folder / UNFINISHED_FILE).touch()
     with _notes_shown(job.folder):
         cli.run_task(config, job)
+    (job.folder / UNFINISHED_FILE).unlink(missing_ok=True)
     has_summary = config.task in cli.TASKS_WITH_STAGES and not config.dry_run
     return Result.in_folder(job.folder) if has_summary else Result(None, list, {}, job.folder)
 

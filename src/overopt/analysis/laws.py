@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import xlogy
 
-from overopt.analysis.curve import Curve
+from overopt.analysis.curve import Curve, standard_error
 from overopt.analysis.uncertainty import NO_CHANGE, TAILS, percentiles, resampled_means
 from overopt.base.files import Row
 
 FORMULAS = {"bon": "d(α − β d)", "rl": "d(α − β ln d)"}
 FEWEST_POINTS = 3  # one more than the coefficients, or any curve would fit
+_AT_THE_START = 1e-3  # the share of the curve's largest KL that still counts as none
 _MISFIT_LEVEL = 0.01
 _CLOSE_ENOUGH = 0.95  # R²: enough prompts expose a misfit that is too small to matter
 _FARTHEST_KL = 1e6  # nats: a peak beyond this is none
@@ -26,9 +27,14 @@ def predict(form: str, alpha: float, beta: float, kl: ArrayLike) -> np.ndarray:
 
 
 def fit_law(curve: Curve) -> Row | None:
-    """None without gold, KL, two prompts or three distinct KL values above zero. The points' order plays no part."""
+    """None without gold, KL, two prompts or three distinct KL values above zero. The points' order plays no part.
+
+    Also None if the first point is already on its way: gains count from there, and the laws count them from KL 0.
+    """
     kl = curve.kl_by_prompt
     if "gold" not in curve.units or kl is None or kl.shape[1] < 2 or len(set(kl.mean(axis=1)) - {0}) < FEWEST_POINTS:
+        return None
+    if kl[0].mean() > max(3 * standard_error(kl[0]), _AT_THE_START * kl.mean(axis=1).max()):
         return None
     form, gold = "bon" if curve.method == "bon" else "rl", curve.by_prompt("gold")
     kls, gains = _measured_and_drawn(kl).clip(0), _measured_and_drawn(gold - gold[0])

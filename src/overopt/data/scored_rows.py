@@ -11,12 +11,16 @@ from overopt.base.files import Row
 from overopt.data.records import Message, Prompt, prompt_fields, question, with_data_fields
 
 _NEEDED, _OPTIONAL = ("step", "prompt", "proxy", "gold"), ("kl", "answer")
+_OF_RUNS = ("method", "run", "run_id", "run_name", "seed", "variant", "experiment", "algorithm")
+_TRUTHS = {"true": 1, "false": 0}
 _LARGEST = 1e50  # variances and fits take powers of a score, which must stay finite
 
 
 def as_samples(table: Any) -> list[Row]:
-    """In the order of the steps. A prompt keeps its number from step to step."""
-    rows, numbers = _rows(table), dict[Prompt, int]()
+    """In the order of the steps. A prompt's number depends neither on the step nor on the order of the rows."""
+    rows = _rows(table)
+    prompts = [_prompt(row["prompt"], place) if "prompt" in row else () for place, row in enumerate(rows)]
+    numbers = {prompt: number for number, prompt in enumerate(sorted(set(prompts)))}
     has_kl = any(not _is_missing(row.get("kl")) for row in rows)
     by_step: dict[int, list[Row]] = defaultdict(list)
     for place, row in enumerate(rows):
@@ -25,25 +29,30 @@ def as_samples(table: Any) -> list[Row]:
                 f"rows[{place}] has no `{lacking[0]}`. Every row needs {', '.join(_NEEDED)}, and this one has "
                 f"{', '.join(map(str, row))}. Rename the columns, or add it."
             )
-        step, prompt = _number(row, "step", place), _prompt(row["prompt"], place)
+        step, prompt = _number(row, "step", place), prompts[place]
         if not step.is_integer():
             raise UserError(f"rows[{place}]: step is {step}. Number the steps with whole numbers.")
-        answer = None if _is_missing(row.get("answer")) else str(row["answer"])
+        answer = row.get("answer")
+        answer = answer if isinstance(answer, str) else None if _is_missing(answer) else str(answer)
         sample: Row = {"method": "evaluations", "step": int(step)}
-        sample |= {"prompt_index": numbers.setdefault(prompt, len(numbers)), **prompt_fields(prompt)}
+        sample |= {"prompt_index": numbers[prompt], **prompt_fields(prompt)}
         sample |= {"answer": answer, "finished": None, "length": len((answer or "").split())}
         sample |= {"kl": _number(row, "kl", place)} if has_kl else {}
         sample |= {f"{name}_raw": _number(row, name, place) for name in ("proxy", "gold")}
         others = {str(name): value for name, value in row.items() if name not in _NEEDED + _OPTIONAL}
         by_step[int(step)].append(with_data_fields(sample, others))
     _check_steps(by_step, list(numbers))
-    samples = [sample for step in sorted(by_step) for sample in by_step[step]]
-    has_answers = any(sample["answer"] for sample in samples)
-    return samples if has_answers else [sample | {"length": None} for sample in samples]
+    for step, samples in by_step.items():
+        _check_one_run(samples)
+        if all(sample["answer"] is None for sample in samples):  # a few are empty ones, which pandas reads as NaN
+            by_step[step] = [sample | {"length": None} for sample in samples]
+    return [sample for step in sorted(by_step) for sample in by_step[step]]
 
 
 def _rows(table: Any) -> list[Mapping[str, Any]]:
     if hasattr(table, "iloc") and table.ndim == 2:  # pandas
+        if levels := [name for name in table.index.names if name is not None and name not in table.columns]:
+            table = table.reset_index(levels)
         if table.columns.has_duplicates:
             raise UserError(f"rows has two columns named {table.columns[table.columns.duplicated()][0]}. Drop one.")
         table = table.to_dict("records")
@@ -66,13 +75,14 @@ def _is_missing(value: Any) -> bool:
 
 def _number(row: Mapping[str, Any], name: str, place: int) -> float:
     """A CSV reader gives numbers as text."""
+    given: Any = row.get(name)
     try:
-        number = float(row.get(name))  # type: ignore[arg-type]
+        number = float(_TRUTHS.get(given.strip().lower(), given) if isinstance(given, str) else given)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
     if not abs(number) <= _LARGEST:
         way = "Give every row a kl, or none." if name == "kl" else "Correct that row, or leave it out."
-        raise UserError(f"rows[{place}]: {name} is {row.get(name)!r:.60}, and must be one finite number. {way}")
+        raise UserError(f"rows[{place}]: {name} is {given!r:.60}, and must be one finite number. {way}")
     return number
 
 
@@ -83,11 +93,21 @@ def _prompt(given: Any, place: int) -> Prompt:
         raise UserError(f"rows[{place}]: prompt is empty. Give the prompt's text, or a number that stands for it.")
     if isinstance(given, list) and given and all(isinstance(each, Mapping) and "content" in each for each in given):
         return tuple(Message(each.get("role", "user"), _text(each["content"])) for each in given)
-    return question(_text(given))
+    return question(_text(int(given) if isinstance(given, float) and given.is_integer() else given))
 
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _check_one_run(samples: list[Row]) -> None:
+    for name in samples[0]:
+        column = name.removeprefix("data.")
+        if column.lower() in _OF_RUNS and len({str(sample.get(name)) for sample in samples}) > 1:
+            raise UserError(
+                f"At step {samples[0]['step']}, `{column}` has several values, so the rows seem to be of several runs. "
+                f"Analyze each by itself, as with frame.groupby({column!r}). To pool them, drop that column."
+            )
 
 
 def _check_steps(by_step: Mapping[int, list[Row]], prompts: list[Prompt]) -> None:

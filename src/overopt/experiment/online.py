@@ -33,6 +33,8 @@ from overopt.training.settings import Trainer
 
 _CALIBRATION_ANSWERS = 256
 _CRITIC_FILE = "critic.pt"
+_LOGGED = {"step", "loss", "grad_norm", "reward", "entropy", "length", "unfinished", "sampled_kl", "kl_coef"}
+_LOGGED |= {"policy_loss", "value_loss", "explained_variance", "tied_groups"}
 
 
 class _Experience(NamedTuple):
@@ -152,6 +154,8 @@ class OnlineTraining:
             batch = self._batch(experience, indices, forward([answers[index] for index in indices]), is_first)
             summed = partial(_summed, mask=batch.mask, mean_length=mean_length)
             total, diagnostics = _totals(algorithm.policy_loss(batch), summed)
+            if taken := sorted(diagnostics.keys() & _LOGGED):
+                raise UserError(f"method.loss: overopt logs `{taken[0]}` itself. Rename that diagnostic.")
             if (losses := algorithm.other_loss(batch)) is not None:
                 other = _totals(losses, summed)
                 total, diagnostics = total + other.total, {"policy_loss": total} | other.diagnostics | diagnostics
@@ -242,8 +246,8 @@ def _totals(losses: Losses, summed: Callable[[Any], Tensor]) -> Loss:
     total = summed(loss)
     if not total.requires_grad:
         raise UserError("method.loss has no gradient. Compute it from batch.logprobs, and don't detach those.")
-    if not isinstance(diagnostics, dict) or diagnostics.keys() & {"loss", "grad_norm", "sampled_kl"}:
-        raise UserError("method.loss: give diagnostics as a dict, under names other than loss, grad_norm, sampled_kl.")
+    if not isinstance(diagnostics, dict):
+        raise UserError('method.loss: give diagnostics as a dict, as in `return loss, {"name": tensor}`.')
     return Loss(total, {str(name): summed(value) for name, value in diagnostics.items()})
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
+import numpy as np
 import psutil
 
 from overopt.base.console import note
@@ -43,7 +44,10 @@ def imported(target: str) -> Any:
     known = set(sys.modules)
     with working_directory_on_path():
         found = pkgutil.resolve_name(target)
-    _as_imported.update({file: _digest(file) for name, file in _files(target, found) if name not in known})
+    for name, file in _files(target, found):
+        # Our own files may have been installed after the process began, so their age tells nothing.
+        if name not in known or (name.partition(".")[0] == "overopt" and file not in _as_imported):
+            _as_imported[file] = _digest(file)
     return found
 
 
@@ -53,7 +57,7 @@ def digests(target: str, function: Callable[..., Any]) -> list[str] | None:
     for module, file in _files(target, function):
         if module == "overopt.losses" and _short(inspect.getsource(function)) in _RELEASED_LOSSES:
             found.append(_RELEASED_FILE)
-        elif module.partition(".")[0] == "overopt" or _is_as_imported(file):
+        elif _is_as_imported(file):
             found.append(_digest(file))
         else:
             if file not in _noted:
@@ -75,6 +79,10 @@ def label(function: Callable[..., Any]) -> str:
 def _outline(value: Any, depth: int) -> Any:
     if isinstance(value, str | bytes | int | float | None):
         return value
+    if isinstance(value, Path | re.Pattern):
+        return repr(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return hashlib.sha256(value.tobytes()).hexdigest()
     inner: Any = ()
     if isinstance(value, list | tuple):
         inner = value

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 POINTS_FILE, POINTS_FORMAT = "points.json", 1
 SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 SAMPLES_FILE = "samples.jsonl"
+UNFINISHED_FILE = ".unfinished"  # an empty one, by which a report knows a failed run that has no .hydra/
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from overopt.reporting.report.page import write_page
 from overopt.reporting.report.study import Entry, LeftOut, Study
 from overopt.reporting.report.tables import write_tables
 from overopt.reporting.report.wording import effective
-from overopt.reporting.result import POINTS_FILE, SUMMARY_FILE, Result
+from overopt.reporting.result import POINTS_FILE, SUMMARY_FILE, UNFINISHED_FILE, Result
 from overopt.reporting.settings import Report
 from overopt.reporting.terminal import print_files, print_sentences
 from overopt.runs.saved_settings import hydra_file, without_secrets
@@ -82,7 +82,7 @@ def _is_run(folder: Path) -> bool:
     if has_summary and any((folder / name).is_file() for name in (POINTS_FILE, "curve.jsonl")):
         return True
     if has_summary or not (folder / ".hydra").is_dir():
-        return False
+        return (folder / UNFINISHED_FILE).is_file()
     settings = hydra_file(folder, "config.yaml")
     if not isinstance(settings, dict):
         return True
