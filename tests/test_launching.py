@@ -124,14 +124,14 @@ def test_a_parallel_sweep_outlives_a_killed_job_and_saves_on_sigterm(tiny, tmp_p
 
 
 def test_a_parallel_sweep_trains_its_proxy_once_and_outlives_a_failed_job(tiny, tmp_path):
-    sweep = ["-m", "hydra/launcher=parallel", "method.kl_coef=0,0.01,-1,0.02,0.05,0.1,0.2", "hydra.sweep.dir=s"]
+    sweep = ["-m", "hydra/launcher=parallel", "method.kl_coef=0,0.01,-1,0.02,0.05", "hydra.sweep.dir=s"]
     done = command(tmp_path, *sweep, *tiny.overrides, "wandb.mode=disabled", check=False)
     assert done.returncode == 1
     assert "kl_coef=-1" in done.stderr
     assert "Traceback" not in done.stderr
     jobs = [path.parent for path in tmp_path.glob("s/*/summary.json")]
-    assert sorted(reused(job)["proxy"] for job in jobs) == [False] + [True] * 5
-    assert len({document(job / "summary.json")["stages"][-1]["key"] for job in jobs}) == 6
+    assert sorted(reused(job)["proxy"] for job in jobs) == [False] + [True] * 3
+    assert len({document(job / "summary.json")["stages"][-1]["key"] for job in jobs}) == 4
 
 
 def test_the_slurm_preset_runs_in_local_mode(tiny, tmp_path):

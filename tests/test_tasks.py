@@ -245,7 +245,7 @@ def test_the_proxy_grows_for_its_own_added_tokens(overopt, tmp_path):
 
 def test_real_gpt2_with_new_tokens_learns_the_squad_sample(overopt):
     tokens = ["tokenizer.bos_token='<|startoftext|>'", "tokenizer.pad_token='<|pad|>'"]
-    settings = ["model.path=distilbert/distilgpt2", "template=multi-qa", "sft.epochs=2"]
+    settings = ["model.path=distilbert/distilgpt2", "template=multi-qa", "sft.epochs=1", "sft.batch_size=2"]
     run = overopt("task=sft", f"data.path={public_file('squad_v2_sample.json')}", *tokens, *settings)
     summary = document(run / "summary.json")
     assert summary["stages"][0]["examples"] == 4

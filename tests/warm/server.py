@@ -20,7 +20,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 LIBRARIES = """
-    torch torch.distributed.run deepspeed peft wandb scipy.special scipy.optimize hydra pydantic
+    torch torch.distributed.run deepspeed peft scipy.special scipy.optimize hydra pydantic
     matplotlib.figure matplotlib.backends.backend_agg
     transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto
     transformers.models.gpt_neox.modeling_gpt_neox transformers.models.bert.modeling_bert
