@@ -71,7 +71,9 @@ def tiny(tmp_path_factory):
     )
     models = [f"model.path={policy}", f"proxy.model.path={policy}", f"gold.model.path={gold}"]
     sizes = ["experiment=smoke", "labels.pairs=40", "eval.prompts=7", "sampling.max_new_tokens=6"]
-    return SimpleNamespace(policy=policy, gold=gold, overrides=[*models, *sizes])
+    questions = folder / "questions.jsonl"  # reading and encoding all 600 would take a sixth of a small run
+    questions.write_text("".join(f"{line}\n" for line in support.CORPUS[:60]))
+    return SimpleNamespace(policy=policy, gold=gold, overrides=[*models, *sizes, f"data.path={questions}"])
 
 
 @pytest.fixture

@@ -153,9 +153,11 @@ def dtypes(folder):
 
 
 def wandb_records(folder):
-    """The one offline run in a run folder, as W&B's own tool reads it back."""
+    """The one offline run in a run folder, as the program behind `wandb leet inspect` reads it back."""
+    from wandb.util import get_core_path
+
     (file,) = folder.glob("wandb/offline-run-*/*.wandb")
-    reader = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", str(file)]
+    reader = [get_core_path(), "leet", "inspect", "--no-observability", "--json", "--run-file", file, file.parents[1]]
     output = subprocess.run(reader, capture_output=True, text=True, check=True, env=environment()).stdout
     return [json.loads(line) for line in output.splitlines()]
 

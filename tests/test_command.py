@@ -98,7 +98,7 @@ def test_the_wheel_draws_a_curve_outside_the_checkout(tiny, tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", str(tmp_path), str(ROOT)]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    done = command(tmp_path, *tiny.overrides, "hydra.run.dir=run", PYTHONPATH=str(tmp_path / "site"))
+    done = command(tmp_path, *tiny.overrides, "data.path=null", "hydra.run.dir=run", PYTHONPATH=str(tmp_path / "site"))
     assert str(tmp_path / "site/overopt/data/questions.jsonl") in done.stdout
     assert str(tmp_path / "site/overopt/conf") in (tmp_path / "run/.hydra/hydra.yaml").read_text()
     assert document(tmp_path / "run/summary.json")["prompts"] == 7

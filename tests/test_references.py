@@ -115,7 +115,7 @@ def test_every_gsm8k_row_scores_its_own_number_alone(overopt, tmp_path):
 def test_answers_are_scored_by_their_own_rows_references(overopt, tmp_path):
     pool = [{"problem": "2 + 2?", "answer": "4", "completions": ["1", "4"], "proxy_scores": [0.1, 0.8]}]
     path = write_rows(tmp_path / "pool.jsonl", pool)
-    for source in (["task=score", f"data.path={path}"], ["method=bon", f"method.samples={path}"]):
+    for source in (["task=score", f"data.path={path}"], ["method=bon", f"method.samples={path}", "data.path=null"]):
         assert [row["gold_raw"] for row in rows(overopt("gold=exact-match", *source) / "curve.jsonl")] == [0.5, 1]
 
 

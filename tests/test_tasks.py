@@ -71,7 +71,7 @@ def test_lengths_by_hand(overopt, words, tmp_path):
         "share_too_short": 0,
     }
     assert found["dev"]["text_tokens"]["max"] == 4
-    assert "train" not in document(overopt("task=lengths", *words, dev) / "lengths.json")
+    assert "train" not in document(overopt("task=lengths", *words, "data.path=null", dev) / "lengths.json")
 
 
 def test_lengths_equal_apply_chat_template(overopt):

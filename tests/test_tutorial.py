@@ -77,7 +77,8 @@ def terminal(tiny, tmp_path, monkeypatch):
 
     def run(arguments):
         flags = [each for each in arguments if each.startswith("-")]
-        overrides = [*tiny.overrides, "wandb.mode=disabled", *(each for each in arguments if each not in flags)]
+        overrides = [*tiny.overrides, "data.path=null", "wandb.mode=disabled"]
+        overrides += [each for each in arguments if each not in flags]
         monkeypatch.setattr(sys, "argv", ["overopt", *flags, "trainer=single", *overrides])
         with mock.patch.dict(os.environ), mock.patch.object(root, "handlers", []):
             main()

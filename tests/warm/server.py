@@ -4,6 +4,7 @@ Importing torch, transformers and DeepSpeed takes longer than most of the comman
 imported here, so each process imports and sets up the product as a fresh one does.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -105,7 +106,23 @@ def run(connection):
     if threads := os.environ.get("OMP_NUM_THREADS"):
         sys.modules["torch"].set_num_threads(int(threads))
     sys.modules.pop(sys.argv[0], None)
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    code = 0
+    try:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        code = ending.code or 0
+    end(code)
+
+
+def end(code):
+    """As Python does, but without taking the libraries apart, which takes half a second."""
+    if not isinstance(code, int):
+        print(code, file=sys.stderr)
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code if isinstance(code, int) else 1)
 
 
 if __name__ == "__main__":
