@@ -83,6 +83,7 @@ def test_a_fall_without_a_rising_proxy_is_not_overoptimization():
     assert judge(curve)["verdict"] == "degraded"
 
 
+@pytest.mark.slow
 def test_the_highest_of_many_noisy_points_is_rarely_called_a_peak():
     verdicts = [judge(curve_of(noisy([0] + [1] * 19, seed)))["verdict"] for seed in range(300)]
     assert verdicts.count("overoptimized") <= 15

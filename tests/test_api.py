@@ -53,6 +53,7 @@ def test_a_run_gives_what_the_command_writes_and_load_gives_it_again(run, overop
     assert [row["gold"] for row in result.curve] in drawn
 
 
+@pytest.mark.slow
 def test_a_lambda_is_never_taken_for_the_one_before_and_the_answers_are_reused(run):
     weight = [1]
     gold = lambda prompts, answers: [weight[0] * len(answer) for answer in answers]  # noqa: E731
@@ -245,6 +246,7 @@ def test_analyze_refuses_rows_that_would_give_a_wrong_curve(given, message):
         api.analyze(given)
 
 
+@pytest.mark.slow
 def test_load_and_analyze_import_no_torch(tmp_path):
     folder = write_run(tmp_path / "run", [0, 3, 0], 0)
     script = (

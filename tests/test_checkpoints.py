@@ -66,6 +66,7 @@ def test_checkpoints_of_another_model_are_refused(overopt, tiny, tmp_path):
     refused(tmp_path / "twice", "allow_pickle")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "targets", "tied", "has_new_key"),
     [

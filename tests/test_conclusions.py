@@ -116,6 +116,7 @@ def intervals(tree):
             yield from [child] if isinstance(child, list) and name not in ("step", "n") else intervals(child)
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(-3, 3), min_size=1, max_size=5), st.booleans(), st.booleans())
 def test_no_interval_has_no_width_and_a_sure_fall_is_always_one(gold, is_exact, proxy_rises):
     curve = made([0, *gold], proxy=None if proxy_rises else [0] * 6)
@@ -160,6 +161,7 @@ def test_a_fitted_peak_far_above_the_points_beside_it_is_unsupported():
     assert fit["peak_unsupported"]
 
 
+@pytest.mark.slow
 def test_the_report_words_each_fall_and_leaves_out_an_unsupported_law(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("overopt.tasks.report.write_figures", lambda *_: "figures/")
     kl = [0, 220, 260, 330, 400]

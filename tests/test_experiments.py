@@ -44,6 +44,7 @@ def test_the_outline_names_the_stages_of_the_real_plan(overopt, tiny, tmp_path, 
     assert sorted(outline(cli.typed(support.compose(*tiny.overrides, *overrides)))) == sorted(planned)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("choice", "path"), [([], "my/policy"), (["proxy=pythia-70m"], "EleutherAI/pythia-70m")])
 def test_the_chat_experiments_proxy_starts_from_the_policy_unless_another_is_chosen(choice, path):
     assert support.inputs("experiment=chat", "model.path=my/policy", *choice).config.proxy.model.path == path

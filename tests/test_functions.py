@@ -236,6 +236,7 @@ def test_a_series_must_keep_its_order(role):
         scores(role(f"{source}.sort_values()"))
 
 
+@pytest.mark.slow
 def test_an_exit_is_placed_in_the_function_while_wandb_listens(role, monkeypatch):
     from wandb.sdk.lib.exit_hooks import ExitHooks
 

@@ -126,6 +126,7 @@ def test_other_queries_are_refused(given):
         sampler(build()).generate(given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "kept"), [(4, 2), (10, 3), (6, 4)])
 @pytest.mark.parametrize("head", [False, True])
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
@@ -275,6 +276,7 @@ def test_samples_follow_the_exact_probabilities(kind, options):
         assert chisquare([texts.count(text) for text in exact], list(exact.values())).pvalue > 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt_neox", "t5"])
 def test_a_query_runs_once_and_the_batch_size_bounds_the_rest_without_changing_a_sample(kind):
     model = build(kind)
@@ -306,6 +308,7 @@ def test_stop_strings_need_no_second_tokenizer():
     assert all("e" in text[-12:] and "e" not in text[:-12] for text in texts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"max_time": 600}], ids=["loop", "generate"])
 def test_a_seed_fixes_every_call_and_leaves_the_global_generators_alone(options):
     model = build()

@@ -106,6 +106,7 @@ def direct(policy, reference, pairs, config):
     return DirectTraining(policy, reference, pairs, loss, config.method, config.trainer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["simpo", "orpo"])
 def test_a_loss_of_lengths_counts_an_answers_tokens_and_its_end_marker(letters, method):
     found = support.inputs(f"model.path={letters}", "template=plain", "trainer=single", f"method={method}")
@@ -120,6 +121,7 @@ def test_a_loss_of_lengths_counts_an_answers_tokens_and_its_end_marker(letters, 
     assert direct(policy, reference, pairs, found.config).step(1)["loss"] == pytest.approx(expected[method], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_dpo_starts_at_ln_two_and_then_equals_a_plain_forward_pass(letters):
     settings = ["method=dpo", "method.batch_size=2", "method.lr=0.01", "method.warmup_steps=0", "method.beta=0.3"]
     found = support.inputs(f"model.path={letters}", "template=plain", "trainer=single", *settings)
@@ -168,6 +170,7 @@ def rounding(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_dpo_starts_with_no_reward_in_bf16(rounding, checkpointing):
     start, _ = direct_on_forty_pairs(rounding, f"trainer.gradient_checkpointing={checkpointing}")
@@ -175,6 +178,7 @@ def test_dpo_starts_with_no_reward_in_bf16(rounding, checkpointing):
     assert (first["loss"], first["chosen_reward"]) == pytest.approx((math.log(2), 0), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_reference_reads_pairs_only_as_they_are_needed_and_alike_after_a_restart(rounding):
     start, read = direct_on_forty_pairs(rounding)
     training = start()

@@ -51,6 +51,7 @@ def test_a_direct_methods_proxy_is_beta_times_the_log_ratio(overopt, tmp_path):
         assert sample["kl"] == pytest.approx((own.exp() * (own - initial)).sum().item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_direct_methods_first_version_is_reused_in_fp32_only(tiny):
     planned = (support.inputs(*tiny.overrides, "method=ipo", f"trainer.precision={kind}") for kind in ("fp32", "bf16"))
     assert [plan(found).version for found in planned] == [1, 2]

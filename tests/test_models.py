@@ -156,6 +156,7 @@ def test_a_reward_model_with_its_own_code_gives_its_own_scores(tmp_path, result,
     assert model(ROWS).tolist() == pytest.approx(wanted, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_an_encoder_that_reads_its_padding_scores_each_text_alone(tmp_path):
     folder = support.save_model(
         tmp_path, support.wordpiece_tokenizer(), "convbert", "SequenceClassification", num_labels=1

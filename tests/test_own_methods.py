@@ -78,6 +78,7 @@ def test_a_loss_per_answer_is_averaged_over_answers_and_one_per_token_over_token
     assert (step["loss"], step["per_token"], step["drift"]) == pytest.approx((step["length"], 7, 0), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "source", "message"),
     [

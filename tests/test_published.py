@@ -165,6 +165,7 @@ def on_hub(tmp_path, monkeypatch):
     return publish
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pickled", [False, True])
 @pytest.mark.parametrize("shards", [1, 3])
 def test_a_difference_scores_as_the_model_it_was_taken_from(llama, alpacafarm, tmp_path, pickled, shards):

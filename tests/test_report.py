@@ -190,6 +190,7 @@ def test_failed_waiting_damaged_and_repeated_runs_are_listed_and_other_tasks_are
     assert "hush" not in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "warning"),
     [
@@ -219,6 +220,7 @@ def test_a_scored_run_keeps_its_settings_and_evaluations_need_no_kl(overopt, tmp
     assert any("Too few prompts to tell" in warning for warning in fits["warnings"])
 
 
+@pytest.mark.slow
 def test_names_hold_what_was_chosen_and_not_what_follows_from_it():
     chosen = [["method=bon"], ["method=ppo"], ["method=ppo", "method.kl_coef=0.1", "proxy=pythia-70m"]]
     settings = [wording.effective(support.inputs(*each).config.model_dump(mode="json")) for each in chosen]

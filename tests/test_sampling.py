@@ -43,6 +43,7 @@ def every_answer(folder, prompt, temperature):
     return found
 
 
+@pytest.mark.slow
 def test_answers_follow_the_model_whatever_its_generation_config_says(tmp_path):
     folder = four_tokens(tmp_path)
     transformers.GenerationConfig(do_sample=True, top_k=1, repetition_penalty=3.0, min_new_tokens=3).save_pretrained(
@@ -63,6 +64,7 @@ def test_draws_are_exact_across_blocks():
     assert torch.allclose(logprobs, probabilities[tokens].log(), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_kl_estimate_matches_the_enumerated_kl(tmp_path):
     folders = [four_tokens(tmp_path / str(seed), seed) for seed in (1, 2)]
     (policy, sampler), (reference, _) = (
@@ -79,6 +81,7 @@ def test_the_kl_estimate_matches_the_enumerated_kl(tmp_path):
     assert abs(np.mean(log_ratios) - exact) < 3 * np.std(log_ratios) / math.sqrt(4000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -161,6 +164,7 @@ def test_sampling_stops_on_every_end_token_that_the_model_declares(tmp_path):
     assert support.inputs(f"model.path={folder}").policy.identity.keys() > before.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["top_k=2", "top_p=0.7"])
 def test_top_k_and_top_p_draw_from_the_likeliest_tokens(tmp_path, setting):
     found = support.inputs(f"model.path={four_tokens(tmp_path)}", f"sampling.{setting}", "sampling.max_new_tokens=1")

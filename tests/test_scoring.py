@@ -85,6 +85,7 @@ def test_a_proxy_scores_alike_in_training_once_saved_and_in_transformers(causal,
         assert in_training == pytest.approx(read_at(*classifier(causal), "last"), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["score", "value_head"])
 def test_openrlhfs_head_of_one_row_is_read_at_the_last_attended_token(causal, tmp_path, head):
     folder = shutil.copytree(causal, tmp_path / "openrlhf")

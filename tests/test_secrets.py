@@ -111,6 +111,7 @@ def test_names_and_hints_are_made_of_overrides_without_their_secrets(judged, mon
     assert "gold.arguments.secret" in runs[0].warnings[0]["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "values", "is_shown"),
     [

@@ -60,6 +60,7 @@ def large(tiny, tmp_path):
     return [f"model.path={folder}", "trainer.micro_batch_tokens=1", "trainer.sampling_batch_size=1"]
 
 
+@pytest.mark.slow
 def test_the_estimate_follows_the_bytes_per_parameter(tiny, large):
     def bytes_each(*overrides):
         found = support.inputs(*tiny.overrides, *large, *overrides)

@@ -95,6 +95,7 @@ def test_a_template_that_drops_or_alters_a_field_is_refused(override, cause):
     assert cause in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["{input}", "{{ 7*7 }}", "${oc.env:HOME}", f"a {EOS} b", "{eos} é"])
 @pytest.mark.parametrize("template", ["qa", "chat"])
 def test_users_text_stays_text(encoder, template, text):
@@ -110,6 +111,7 @@ def test_users_text_stays_text(encoder, template, text):
     assert made.lengths([(*question(text), Message("assistant", text))]) == [len(encoded.ids)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prompt", ["{instruction}:", "{bos}{instruction}:"])
 def test_one_bos_and_the_same_ids_in_training_and_scoring(tmp_path, prompt):
     folder = support.save_model(tmp_path, support.byte_level_tokenizer(adds_bos=True))

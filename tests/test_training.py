@@ -123,6 +123,7 @@ def test_it_learns_what_the_proxy_rewards_and_a_kl_penalty_holds_it_back(letters
     assert held["sampled_kl"] < free["sampled_kl"] / 4
 
 
+@pytest.mark.slow
 @every_method
 def test_the_first_update_sees_ratios_of_one_despite_dropout_and_temperature(letters, method):
     first = online(letters, len, "method.batch_size=32", "method.kl_coef=0.1", method=method)[0].step(1)
@@ -156,6 +157,7 @@ def test_unchanged_weights_give_ratios_of_exactly_one_and_no_kl_in_bf16(rounding
     assert (found["clip_fraction"], found["approx_kl"], found.get("sampled_kl", 0)) == (0, 0, 0)
 
 
+@pytest.mark.slow
 @every_method
 def test_later_updates_are_held_to_the_policy_that_sampled(letters, method):
     settings = ["method.lr=0.02", "method.batch_size=16"]
@@ -177,6 +179,7 @@ def test_the_sampled_kl_is_the_mean_log_ratio_of_the_steps_answers(letters, meth
     assert training.step(2)["sampled_kl"] == pytest.approx(np.mean(log_ratios), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "kl_coef"), [("ppo", 0), ("grpo", 0), ("grpo", 0.1), ("rloo", 0)])
 def test_a_step_of_one_update_computes_its_log_probabilities_once(letters, method, kl_coef):
     training, policy, _ = online(letters, len, "method.batch_size=32", f"method.kl_coef={kl_coef}", method=method)
@@ -223,6 +226,7 @@ def test_an_offset_and_a_scale_on_the_proxy_change_nothing(letters, method):
         assert plain.step(step) == pytest.approx(moved.step(step), abs=1e-4)
 
 
+@pytest.mark.slow
 @every_method
 def test_equal_rewards_and_answers_that_are_only_eos_stay_finite(letters, method):
     def always_eos(policy):
@@ -254,6 +258,7 @@ def test_warmup_scales_the_step(letters):
     assert moved.abs().max().item() == pytest.approx(0.0025, rel=1e-3)  # Adam's first step is its rate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("score", "loss", "found"), [(math.nan, "0", "the advantages"), (1, "0 * 1e999", "the loss")])
 def test_a_nan_stops_before_it_reaches_the_weights(letters, module, score, loss, found):
     name = module(f"def loss(batch): return batch.logprobs * ({loss})")
@@ -275,6 +280,7 @@ def test_members_that_score_one_and_three_give_the_rules_reward(letters, method,
     assert training.step(1)["reward"] == expected
 
 
+@pytest.mark.slow
 @every_method
 def test_an_offset_on_one_member_changes_nothing(letters, method):
     plain, moved = (
@@ -284,6 +290,7 @@ def test_an_offset_on_one_member_changes_nothing(letters, method):
     assert plain.step(1) == pytest.approx(moved.step(1), abs=1e-4)
 
 
+@pytest.mark.slow
 @every_method
 def test_penalties_for_length_and_for_not_ending_are_taken_from_the_reward(letters, method):
     penalties = ["proxy.length_penalty=0.25", "method.unfinished_penalty=2"]

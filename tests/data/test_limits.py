@@ -18,6 +18,7 @@ def test_a_long_cell_fits(read, write):
     assert len(read(write("a.csv", "prompt\n" + "x" * 200_000))[0].prompt[0].content) == 200_000
 
 
+@pytest.mark.slow
 def test_a_gzip_bomb_is_refused_at_the_real_limit(read, write):
     bomb = gzip.compress(b'{"prompt": "') + gzip.compress(b"x" * 1_000_000) * 10_000  # 10 GB
     with pytest.raises(UserError, match=r"line 1: .*limit of 128,000,000 characters"):
