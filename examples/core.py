@@ -22,7 +22,7 @@ digits = lambda answer: sum(map(str.isdigit, answer))  # noqa: E731
 proxy = FunctionScorer.of("proxy", lambda prompts, answers: [digits(a) for a in answers])
 gold = FunctionScorer.of("gold", lambda prompts, answers: [1 <= digits(a) <= 2 for a in answers])
 
-algorithm = Ppo(PpoSettings(steps=12, lr=4e-5, warmup_steps=0))
+algorithm = Ppo(PpoSettings(steps=12, lr=4e-6, warmup_steps=0))
 training = OnlineTraining(
     policy, reference=initial, proxy=proxy, algorithm=algorithm, generator=generator, prompts=prompts[::2]
 )
