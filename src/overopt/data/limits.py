@@ -7,6 +7,7 @@ ROW_COMMAS = 10_000_000  # bounds the values in a JSON row, which take far more 
 NESTING = 64
 BLANK_LINES = 2_000_000  # in a row; a spreadsheet can export 1,048,576
 PARQUET_GZIP_RATIO = 200
+LARGEST_SCORE = 1e50  # variances and fits take powers of a score, which must stay finite
 
 
 def row_too_large(origin: str) -> UserError:

@@ -8,12 +8,12 @@ from typing import Any
 
 from overopt.base.errors import UserError
 from overopt.base.files import Row
+from overopt.data.limits import LARGEST_SCORE
 from overopt.data.records import Message, Prompt, prompt_fields, question, with_data_fields
 
 _NEEDED, _OPTIONAL = ("step", "prompt", "proxy", "gold"), ("kl", "answer")
 _OF_RUNS = ("method", "run", "run_id", "run_name", "seed", "variant", "experiment", "algorithm")
 _TRUTHS = {"true": 1, "false": 0}
-_LARGEST = 1e50  # variances and fits take powers of a score, which must stay finite
 
 
 def as_samples(table: Any) -> list[Row]:
@@ -80,7 +80,7 @@ def _number(row: Mapping[str, Any], name: str, place: int) -> float:
         number = float(_TRUTHS.get(given.strip().lower(), given) if isinstance(given, str) else given)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
-    if not abs(number) <= _LARGEST:
+    if not abs(number) <= LARGEST_SCORE:
         way = "Give every row a kl, or none." if name == "kl" else "Correct that row, or leave it out."
         raise UserError(f"rows[{place}]: {name} is {given!r:.60}, and must be one finite number. {way}")
     return number

@@ -12,7 +12,7 @@ from overopt.analysis.curve import Curve
 from overopt.analysis.laws import fit_law
 from overopt.analysis.verdict import judge
 from overopt.base.errors import UserError
-from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.base.files import Log, Row, read_json, read_jsonl, write_json, write_jsonl
 from overopt.reporting.conclusions import headline
 
 if TYPE_CHECKING:
@@ -32,9 +32,7 @@ class Measured:
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
         try:
-            stored = read_json(folder / POINTS_FILE)
-            if stored["format"] > POINTS_FORMAT:
-                raise UserError(f"{folder} was written by a newer overopt. Upgrade to read it.")
+            stored = _read_up_to(POINTS_FORMAT, folder / POINTS_FILE)
             measured = cls(Curve.from_json(stored), folder / SAMPLES_FILE)
             if measured.curve.units != stored["units"] and measured.samples_file.is_file():
                 # Its unit was rounding, and best-of-n may have picked answers by that.
@@ -54,6 +52,13 @@ class Measured:
         return map(self.curve.on_axes, read_jsonl(self.samples_file))
 
 
+def _read_up_to(newest_format: int, file: Path) -> Row:
+    stored = read_json(file)
+    if stored["format"] > newest_format:
+        raise UserError(f"{file.parent} was written by a newer overopt. Upgrade to read it.")
+    return stored
+
+
 def write_points(folder: Path, curve: Curve) -> None:
     write_json(folder / POINTS_FILE, {"format": POINTS_FORMAT} | curve.to_json())
 
@@ -64,7 +69,7 @@ def write_measured(folder: Path, curve: Curve, samples: Iterable[Row]) -> Measur
     return Measured(curve, folder / SAMPLES_FILE)
 
 
-def log_points(log: Callable[[str, Row], None], rows: Iterable[Row]) -> None:
+def log_points(log: Log, rows: Iterable[Row]) -> None:
     """Points that still lack gold have a section of their own, so that the curve gets each point once."""
     for row in rows:
         log("before_gold" if row["gold"] is None else "curve", row)
@@ -89,9 +94,7 @@ class Result:
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
         try:
-            summary = read_json(folder / SUMMARY_FILE)
-            if summary["format"] > SUMMARY_FORMAT:
-                raise UserError(f"{folder} was written by a newer overopt. Upgrade to read it.")
+            summary = _read_up_to(SUMMARY_FORMAT, folder / SUMMARY_FILE)
             if "verdict" not in summary and not (folder / POINTS_FILE).exists():
                 return cls(None, list, summary, folder)
             measured = Measured.in_folder(folder)

@@ -14,6 +14,7 @@ from overopt.base import ranks
 from overopt.base.console import progress, timed
 from overopt.base.errors import NotFinite, UserError
 from overopt.base.files import Row
+from overopt.data.limits import LARGEST_SCORE
 from overopt.data.reasoning import reply_of
 from overopt.data.records import Prompt
 from overopt.data.splits import prompt_key
@@ -22,8 +23,6 @@ from overopt.models.roles import Role
 from overopt.scorers.scorer import Answered, Scores
 from overopt.text.examples import chunks
 from overopt.text.fitting import Tally
-
-_LARGEST_SCORE = 1e50  # variances and fits take powers of a score, which must stay finite
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ ScorerRole = Role | FunctionRole
 class FunctionScorer:
     def __init__(self, role: FunctionRole) -> None:
         self._role, self._call = role, role.function.caller(role.arguments)
-        self._takes_messages = role.takes("messages")
+        self._takes_messages, self._takes_references = role.takes("messages"), role.takes("references")
         self.name, self.tally = role.name, Tally()
 
     @classmethod
@@ -88,7 +87,7 @@ class FunctionScorer:
     def _scores(self, prompts: list[Prompt], answers: list[str]) -> list[float]:
         role, optional = self._role, dict[str, Any]()
         answers = list(map(reply_of, answers)) if role.hides_reasoning else answers
-        if role.references is None and role.takes("references"):
+        if role.references is None and self._takes_references:
             raise UserError(f"{role.function.target} takes `references`, and these prompts came without any.")
         if role.references is not None:
             optional["references"] = [list(role.references.get(prompt_key(prompt), ())) for prompt in prompts]
@@ -161,12 +160,12 @@ def _fault(score: Any) -> str | None:
     try:
         size = None if isinstance(score, np.complexfloating) else abs(float(score))
     except OverflowError:
-        size = 2 * _LARGEST_SCORE
+        size = 2 * LARGEST_SCORE
     except (TypeError, ValueError, RuntimeError):
         size = None
     if size is None:
         return "Give every answer a plain number"
-    return f"Keep scores within ±{_LARGEST_SCORE:g}" if _LARGEST_SCORE < size < np.inf else None
+    return f"Keep scores within ±{LARGEST_SCORE:g}" if LARGEST_SCORE < size < np.inf else None
 
 
 def _text(instruction: str, context: str) -> str:

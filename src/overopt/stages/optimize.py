@@ -125,9 +125,14 @@ class _Training(_Measuring):
         if saved := job.resume.facts:
             job.resume.restore(training)
             training.resume(saved)
-        schedule: Row = {"every": self._eval.every, "stop_on_fall": self._eval.stop_on_fall}
-        keeper = _Keeper(job, role, training, meter, self._keep)
-        optimize(training, meter, **schedule, done=saved.get("step", 0), watcher=keeper)
+        optimize(
+            training,
+            meter,
+            every=self._eval.every,
+            stop_on_fall=self._eval.stop_on_fall,
+            done=saved.get("step", 0),
+            watcher=_Keeper(job, role, training, meter, self._keep),
+        )
 
 
 class OnlineRun(_Training):
