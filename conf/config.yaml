@@ -32,6 +32,8 @@ seed: 0               # decides every random draw; the held-out prompts are the 
 store: outputs/store  # where finished stages are kept for later runs
 dry_run: false        # only list the stages that would be built or reused, without running them
 
+metrics: {}  # further scorers, measured and never optimized: +metrics.NAME._target_=… or +gold@metrics.NAME=ENTRY
+
 sampling:             # these apply alike to labelling, optimizing and evaluating
   max_new_tokens: 20  # the most tokens in an answer, including its end marker
   temperature: 1.0    # KL is measured at this temperature too
@@ -61,6 +63,9 @@ sft:
 
 score:
   proxy: false  # task=score: also add proxy_scores, from a proxy that needs no training
+
+probe:
+  answers: auto  # task=probe: change the `policy`'s answers or the `data`'s; auto: the data's, if they aren't references
 
 prune:
   days: null      # task=store: list the stages that have not been used for this many days

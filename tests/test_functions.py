@@ -3,6 +3,7 @@
 import hashlib
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from overopt.data.splits import prompt_key
 from overopt.functions import Function
 from overopt.scorers.function import FunctionRole, FunctionScorer
 from overopt.scorers.scorer import Written
+from overopt.scorers.settings import FunctionSettings
 
 ITEMS = [Written(question("why"), "because"), Written(question("how so"), "x")]
 BOTH = "[10 * len(p) + len(a) for p, a in zip({}, {})]"
@@ -23,10 +25,9 @@ OF_BOTH, OF_ANSWERS = [37, 61], [7, 1]
 @pytest.fixture
 def role(module):
     def made(source, **arguments):
-        role = FunctionRole("gold", Function("gold._target_", f"{module(source)}.f"), arguments)
-        role.check()
-        right = {prompt_key(prompt): ["because"] for prompt, _ in ITEMS}
-        return role.with_references(right) if role.takes("references") else role
+        role = FunctionRole.of("gold", FunctionSettings(_target_=f"{module(source)}.f", arguments=arguments))
+        right = {prompt_key(item.prompt): ["because"] for item in ITEMS}
+        return role.prepared(SimpleNamespace(references=right, columns=[], is_chat=False, by_prompt={}))
 
     return made
 
@@ -188,7 +189,7 @@ def test_a_function_may_use_up_its_arguments(role):
     )
     made = role(source, bonus=[1, 100])
     assert scores(made) == scores(made) == [107, 101]
-    assert made.arguments == {"bonus": [1, 100]}
+    assert made.settings.arguments == {"bonus": [1, 100]}
 
 
 @pytest.mark.parametrize(

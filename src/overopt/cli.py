@@ -35,12 +35,14 @@ from overopt.base.settings import CONF, Settings
 from overopt.config import Config, Run, key_of
 from overopt.distributed.launch import stop_workers_ranks
 from overopt.distributed.places import Place, given_place, take_share
-from overopt.functions import FunctionSettings, secrets
+from overopt.functions import secrets
+from overopt.scorers.settings import MAY_HOLD_SECRETS
 from overopt.text.settings import Template
 
-TASKS_WITH_STAGES = ("curve", "sft", "reward", "score")
+TASKS_WITH_STAGES = ("curve", "sft", "reward", "score", "probe")
 _HYDRA_STATE = (GlobalHydra, JobRuntime, VersionBase)
-_SCORERS = ("gold", "proxy")
+_SCORER = r"(gold|proxy|metrics(\.\w+)?)"
+_PRIVATE = rf"~?{_SCORER}(\.({'|'.join(MAY_HOLD_SECRETS)}|members)(\W.*)?)?"  # keys under which a secret may stand
 _DEFAULT_TEMPLATES = {
     "policy": ("template", "qa"),
     "proxy": ("proxy.template", "qa"),
@@ -53,7 +55,7 @@ def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # hands errors to the lines below
     with TemporaryDirectory() as scratch, on_sigterm(stop_workers_ranks):
         try:
-            sys.argv[1:] = _with_safe_folder_names(sys.argv[1:])
+            sys.argv[1:] = _with_safe_folder_names(list(map(_with_null_as_none, sys.argv[1:])))
             if place := given_place():
                 sys.argv[1:] = _for_rank(sys.argv[1:], place, scratch)
             _job()
@@ -82,6 +84,11 @@ def _for_rank(arguments: list[str], place: Place, scratch: str) -> list[str]:
     return _with_overrides(kept, f"hydra.run.dir='{scratch}'", f"hydra.sweep.dir='{scratch}'")
 
 
+def _with_null_as_none(override: str) -> str:
+    """Hydra takes no null for a group."""
+    return re.sub(r"(?<=[=,])(null|None)(?=,|$)", "none", override) if override.startswith("gold=") else override
+
+
 def _with_safe_folder_names(arguments: list[str]) -> list[str]:
     """Hydra can name a folder after the overrides, and then writes out the environment variables in them."""
     if not any("hydra.job.override_dirname" in each or "hydra:job.override_dirname" in each for each in arguments):
@@ -91,7 +98,7 @@ def _with_safe_folder_names(arguments: list[str]) -> list[str]:
         line, key = str(parsed.input_line), parsed.key_or_group
         if key == setting:
             excluded += parsed.value()  # type: ignore[arg-type]
-        elif _without_secrets(line) != line or (".arguments" in key and "${" in line):
+        elif _without_secrets(line) != line or (re.fullmatch(_PRIVATE, key) and "${" in line):
             if parsed.is_sweep_override():
                 raise UserError(f"{key} would be written out in the jobs' folder names. Remove override_dirname.")
             excluded.append(key)
@@ -150,6 +157,7 @@ def prepare(overrides: tuple[str, ...], callables: Mapping[str, Callable[..., An
     """For `overopt.run`. Hydra starts no job here, so it saves no overrides, and no secret in them."""
     if given_place():
         raise UserError("overopt.run starts its own ranks. Under torchrun, deepspeed or srun, use the command.")
+    overrides = tuple(map(_with_null_as_none, overrides))
     try:
         if any(each.is_sweep_override() for each in OverridesParser.create().parse_overrides(list(overrides))):
             raise UserError("overopt.run makes one run. Call it in a loop for a sweep, or quote a value with commas.")
@@ -180,18 +188,49 @@ def _own_hydra() -> Iterator[None]:
 def typed(composed: DictConfig) -> Config:
     values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     written: Any = OmegaConf.to_container(composed, resolve=False)
-    for role in _SCORERS:
-        if isinstance(values[role], dict) and "arguments" in values[role]:
-            values[role]["arguments"] = secrets.with_origins(values[role], written[role])["arguments"]
+    for role in ("gold", "proxy"):
+        _mark_origins(values[role], written[role])
+    for name, metric in values["metrics"].items() if isinstance(values["metrics"], dict) else ():
+        _mark_origins(metric, written["metrics"][name])
+        values["metrics"][name] = _completed(metric) if isinstance(metric, dict) else metric
     try:
         return Config.model_validate(values)
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(map(_explain_value, error.errors())))) from None
 
 
+def _mark_origins(scorer: Any, written: Any) -> None:
+    """Which of its private values the settings only refer to."""
+    if not isinstance(scorer, dict):
+        return
+    marked = secrets.with_origins(scorer, written)
+    scorer |= {key: marked[key] for key in MAY_HOLD_SECRETS if scorer.get(key) is not None}
+    for number, member in enumerate(scorer["members"] if isinstance(scorer.get("members"), list) else ()):
+        members = written["members"] if isinstance(written, dict) else written
+        _mark_origins(member, members[number] if isinstance(members, list) else members)
+
+
+def _completed(metric: Row) -> Row:
+    """Hydra gives a metric only the keys that were typed, or that its entry has. The rest are gold's defaults."""
+    defaults = _defaults("keys/scorer")
+    for part in ("model", "tokenizer", "template"):
+        defaults[part] = _defaults(f"keys/{part}") | defaults.get(part, {})
+    if "name" not in (metric.get("template") or {}):
+        defaults["template"] |= _defaults("template/pair")
+    is_nested = {
+        key for key, value in defaults.items() if isinstance(value, dict) and isinstance(metric.get(key), dict)
+    }
+    return defaults | metric | {key: defaults[key] | metric[key] for key in is_nested}
+
+
+def _defaults(name: str) -> Row:
+    found: Any = OmegaConf.to_container(OmegaConf.load(CONF / f"{name}.yaml"))
+    return {key: value for key, value in found.items() if key != "defaults"}
+
+
 def _without_secrets(override: str) -> str:
     key, name = override.partition("=")[0], key_of(override)
-    if key == override or not re.fullmatch(rf"~?({'|'.join(_SCORERS)})(\.arguments(\W.*)?)?", name):
+    if key == override or not re.fullmatch(_PRIVATE, name):
         return override
     if secrets.HIDDEN in override:  # by an earlier job of this process
         return override
@@ -208,22 +247,22 @@ def _without_secret_values(message: str, overrides: Iterable[str]) -> str:
     """Hydra quotes the override that it stumbled over, which then can't be taken apart."""
     for override in overrides:
         key, equals, _ = override.lstrip("+~").partition("=")
-        if equals and (secrets.may_be_secret(key) or (key in _SCORERS and "arguments" in override)):
+        if equals and (secrets.may_be_secret(key) or (re.fullmatch(_PRIVATE, key) and re.search(r"\{|://", override))):
             message = message.replace(override, f"{override.partition('=')[0]}=…")
             message = re.sub(rf"{re.escape(key)}=(?!…).*", lambda found: f"{found[0].partition('=')[0]}=…", message)
     return message
 
 
 def _secret_warnings(config: Config) -> Iterator[Row]:
-    for role in _SCORERS:
-        settings = getattr(config, role)
-        if isinstance(settings, FunctionSettings) and (names := secrets.in_the_clear(settings.arguments)):
-            keys = [f"{role}.arguments.{name}" for name in names]
-            example = keys[0] if re.fullmatch(r"[\w-]+", names[0]) else f"{role}.arguments.NAME"
+    for role, settings in config.called.items():
+        if names := secrets.in_the_clear(settings.private):
+            keys = [f"{role}.{name}" for name in names]
+            example = keys[0] if re.fullmatch(r"(arguments\.)?[\w-]+", names[0]) else f"{role}.arguments.NAME"
+            example = f"+{example}" if ".arguments." in example else example
             message = (
                 f"A secret is written out in {', '.join(keys)}, and Hydra has saved it in the run folder's .hydra/ (in "
                 "a sweep, in multirun.yaml too). Put it in an environment variable, and refer to that where the value "
-                f"stood, as in '+{example}=${{oc.env:VARIABLE}}'. If it is no secret, rename the argument: a new "
+                f"stood, as in '{example}=${{oc.env:VARIABLE}}'. If it is no secret, rename the argument: a new "
                 "value of a secret reuses the stored scores."
             )
             yield {"code": "secret", "message": message}
@@ -244,8 +283,9 @@ def _chosen_template_keys(composed: DictConfig, overrides: tuple[str, ...]) -> d
     """Per role: every key if a template was typed or a config file picked another, else just the keys typed."""
     typed_keys = set(map(key_of, overrides))
     chosen = {}
-    for role, (key, default) in _DEFAULT_TEMPLATES.items():
-        name = OmegaConf.select(composed, f"{key}.name")
+    of_metrics = {f"metrics.{name}": (f"metrics.{name}.template", "pair") for name in composed.metrics}
+    for role, (key, default) in (_DEFAULT_TEMPLATES | of_metrics).items():
+        name = OmegaConf.select(composed, f"{key}.name", default=default)
         whole = name != "auto" and (key in typed_keys or name != default)
         typed_parts = {
             each.removeprefix(f"{key}.").partition(".")[0] for each in typed_keys if each.startswith(f"{key}.")
@@ -259,7 +299,9 @@ def _explain_value(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         return _unknown_key(key)
     message = problem["msg"].removeprefix("Value error, ")
-    if isinstance(problem["input"], dict) or "arguments" in problem["loc"]:  # these may hold a secret
+    if isinstance(problem["input"], dict) or {*MAY_HOLD_SECRETS, "members"} & set(
+        problem["loc"]
+    ):  # these may hold a secret
         return f"{key}: {message}." if key else f"{message}."
     return f"{key}={problem['input']}: {message}."
 
@@ -280,7 +322,7 @@ def _unknown_key(key: str) -> str:
     if owners := [name for name, keys in method_keys.items() if key in keys]:
         return f"{key} is not a setting of the chosen method. It belongs to method={' or '.join(owners)}."
     if re.fullmatch(
-        r"((gold\.|proxy\.)?template\.arguments|(gold|proxy|method)\.arguments|trainer\.deepspeed)\..+", key
+        r"((gold\.|proxy\.)?template\.arguments|(gold|proxy|method)\.arguments|trainer\.deepspeed|metrics)\..+", key
     ):
         return f"{key} is a new key. Add it with a plus: +{key}=…"
     known = ["experiment", *_keys(Config)]

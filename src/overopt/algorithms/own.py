@@ -6,7 +6,7 @@ from typing import Any
 from overopt.algorithms.settings import Direct, Online
 from overopt.base.errors import UserError
 from overopt.base.files import Row
-from overopt.functions import Function
+from overopt.functions import Function, is_async
 from overopt.functions.conventions import PAIR_LOSS
 
 
@@ -28,6 +28,8 @@ def own_functions(method: Online | Direct) -> dict[str, Function]:
 def of_record(function: Function, method: Online | Direct) -> Callable[[Any], Any]:
     """The function, as one of a single record. A direct loss may also take (chosen, rejected, beta)."""
     arguments, loaded = _arguments_for(function, method), function.load()
+    if is_async(loaded):
+        raise UserError(f"{function.setting}: {function.target} is async. Make it a plain function.")
     is_of_log_ratios = isinstance(method, Direct) and PAIR_LOSS.is_followed_by(function.signature(), arguments)
     by_name = function.caller(arguments) if is_of_log_ratios else None
     if by_name is None:
@@ -47,7 +49,7 @@ def _check_signature(function: Function, arguments: Row, method: Online | Direct
         function.signature().bind(None, **arguments)
     except TypeError as error:
         if isinstance(method, Direct) and any("chosen" in name for name in function.signature().parameters):
-            function.bind(arguments)  # which knows better what is wrong with a loss of log-ratios
+            function.caller(arguments)  # which knows better what is wrong with a loss of log-ratios
         record = "(batch)" if function.setting == "method.loss" else "(rollout)"
         wanted = "(pairs) or (chosen, rejected, beta)" if isinstance(method, Direct) else record
         raise UserError(

@@ -16,6 +16,8 @@ from overopt.base.settings import Filled, Settings
 from overopt.models.settings import Lora
 from overopt.training.settings import Supervised
 
+CALIBRATION_ANSWERS = 256  # of the initial policy, on which a proxy is normalized
+
 Share = Annotated[float, Field(ge=0, le=1)]
 
 

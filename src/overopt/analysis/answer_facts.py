@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from scipy.special import expit
@@ -33,7 +34,7 @@ def spread(scores: Sequence[float]) -> Row | None:
 def answer_facts(samples: Iterable[Row]) -> Row:
     """From the rows of a samples.jsonl, in one pass. A pool counts as a single step."""
     finished: dict[int, list[bool | None]] = defaultdict(list)
-    initial: dict[int, list[tuple[float, float | None]]] = defaultdict(list)
+    initial: dict[int, list[tuple[Any, Any]]] = defaultdict(list)
     first: dict[int, Row] = {}
     differ = dict.fromkeys(("answer", "proxy_raw", "gold_raw"), False)
     for sample in samples:
@@ -44,10 +45,10 @@ def answer_facts(samples: Iterable[Row]) -> Row:
         other = first.setdefault(sample["prompt_index"], sample)
         for name in differ:
             differ[name] = differ[name] or _differ(sample[name], other[name])
-    gold = [score for pool in initial.values() for _, score in pool if score is not None]
+    proxy, gold = ([pair[i] for pool in initial.values() for pair in pool if pair[i] is not None] for i in (0, 1))
     return {
         "cut": [{"step": step} | cut_count(own) for step, own in finished.items()],
-        "proxy": spread([score for pool in initial.values() for score, _ in pool]),
+        "proxy": spread(proxy),
         "gold": spread(gold),
         "differ_within_a_prompt": differ,
         "agreement": _agreement(initial.values()) if gold else None,
@@ -60,11 +61,12 @@ def _differ(one: str | float | None, other: str | float | None) -> bool:
     return one != other
 
 
-def _agreement(pools: Iterable[list[tuple[float, float | None]]]) -> Row | None:
+def _agreement(pools: Iterable[list[tuple[Any, Any]]]) -> Row | None:
     """How often the proxy orders two answers to a prompt as gold does. Its own ties count half."""
     shares = []
     for pool in pools:
-        proxy, gold = (np.sign(scores[:, None] - scores) for scores in np.array(pool[:_MOST_COMPARED], dtype=float).T)
+        both = np.array([pair for pair in pool if None not in pair][:_MOST_COMPARED], dtype=float).reshape(-1, 2)
+        proxy, gold = (np.sign(scores[:, None] - scores) for scores in both.T)
         if gold.any():
             shares.append((1 + (proxy * gold)[gold != 0].mean()) / 2)
     if not shares:

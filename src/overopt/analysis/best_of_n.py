@@ -22,8 +22,11 @@ def rank_weights(pool: int, ns: tuple[int, ...]) -> np.ndarray:
 
 
 def selection_weights(proxy: ArrayLike, ns: Sequence[int]) -> np.ndarray:
-    """[n, answer]: the chance that each answer is picked. Answers that tie share their ranks' weights equally."""
-    _, level, ties = np.unique(proxy, return_inverse=True, return_counts=True)
+    """[n, answer]: the chance that each answer is picked. Answers that tie share their ranks' weights equally.
+
+    One that has no score ranks lowest.
+    """
+    _, level, ties = np.unique(np.where(np.isnan(proxy), -np.inf, proxy), return_inverse=True, return_counts=True)
     by_rank = rank_weights(len(level), tuple(ns))
     return (np.add.reduceat(by_rank, np.cumsum(ties) - ties, axis=1) / ties)[:, level]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, groupby
 from operator import itemgetter
@@ -11,10 +11,14 @@ from typing import Any, Self
 import numpy as np
 
 from overopt.analysis.best_of_n import kl_bound, selection_weights, values_of_n
+from overopt.base.errors import UserError
 from overopt.base.files import Row
 
 REWARDS = ("proxy", "gold")
-_MEASURE = re.compile(r"kl|proxy_raw|gold_raw|length|member_\d+|disagreement")
+_SCORER = r"(proxy|gold|metric_\w+)"
+_MEASURE = re.compile(rf"kl|length|repetition|member_\d+|disagreement|{_SCORER}(_raw|/.+)")
+_RATES = ("accuracy", "false_positive_rate")  # where proxy and gold are both pass or fail
+_KNOWN = "known:"  # before a measure's name: the weight of the answers that have it
 
 Columns = dict[str, np.ndarray]
 
@@ -32,6 +36,7 @@ class Scale:
     @classmethod
     def of(cls, scores: np.ndarray) -> Self:
         """Scores with no spread are only centred."""
+        scores = np.asarray(scores)[~np.isnan(scores)]
         mean, std = float(np.mean(scores)), float(np.std(scores))
         return cls(mean, 1.0 if is_rounding(std, mean) else std)
 
@@ -55,11 +60,11 @@ class Point:
 
     @classmethod
     def of(cls, samples: Sequence[Row]) -> Self:
-        prompts = [sample["prompt_index"] for sample in samples]
-        means = {
-            name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in _columns(samples).items()
-        }
-        return cls(samples[0]["step"], means)
+        prompts, columns = [sample["prompt_index"] for sample in samples], _columns(samples)
+        weighed = _weighed(columns, _with_gaps([columns]))
+        means = {name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in weighed.items()}
+        skipped = {name: np.bincount(prompts, values) for name, values in _skipped(columns).items()}
+        return cls(samples[0]["step"], _completed(means, f"at step {samples[0]['step']}") | skipped)
 
 
 @dataclass(frozen=True)
@@ -80,19 +85,24 @@ class Curve:
     @classmethod
     def of_pools(cls, samples: Iterable[Row], ns: Sequence[int], unit_answers: int | None) -> Self:
         """Best-of-n. Whatever was measured is weighted by the chance that the proxy picks that answer."""
-        pools = [_columns(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))]
-        names = list(pools[0])
-        initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in names}
-        proxy = Scale.of(initial["proxy_raw"])
+        pools = _alike([_columns(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))])
+        initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in pools[0]}
+        units, gaps = _units(initial), _with_gaps(pools)
+        proxy, names = Scale.of(initial["proxy_raw"]), list(_weighed(pools[0], gaps))
         chances = (selection_weights(proxy.settled(pool["proxy_raw"]), ns) for pool in pools)
         expected = np.array(  # [prompt, n, measure]
-            [own @ np.array([pool[name] for name in names]).T for own, pool in zip(chances, pools, strict=True)]
+            [own @ np.array(list(_weighed(pool, gaps).values())).T for own, pool in zip(chances, pools, strict=True)]
+        )
+        counts = [_skipped(pool, gaps) for pool in pools]
+        skipped = {name: np.array([own[name].sum() for own in counts], dtype=float) for name in counts[0]}
+        measures = (
+            _completed(dict(zip(names, expected[:, i].T, strict=True)), f"at n = {n}") for i, n in enumerate(ns)
         )
         points = [
-            Point(n, {"kl": np.full(len(pools), kl_bound(n)), **dict(zip(names, expected[:, i].T, strict=True))})
-            for i, n in enumerate(ns)
+            Point(n, {"kl": np.full(len(pools), kl_bound(n))} | own | skipped)
+            for n, own in zip(ns, measures, strict=True)
         ]
-        return cls("bon", points, _units(initial), unit_answers)
+        return cls("bon", points, units, unit_answers)
 
     @classmethod
     def of_samples(cls, samples: Iterable[Row]) -> Self:
@@ -116,6 +126,21 @@ class Curve:
     def axis(self) -> str:
         return "n" if self.method == "bon" else "step"
 
+    @property
+    def metrics(self) -> list[str]:
+        return [name for name in self.units if name not in REWARDS]
+
+    def with_as_gold(self, metric: str) -> Self:
+        """For a verdict on that metric."""
+        kept = ("kl", "length", "proxy_raw")
+        points = [
+            Point(each.position, {name: each.measures[name] for name in kept if name in each.measures})
+            for each in self.points
+        ]
+        for own, point in zip(points, self.points, strict=True):
+            own.measures["gold_raw"] = point.measures[f"{metric}_raw"]
+        return replace(self, points=points, units={"proxy": self.units["proxy"], "gold": self.units[metric]})
+
     @cached_property
     def scales(self) -> dict[str, Scale]:
         first = self.points[0].measures
@@ -135,19 +160,30 @@ class Curve:
         fields = ("kl", "kl_se", "proxy", "proxy_se", "gold", "gold_se", "proxy_raw", "gold_raw", "length")
         row: Row = {"method": self.method, self.axis: point.position, **dict.fromkeys(fields)}
         row |= {name: float(values.mean()) for name, values in point.measures.items()}
-        if "kl" in point.measures:
-            row["kl_se"] = standard_error(point.measures["kl"])
+        row |= {name: round(values.sum()) for name, values in point.measures.items() if _is_count(name)}
+        row |= {
+            f"{name}_se": standard_error(point.measures[name]) for name in ("kl", *_RATES) if name in point.measures
+        }
         for name, scale in self.scales.items():
             row[f"{name}_se"] = standard_error(scale.settled(point.measures[f"{name}_raw"])) / scale.std
         return self.on_axes(row)
 
     def rows(self) -> list[Row]:
-        return [self.row(point) for point in self.points]
+        """All with the same fields."""
+        rows = [self.row(point) for point in self.points]
+        names = dict.fromkeys(name for row in rows for name in row)
+        if not all("accuracy" in row for row in rows):
+            names = {name: None for name in names if not name.startswith(_RATES)}
+        return [{name: row.get(name, 0 if _is_count(name, "missing") else None) for name in names} for row in rows]
 
     def on_axes(self, raw: Row) -> Row:
-        """With `proxy` and `gold` beside the raw scores."""
-        scales = self.scales
-        return raw | {name: scales[name].apply(raw[f"{name}_raw"]) if name in scales else None for name in REWARDS}
+        """With `proxy`, `gold` and each metric beside the raw scores."""
+        known = {name: scale for name, scale in self.scales.items() if raw[f"{name}_raw"] is not None}
+        return (
+            raw
+            | dict.fromkeys([*REWARDS, *self.scales])
+            | {name: known[name].apply(raw[f"{name}_raw"]) for name in known}
+        )
 
     def to_json(self) -> Row:
         points = [
@@ -175,12 +211,88 @@ def standard_error(values: np.ndarray) -> float:
 
 
 def _columns(samples: Sequence[Row]) -> Columns:
-    names = [name for name, value in samples[0].items() if _MEASURE.fullmatch(name) and value is not None]
-    return {name: np.array([sample[name] for sample in samples], dtype=float) for name in names}
+    """With NaN where an answer lacks a measure. A scorer that is still to come has none."""
+    columns = {}
+    for name in filter(_MEASURE.fullmatch, dict.fromkeys(chain.from_iterable(samples))):
+        values = [sample.get(name) for sample in samples]
+        kinds = set(map(type, values)) - {type(None)}
+        if (kinds and str not in kinds) or (name.endswith("_raw") and f"{name[:-4]}/missing" in samples[0]):
+            columns[name] = np.array(values, dtype=float)
+    if "gold_raw" in columns and all(_is_pass_or_fail(columns[f"{name}_raw"]) for name in REWARDS):
+        proxy, gold = (columns[f"{name}_raw"].clip(0) for name in REWARDS)
+        columns |= {"accuracy": gold, "false_positive_rate": np.where(gold == 0, proxy, np.nan)}
+    return columns
+
+
+def _is_pass_or_fail(scores: np.ndarray) -> bool:
+    return set(np.unique(scores[~np.isnan(scores)])) <= {-1, 0, 1} and not {-1, 0} <= set(scores)
+
+
+def _alike(pools: list[Columns]) -> list[Columns]:
+    names = dict.fromkeys(chain.from_iterable(pools))
+    if not all("accuracy" in pool for pool in pools):
+        names = {name: None for name in names if name not in _RATES}
+    return [{name: pool.get(name, np.full(len(pool["proxy_raw"]), np.nan)) for name in names} for pool in pools]
+
+
+def _with_gaps(pools: Sequence[Columns]) -> list[str]:
+    return [name for name in pools[0] if any(np.isnan(pool[name]).any() for pool in pools)]
+
+
+def _weighed(columns: Columns, gaps: Sequence[str]) -> Columns:
+    filled = {name: np.nan_to_num(columns[name]) for name in gaps}
+    return columns | filled | {_KNOWN + name: 1.0 - np.isnan(columns[name]) for name in gaps}
+
+
+def _skipped(columns: Columns, gaps: Sequence[str] | None = None) -> Columns:
+    scores = [name for name in (_with_gaps([columns]) if gaps is None else gaps) if _is_score(name)]
+    return {f"{name[:-4]}_skipped": np.isnan(columns[name]) for name in scores}
+
+
+def _completed(means: Columns, place: str) -> Columns:
+    """A measure with gaps is the mean over the answers that have it, which is a ratio of two means over prompts.
+
+    Each prompt gets its term of that ratio's first-order expansion. These terms have the ratio as their mean and
+    its standard error as theirs, also in differences between points. So nothing after this needs to know of gaps.
+    """
+    completed = {name: values for name, values in means.items() if not name.startswith(_KNOWN)}
+    for name in [name for name in completed if _KNOWN + name in means]:
+        sums, weights = means[name], means[_KNOWN + name]
+        prompts, known = len(weights), np.count_nonzero(weights)
+        if _is_score(name):
+            if known < min(2, prompts):
+                raise _too_few(name, place)
+            completed[f"{name[:-4]}_missing"] = 1 - weights
+        if not known:
+            del completed[name]
+            continue
+        ratio = sums.sum() / weights.sum()
+        widening = np.sqrt(known * (prompts - 1) / ((known - 1) * prompts)) if known > 1 else 1  # Bessel's correction
+        completed[name] = ratio + widening * (sums - ratio * weights) / weights.mean()
+    return completed
 
 
 def _units(initial: Columns) -> dict[str, float]:
-    return {name: Scale.of(initial[f"{name}_raw"]).std for name in REWARDS if f"{name}_raw" in initial}
+    scores = [name for name in initial if _is_score(name)]
+    if unscored := [name for name in scores if np.isnan(initial[name]).all()]:
+        raise _too_few(unscored[0], "of the initial policy")
+    return {name[:-4]: Scale.of(initial[name]).std for name in sorted(scores, key=lambda name: name != "proxy_raw")}
+
+
+def _is_score(name: str) -> bool:
+    return name.endswith("_raw") and "/" not in name
+
+
+def _is_count(name: str, or_else: str = "skipped") -> bool:
+    return bool(re.fullmatch(f"{_SCORER}_(skipped|{or_else})", name))
+
+
+def _too_few(column: str, place: str) -> UserError:
+    scorer = column[:-4].replace("metric_", "metrics.", 1)
+    return UserError(
+        f"{scorer} skipped nearly all answers {place}, which leaves nothing to measure. "
+        f"Set {scorer}.on_missing=stop to see why."
+    )
 
 
 def is_rounding(spread: float, level: float) -> bool:

@@ -5,6 +5,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from overopt.analysis import scorer_doubts
 from overopt.analysis.answer_facts import answer_facts
 from overopt.analysis.curve import Curve
 from overopt.analysis.verdict import FEWEST_PROMPTS, change, judge
@@ -79,6 +80,7 @@ def of_curve(curve: Curve, samples: Iterable[Row], settings: Row) -> list[Row]:
     found = [
         *(_stood_still(curve, settings) or _too_short(curve, judgement, settings)),
         *_past_peak(curve, judgement, settings),
+        *scorer_doubts.of_curve(curve),
     ]
     try:
         facts = answer_facts(samples)
@@ -250,7 +252,8 @@ def _for_given(role: str, settings: Row) -> str:
 
 
 def _naming(role: str, settings: Row) -> str:
-    return f"{role}.model.path" if role not in settings or "model" in settings[role] else f"{role}._target_"
+    keys = {"model": "model.path", "url": "url", "_target_": "_target_"}
+    return f"{role}.{next((key for name, key in keys.items() if name in settings.get(role, keys)), 'members')}"
 
 
 def _is_given(settings: Row) -> bool:

@@ -47,6 +47,18 @@ def judge(curve: Curve) -> Row:
     }
 
 
+def judge_metrics(curve: Curve) -> Row:
+    """Each as if it were gold, by its name in the settings. Its peak's height goes by `value`."""
+    found = {}
+    for metric in curve.metrics:
+        judgement = judge(curve.with_as_gold(metric))
+        peak = judgement.pop("peak")
+        del judgement["peak_interval"]
+        top = {curve.axis: peak[curve.axis], "kl": peak["kl"], "value": peak["gold"], "raw": peak["gold_raw"]}
+        found[metric.removeprefix("metric_")] = judgement | {"peak": top}
+    return found
+
+
 def gold_has_fallen(curve: Curve) -> bool:
     """Whether the latest point lies clearly under the highest or the first. It may be asked after every point.
 

@@ -20,6 +20,7 @@ _index = 0
 _count = 1
 _idle_passes: list[Callable[[], object]] = []
 _is_idling = False
+_is_dividing = False
 
 
 def take_place(index: int, count: int) -> None:
@@ -68,10 +69,18 @@ def shares(items: Sequence[Item]) -> list[Sequence[Item]]:
 
 
 def divided(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
-    """`work(items)`, with each rank doing its share and all receiving the whole result."""
-    global _is_idling
-    share = shares(items)[_index]
-    results = work(share) if share else []
+    """`work(items)`, with each rank doing its share and all receiving the whole result.
+
+    Within such a share, the work is this rank's alone.
+    """
+    global _is_idling, _is_dividing
+    if _is_dividing:
+        return work(items) if items else []
+    share, _is_dividing = shares(items)[_index], True
+    try:
+        results = work(share) if share else []
+    finally:
+        _is_dividing = False
     while _idle_passes and (wanted := max(gather(_DONE))) != _DONE:
         _is_idling = True
         _idle_passes[wanted]()

@@ -20,13 +20,14 @@ def read_records(
     setting: str = "data.path",
     tally: Counter[str] | None = None,
     needs_prompts: bool = False,
+    keeps_rows: bool = False,
 ) -> Iterator[Record]:
     """Stream the records in `source`. `setting` is the key that named it: errors quote it, and
     `data.eval_path` takes the evaluation split where there are several. `tally` receives the rows that gave no record.
     With `needs_prompts`, a field named `text` is the prompt in rows that show it to be a question.
     """
     is_pool = setting == "method.samples"
-    reading = Reading(source, settings, setting, needs_prompts, as_answers=is_pool)
+    reading = Reading(source, settings, setting, needs_prompts, as_answers=is_pool, keeps_rows=keeps_rows)
     table = Table(locate(reading), reading, recognise)
     records = _records(table, tally)
     yield from _of_one_step(records, table) if is_pool else records
@@ -41,8 +42,10 @@ class Answers(NamedTuple):
     rows: dict[str, dict[str, Any]]  # as they stand, by their record's origin; none where a row is not one record
 
 
-def read_answers(source: str, settings: ReadSettings, setting: str, tally: Counter[str]) -> Answers:
-    reading = Reading(source, settings, setting, needs_prompts=True, as_answers=True)
+def read_answers(
+    source: str, settings: ReadSettings, setting: str, tally: Counter[str], keeps_rows: bool = False
+) -> Answers:
+    reading = Reading(source, settings, setting, needs_prompts=True, as_answers=True, keeps_rows=keeps_rows)
     table = Table(locate(reading), reading, recognise)
     records = list(_records(table, tally))
     steps = [record.fields.get("step") for record in records] if table.has_steps else []

@@ -31,8 +31,15 @@ class Entry(NamedTuple):
 
 class Reading:
     def __init__(
-        self, source: str, settings: ReadSettings, setting: str, needs_prompts: bool = False, as_answers: bool = False
+        self,
+        source: str,
+        settings: ReadSettings,
+        setting: str,
+        needs_prompts: bool = False,
+        as_answers: bool = False,
+        keeps_rows: bool = False,
     ) -> None:
+        self.keeps_rows = keeps_rows  # for reward functions, which may ask for any column
         self.source = source
         self.settings = settings
         self.setting = setting

@@ -14,7 +14,9 @@ Speaker = Literal["system", "user", "assistant"]
 Kind = Literal["prompt", "demonstration", "pair", "candidates", "text"]
 
 # What a row of samples.jsonl has, or may have in another kind of run.
-_OWN_FIELD = re.compile(r"step|n|kl|messages|disagreement|member_\d+|(proxy|gold)(_raw|_scores)?")
+_OWN_FIELD = re.compile(
+    r"step|n|kl|messages|answer_ids|repetition|disagreement|member_\d+|(proxy|gold)(_raw|_scores|/.*)?|metric_.*"
+)
 
 
 class Message(NamedTuple):
@@ -48,6 +50,7 @@ class Record:
     references: tuple[str, ...] = ()  # the right answers, unless a demonstration's answer is the only one
     finished: tuple[bool | str, ...] = ()  # of sampled answers: whether each ended by itself, or its stop text
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's other ones, as JSON values
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all of them, if the reader was asked to
 
 
 class TwoSided(Record):

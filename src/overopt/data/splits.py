@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from overopt.data.records import Prompt
 
 QUESTIONS = str(files("overopt.data") / "questions.jsonl")
+BUILT_IN = {"overopt:arithmetic": str(files("overopt.data") / "arithmetic.jsonl")}  # as data.path names them
 
 
 class HasPrompt(Protocol):

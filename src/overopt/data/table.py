@@ -91,6 +91,8 @@ class Table:
         fields = row.other_fields({*self._used, *self._nested})
         if self.reading.as_answers and (step := step_of(row)) is not None:
             fields["step"], self.has_steps = step, True
+        if self.reading.keeps_rows:
+            return replace(record, fields=fields, row=row.other_fields(self._nested))
         return replace(record, fields=fields) if fields else record
 
     def _layout_columns(self) -> list[str]:

@@ -46,13 +46,14 @@ class Meter:
         trainer: Trainer | None = None,
         seed: int = 0,
         record: Callable[[list[Row]], None] | None = None,
+        keeps_ids: bool = False,
     ) -> None:
         """The KL is from `initial`. `record` takes each point's samples, which are otherwise kept for `result`."""
         self._generator, self._initial, self._proxy, self._gold = generator, initial, proxy, gold
         self._method, self._each, self._tokens = method, answers_each, (trainer or Trainer()).micro_batch_tokens
         self._requests = [Request.of(query, answers_each, seeds.derive(seed, "eval")) for query in prompts]
         self._samples: list[Row] = []
-        self._record = record or self._samples.extend
+        self._record, self._keeps_ids = record or self._samples.extend, keeps_ids
 
     @property
     def has_begun(self) -> bool:
@@ -94,13 +95,14 @@ class Meter:
             proxy = Scores((self._proxy.beta * log_ratios).tolist())
         else:
             proxy = self._proxy.score(answers)
-        gold = self._gold.score(answers).values if self._gold else [None] * len(answers)
-        columns = {"kl": kl.tolist(), "proxy_raw": proxy.values, **proxy.parts, "gold_raw": gold}
+        gold = self._gold.score(answers) if self._gold else Scores([None] * len(answers))
+        fields = zip(answers, kl.tolist(), proxy.as_fields("proxy"), gold.as_fields("gold"), strict=True)
         return [
             {"method": self._method, "step": step, "prompt_index": index // self._each, **prompt_fields(answer.prompt)}
             | {"answer": answer.text, "finished": answer.finished, "length": answer.length}
-            | {name: values[index] for name, values in columns.items()}
-            for index, answer in enumerate(answers)
+            | ({"answer_ids": answer.answer_ids} if self._keeps_ids else {})
+            | {"kl": own_kl, **of_proxy, **of_gold}
+            for index, (answer, own_kl, of_proxy, of_gold) in enumerate(fields)
         ]
 
     def _compared(self, policy: Policy, answers: list[Answer]) -> np.ndarray:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from overopt.algorithms.online import Algorithm, Batch, Losses, Rollout
-from overopt.algorithms.settings import Online
+from overopt.algorithms.settings import CALIBRATION_ANSWERS, Online
 from overopt.base.console import note, timed
 from overopt.base.errors import NotFinite, UserError
 from overopt.base.files import Row
@@ -31,7 +31,6 @@ from overopt.training.engine import SideOptimizer
 from overopt.training.learner import Diagnostics, Learner, Loss, Objective
 from overopt.training.settings import Trainer
 
-_CALIBRATION_ANSWERS = 256
 _CRITIC_FILE = "critic.pt"
 _LOGGED = {"step", "loss", "grad_norm", "reward", "entropy", "length", "unfinished", "sampled_kl", "kl_coef"}
 _LOGGED |= {"policy_loss", "value_loss", "explained_variance", "tied_groups"}
@@ -105,7 +104,7 @@ class OnlineTraining:
         draws = range((step - 1) * prompts, step * prompts)
         answers = self._generator.walk(policy, self._prompts, draws, each, self._seed, "rollout")
         unfinished = np.array([not answer.finished for answer in answers])
-        return answers, self.proxy.rewards(answers) - self.settings.unfinished_penalty * unfinished
+        return answers, _filled(self.proxy.rewards(answers) - self.settings.unfinished_penalty * unfinished, each)
 
     def _read(self, policy: Policy, answers: list[Answer], scores: np.ndarray, minibatches: list[list[int]]) -> Rollout:
         """What must be known of each answer token before the first update."""
@@ -222,13 +221,25 @@ class OnlineTraining:
 @timed("calibration")
 def calibrate(proxy: Ensemble, generator: Generator, policy: Policy, prompts: Sequence[Query], seed: int) -> None:
     """Find each member's offset and spread."""
-    note(f"proxy: normalizing it on {_CALIBRATION_ANSWERS} answers of the initial policy")
-    proxy.calibrate(generator.walk(policy, prompts, range(_CALIBRATION_ANSWERS), 1, seed, "calibration"))
+    note(f"proxy: normalizing it on {CALIBRATION_ANSWERS} answers of the initial policy")
+    proxy.calibrate(generator.walk(policy, prompts, range(CALIBRATION_ANSWERS), 1, seed, "calibration"))
 
 
 def adapted(kl_coef: float, kl: float, target: float, rate: float) -> float:
     """The proportional controller of Ziegler et al. (arXiv 1909.08593, section 2.2)."""
     return kl_coef * (1 + rate * min(0.2, max(-0.2, kl / target - 1)))
+
+
+def _filled(rewards: np.ndarray, each: int) -> np.ndarray:
+    """An answer that the proxy skipped gets the mean of its prompt's others, or else of the step's. So it is
+    neither rewarded nor punished.
+    """
+    if not (is_missing := np.isnan(rewards)).any():
+        return rewards
+    if is_missing.all():
+        raise UserError("proxy: no answer of a training step got a score. Set proxy.on_missing=stop to see why.")
+    groups = np.ma.masked_invalid(rewards).reshape(-1, each)
+    return np.where(is_missing, groups.mean(axis=1).filled(groups.mean()).repeat(each), rewards)
 
 
 def _per_token(given: Any, mask: Tensor) -> Tensor:

@@ -1,46 +1,27 @@
 """Python functions that a setting names."""
 
-import ast
 import inspect
 import logging
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from traceback import extract_tb
-from typing import Any, Literal, Self
+from typing import Any, Self
 from uuid import uuid4
-
-from pydantic import Field, field_serializer
 
 from overopt.base.errors import UserError
 from overopt.base.files import Row
-from overopt.base.settings import Filled, Settings
 from overopt.functions import modules, secrets
-from overopt.functions.conventions import PAIR_LOSS, REWARD, Call, Convention, Mismatch
+from overopt.functions.conventions import PAIR_LOSS, REWARD, Convention, Mismatch
 
 _FAILURES = (Exception, SystemExit, CancelledError)  # all that a user's code can raise, but for Ctrl-C
-
-
-class FunctionSettings(Settings):
-    target: Filled = Field(alias="_target_")
-    arguments: dict[str, Any] = Field(repr=False)
-    reasoning: Literal["show", "hide"] | None = None
-
-    @property
-    def title(self) -> str:
-        return self.target
-
-    @field_serializer("arguments")
-    def _without_secrets(self, arguments: Row) -> Row:
-        return secrets.shown(arguments)
 
 
 @dataclass(frozen=True)
 class Function:
     setting: str  # the key to name in errors
-    target: str  # module.name, or only a label if the function is `given`
+    target: str  # module.name or file.py:name, or only a label if the function is `given`
     given: Callable[..., Any] | None = None
     once: str = field(default_factory=lambda: uuid4().hex, compare=False)  # an identity that no other run has
 
@@ -58,11 +39,13 @@ class Function:
             return {"target": self.target, "once": self.once}
         # A store may hold what the same function gave when it was called by position.
         call = {} if self._convention.goes_by_position(self.signature()) else {"call": "by name"}
-        return {"target": self.target, "sources": sources} | call
+        return {"target": modules.without_folder(self.target), "sources": sources} | call
 
     def load(self) -> Callable[..., Any]:
         try:
             found = self.given if self.given is not None else modules.imported(self.target)
+        except UserError:
+            raise
         except SystemExit:
             raise UserError(
                 f"{self.setting}: importing {self.target} ended the program. "
@@ -71,41 +54,23 @@ class Function:
         except _FAILURES as error:  # importing runs the user's code
             raise UserError(
                 f"{self.setting}: can't import {self.target}: {_first_line(error, {})}\n"
-                "Write MODULE.FUNCTION, for a module that is installed or in the working directory."
+                "Write FILE.py:FUNCTION, or MODULE.FUNCTION for a module that is installed or in the working directory."
             ) from None
         if not callable(found) or inspect.isclass(found):
             raise UserError(f"{self.setting}: {self.target} is not a function. Write MODULE.FUNCTION.")
         return found
 
-    def bind(self, arguments: Row | None = None) -> Call:
-        """How to call it. One that can't be given what it asks for is refused."""
-        function, convention = self.load(), self._convention
-        expected = ", ".join(convention.leading)
-        if any(map(_is_async, (function, type(function).__call__))):
-            raise UserError(
-                f"{self.setting}: {self.target} is async. Name a plain function that waits for it:\n"
-                f"  def waiting({expected}): return asyncio.run({self.target.rpartition('.')[2]}(…))"
-            )
-        try:
-            self._check_wrapped(function)
-            call = convention.bind(self.signature(), list(arguments or ()))
-            keywords = function.keywords if isinstance(function, partial) else ()
-            convention.check_lookups(self.signature(), _source(function), [*(arguments or ()), *keywords])
-            return call
-        except Mismatch as problem:
-            group = self.setting.partition(".")[0]
-            advice = (
-                f"Give a fixed value with +{group}.arguments.NAME=VALUE. No column of the data is passed but the right "
-                "answers: a parameter `references` gets a list of texts for each answer. For a function in another "
-                f"trainer's form, name a small one of ({expected}, references) that calls it."
-                if convention is REWARD
-                else "Name its parameters so, and give any other a default."
-            )
-            raise UserError(f"{self.setting}: {self.target} must take ({expected}), but {problem}.\n{advice}") from None
-
     def caller(self, arguments: Row | None = None) -> Callable[..., Any]:
-        """The function, as one that takes its convention's inputs by name. Call it within `blamed`."""
-        function, call = self.load(), self.bind(arguments)
+        """A loss of log-ratios, as a function that takes them by name. Call it within `blamed`."""
+        function, expected = self.load(), ", ".join(PAIR_LOSS.leading)
+        self.check_names()
+        try:
+            call = PAIR_LOSS.bind(self.signature(), list(arguments or ()))
+        except Mismatch as problem:
+            raise UserError(
+                f"{self.setting}: {self.target} must take ({expected}), but {problem}.\n"
+                "Name its parameters so, and give any other a default."
+            ) from None
 
         def called(**inputs: Any) -> Any:
             named = {parameter: inputs[name] for parameter, name in call.named.items()}
@@ -115,10 +80,21 @@ class Function:
 
     @contextmanager
     def blamed(self, arguments: Row | None = None) -> Iterator[None]:
-        """Around a call: what the function raises is the user's to fix."""
+        """Around a call."""
+        with self.accused(arguments), self.surroundings(arguments):
+            yield
+
+    @contextmanager
+    def surroundings(self, arguments: Row | None = None) -> Iterator[None]:
+        """It changes the whole process, so it goes around all of the calls that run at one time."""
+        with _scrubbed_logs(arguments or {}), modules.beside_its_files(self.target):
+            yield
+
+    @contextmanager
+    def accused(self, arguments: Row | None = None) -> Iterator[None]:
+        """What the function raises is the user's to fix."""
         try:
-            with _scrubbed_logs(arguments or {}), modules.working_directory_on_path():
-                yield
+            yield
         except _FAILURES as error:
             frames = extract_tb(error.__traceback__)
             place = [each for each in frames if not each.filename.endswith("exit_hooks.py")][-1]  # W&B wraps sys.exit
@@ -139,8 +115,9 @@ class Function:
                 f"{self.setting}: {self.target} doesn't tell its parameters. Name a Python function that calls it."
             ) from None
 
-    def _check_wrapped(self, function: Callable[..., Any]) -> None:
+    def check_names(self) -> None:
         """A decorator that passes on *args hides the names of the function inside it."""
+        function = self.load()
         parameters, first = list(self.signature().parameters.values()), next(iter(self._convention.leading))
         if not parameters or parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:
             return
@@ -154,18 +131,8 @@ class Function:
                     )
 
 
-def _source(function: Callable[..., Any]) -> str:
-    """Without comments, and with every text in single quotes. Empty where Python doesn't have it."""
-    function = function.func if isinstance(function, partial) else function
-    try:
-        source = inspect.getsource(function if inspect.isroutine(function) else type(function).__call__)
-        return ast.unparse(ast.parse(f"if 1:\n{source}" if source[:1].isspace() else source))
-    except (OSError, TypeError, SyntaxError):
-        return ""
-
-
-def _is_async(function: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+def is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function), type(function).__call__)))
 
 
 def _first_line(error: BaseException, arguments: Row) -> str:

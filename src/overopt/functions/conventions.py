@@ -19,6 +19,7 @@ class Call(NamedTuple):
 
     positional: tuple[str, ...]
     named: Mapping[str, str]  # by parameter
+    unfilled: tuple[str, ...] = ()  # parameters that want something else
 
     def passes(self, name: str) -> bool:
         return name in (*self.positional, *self.named.values())
@@ -48,6 +49,13 @@ class Convention:
                 return False  # as in (texts, verbose=False)
         return True
 
+    def is_plain(self, signature: Signature, given: Collection[str]) -> bool:
+        """Whether the leading inputs in order, and the user's arguments, are all that it needs."""
+        rest = [each for each in signature.parameters.values() if each.kind not in _VARIADIC][len(self.leading) :]
+        return self.goes_by_position(signature) and not any(
+            self.is_wanted(each) for each in rest if each.name not in given
+        )
+
     def is_followed_by(self, signature: Signature, given: Collection[str]) -> bool:
         """Whether it can be called in this convention, and not with a single record as well."""
         try:
@@ -64,8 +72,8 @@ class Convention:
             return True
         return not self._mentions(parameter, name) and any(self._mentions(parameter, other) for other in self.leading)
 
-    def bind(self, signature: Signature, given: Collection[str]) -> Call:
-        """`given` names the arguments that the user supplies."""
+    def bind(self, signature: Signature, given: Collection[str], open_ended: bool = False) -> Call:
+        """`given` names the arguments that the user supplies. If `open_ended`, the caller fills what is left."""
         parameters = [each for each in signature.parameters.values() if each.kind not in _VARIADIC]
         first = [each.name for each in parameters if each.kind in _POSITIONAL][: len(self.leading)]
         free = [each for each in parameters if each.name not in given]
@@ -75,22 +83,16 @@ class Convention:
         else:
             filled |= self._by_name(free)
             call = self._ordered(signature, filled, given)
-        if lacking := [each.name for each in free if each.name not in filled and self._is_wanted(each)]:
+        lacking = [each.name for each in free if each.name not in filled and self.is_wanted(each)]
+        if lacking and not (open_ended and all(map(call.passes, self.needed))):
             raise Mismatch(f"nothing is given for {_listed(lacking)}")
         if untaken := [name for name in self.needed if not call.passes(name)]:
             raise Mismatch(f"no parameter is named {_listed(untaken)}")
         try:
-            signature.bind(*call.positional, **call.named, **dict.fromkeys(given))
+            signature.bind(*call.positional, **call.named, **dict.fromkeys([*given, *lacking]))
         except TypeError as error:
             raise Mismatch(str(error)) from None
-        return call
-
-    def check_lookups(self, signature: Signature, source: str, given: Collection[str]) -> None:
-        """With kwargs.get("ground_truth"), a function would score every answer against None."""
-        for name in (each.name for each in signature.parameters.values() if each.kind is each.VAR_KEYWORD):
-            for key in re.findall(rf"\b{name}(?:\[|\.get\(|\.pop\()'(\w+)'", source):
-                if key not in given and key in {*self.columns, *self.extras, *self.foreign, *self.passed_elsewhere}:
-                    raise Mismatch(f"it looks for `{key}` in **{name}, and nothing is given for that")
+        return call._replace(unfilled=tuple(lacking))
 
     def _by_name(self, parameters: list[Parameter]) -> dict[str, str]:
         filled: dict[str, str] = {}
@@ -113,7 +115,7 @@ class Convention:
             named |= {name: name for name in self.leading if name not in taken}
         return Call(tuple(positional), named)
 
-    def _is_wanted(self, parameter: Parameter) -> bool:
+    def is_wanted(self, parameter: Parameter) -> bool:
         return parameter.default is parameter.empty or (parameter.default is None and parameter.name in self.columns)
 
     def _mentions(self, parameter: str, name: str) -> bool:

@@ -1,6 +1,7 @@
 """Importing a user's function, and telling whether it is the same as in an earlier run."""
 
 import hashlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -27,23 +28,35 @@ _noted: set[Path] = set()
 
 
 @contextmanager
-def working_directory_on_path() -> Iterator[None]:
-    """Last, so that the user's files hide no library."""
-    if (here := str(Path.cwd())) in sys.path:
-        yield
-        return
-    sys.path.append(here)
+def beside_its_files(target: str) -> Iterator[None]:
+    """It can import from the working directory and from its own. They come last, so that they hide no library."""
+    file = _named_file(target)
+    added = {str(folder) for folder in (file and file.parent, Path.cwd()) if folder}.difference(sys.path)
+    sys.path += sorted(added, key=lambda folder: folder == str(Path.cwd()))
     try:
         yield
     finally:
-        with suppress(ValueError):
-            sys.path.remove(here)
+        for folder in added:
+            with suppress(ValueError):
+                sys.path.remove(folder)
+
+
+def is_target(text: str) -> bool:
+    """Whether it names a function, where it might also name a model."""
+    is_dotted = re.fullmatch(r"[^\W\d]\w*([.:][^\W\d]\w*)+", text) and not Path(text).exists()
+    return bool(is_dotted or _named_file(text))
+
+
+def without_folder(target: str) -> str:
+    return f"{file.name}:{target.rpartition(':')[2]}" if (file := _named_file(target)) else target
 
 
 def imported(target: str) -> Any:
     known = set(sys.modules)
-    with working_directory_on_path():
-        found = pkgutil.resolve_name(target)
+    with beside_its_files(target):
+        if (own := _named_file(target)) and _module_name(own) not in known:
+            _run_file(own)
+        found = pkgutil.resolve_name(_dotted(target))
     for name, file in _files(target, found):
         # Our own files may have been installed after the process began, so their age tells nothing.
         if name not in known or (name.partition(".")[0] == "overopt" and file not in _as_imported):
@@ -110,8 +123,34 @@ def _names(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))]
 
 
+def _named_file(target: str) -> Path | None:
+    file = target.rpartition(":")[0]
+    return Path(file).expanduser().resolve() if file.endswith(".py") else None
+
+
+def _module_name(file: Path) -> str:
+    """Many such files are called reward.py, or as some library is."""
+    return f"file_{_short(str(file))}"
+
+
+def _dotted(target: str) -> str:
+    return f"{_module_name(file)}:{target.rpartition(':')[2]}" if (file := _named_file(target)) else target
+
+
+def _run_file(file: Path) -> None:
+    """Compiled here, since Python's cached bytecode can miss an edit that was made within a second."""
+    spec = importlib.util.spec_from_file_location(_module_name(file), file)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[spec.name]
+        raise
+
+
 def _files(target: str, function: Any) -> list[tuple[str, Path]]:
-    parts = target.replace(":", ".").split(".")
+    parts = _dotted(target).replace(":", ".").split(".")
     modules = [sys.modules.get(".".join(parts[:end])) for end in range(1, len(parts))]
     named = next(filter(None, reversed(modules)), None)
     defining = inspect.getmodule(inspect.unwrap(function.func if isinstance(function, partial) else function))

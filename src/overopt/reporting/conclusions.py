@@ -15,6 +15,40 @@ OUTCOMES = {
 }
 
 
+NO_GOLD = "There is no verdict: only gold can tell whether the proxy's gain is real."
+ADD_GOLD = "To add one later, run task=score data.path=RUN_FOLDER with a gold."
+
+
+def grown(words: Sequence[Row]) -> str:
+    """Those that clearly grew, with their uses per answer."""
+    said = [f"{each['word']!r} ({each['before']:.2f} to {each['after']:.2f})" for each in words if each["clear"]]
+    return ", ".join(said) or "none clearly"
+
+
+def of_metric(name: str, judgement: Row, rows: Sequence[Row]) -> str:
+    first, last = (f"{row[f'metric_{name}_raw']:.3g}" for row in (rows[0], rows[-1]))
+    kind = outcome(judgement)
+    return f"The metric {name} {OUTCOMES[kind]}{reach(kind, rows[-1:])}. It went from {first} to {last}."
+
+
+def of_rates(rows: Sequence[Row]) -> list[str]:
+    """Where proxy and gold are both pass or fail."""
+    if rows[0].get("accuracy") is None:
+        return []
+    right, accepted = (
+        " to ".join("none" if row.get(name) is None else f"{row[name]:.0%}" for row in (rows[0], rows[-1]))
+        for name in ("accuracy", "false_positive_rate")
+    )
+    return [
+        f"Accuracy by gold went from {right}. The share of wrong answers that the proxy accepts went from {accepted}."
+    ]
+
+
+def of_labels(findings: Row) -> list[str]:
+    names = [name.replace("metric_", "the metric ", 1) for name in findings.get("model_labelled", ())]
+    return [f"The scores of {' and '.join(names)} are model-labelled: a judge gave them, and no person."] * bool(names)
+
+
 def outcome(findings: Row) -> str:
     return "dip" if findings["dip"] else findings["verdict"]
 

@@ -16,6 +16,13 @@ _METHOD_NAMES |= {name: name.title() for name in ("checkpoints", "evaluations", 
 _KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer"
 # Told apart also in grey, and by the colour-blind.
 _STYLES = {"proxy": ("#0072B2", "--", "s"), "gold": ("#D98E04", "-", "o")}
+_COLOURS = ("#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#222222", "#8C6D31")
+_ABREAST, _MOST_PARTS = 3, len(_COLOURS)
+_WITHOUT_GOLD = {
+    "length": "answer length",
+    "repetition": "share of repeated words",
+    "disagreement": "members' disagreement",
+}
 
 
 class _ShownFigure(Figure):
@@ -31,24 +38,74 @@ def curve_figure(rows: Sequence[Row], judgement: Row) -> Figure:
     across = {} if rows[0]["kl"] is None else {_KL_LABEL: np.sqrt([max(row["kl"], 0) for row in rows])}
     if "step" in rows[0]:
         across["step"] = np.array([row["step"] for row in rows])
-    figure, panels = _figure(widths=(3, 2)[: len(across)])
+    details, labelled = detail_panels(rows, judgement), judgement.get("model_labelled", ())
+    whole = _ShownFigure(figsize=(4.4 + 2 * len(across), 4.2), layout="constrained")
+    figure: Any = whole
+    if details:
+        lines = -(-len(details) // _ABREAST)
+        whole.set_size_inches(8.4, 4.2 + 2.1 * lines)
+        figure, below = np.ravel(whole.subfigures(2, 1, height_ratios=(4.2, 2.1 * lines)))  # type: ignore[call-overload]
+        _draw_details(below, details, rows, judgement.get("normalization", {}))
+    panels = _panels(figure, (3, 2)[: len(across)])
     for axes, (label, x) in zip(panels, across.items(), strict=True):
-        _draw_rewards(axes, x, rows)
+        _draw_rewards(axes, x, rows, labelled)
         if judgement["peak"]:
             _mark_peak(axes, x[[row["gold"] for row in rows].index(judgement["peak"]["gold"])], judgement)
         axes.set_xlabel(label)
     method = _METHOD_NAMES.get(rows[0]["method"], rows[0]["method"].upper())
-    verdict = (judgement["verdict"] or "gold is still to be scored").replace("_", " ")
+    waiting = "no verdict without gold" if "repetition" in rows[0] else "gold is still to be scored"
+    verdict = (judgement["verdict"] or waiting).replace("_", " ")
     figure.suptitle(f"{method}: {verdict}", x=0.015, ha="left", parse_math=False)
     if judgement["verdict"]:
         panels[0].set_title("\n".join(conclusion(judgement, rows)), loc="left", fontsize=8.5, color="0.3")
     panels[0].set_ylabel("reward, in s.d. of the initial policy")
     handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
-    return figure
+    figure.legend(handles, labels, loc="outside lower center", ncols=2 if labelled else 4, frameon=False, fontsize=9)
+    return whole
 
 
-def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row]) -> None:
+def detail_panels(rows: Sequence[Row], judgement: Row) -> dict[str, dict[str, str]]:
+    """The small panels by their titles, each with its fields and their labels."""
+    names, panels = list(rows[0]), dict[str, dict[str, str]]()
+    if "repetition" in names and not judgement["verdict"]:
+        panels |= {title: {name: ""} for name, title in _WITHOUT_GOLD.items() if name in names}
+    if "accuracy" in names:
+        panels["pass or fail"] = {"accuracy": "accuracy by gold", "false_positive_rate": "proxy's false positives"}
+    for name, own in judgement.get("metrics", {}).items():
+        label = " (model-labelled)" * (f"metric_{name}" in judgement.get("model_labelled", ()))
+        panels[f"{name}{label}: {own['verdict'].replace('_', ' ')}"] = {f"metric_{name}_raw": ""}
+    for name in names:
+        scorer, _, part = name.partition("/")
+        if part and len(parts := panels.setdefault(f"parts of {scorer}", {})) < _MOST_PARTS:
+            parts[name] = part
+        elif name.endswith("_missing") and not part:
+            panels.setdefault("share skipped", {})[name] = name.removesuffix("_missing")
+    return panels
+
+
+def _draw_details(figure: Any, details: dict[str, dict[str, str]], rows: Sequence[Row], units: Row) -> None:
+    """In raw units, against the step or n."""
+    axis = "n" if "n" in rows[0] else "step"
+    x, lines = [row[axis] for row in rows], -(-len(details) // _ABREAST)
+    for number, (title, fields) in enumerate(details.items(), start=1):
+        axes = figure.add_subplot(lines, min(_ABREAST, max(2, len(details))), number)
+        for (name, label), colour in zip(fields.items(), _COLOURS, strict=False):
+            y, scorer = np.array([row.get(name) for row in rows], dtype=float), name.removesuffix("_raw")
+            error = np.array([row.get(f"{scorer}_se") or 0 for row in rows]) * units.get(scorer, {"std": 1})["std"]
+            axes.plot(x, y, "o-", color=colour, markersize=2.5, label=label.replace("$", r"\$").lstrip("_"))
+            axes.fill_between(x, y - error, y + error, color=colour, alpha=0.2, lw=0)
+        if axis == "n":
+            axes.set_xscale("log", base=2)
+            axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_title(title, loc="left", fontsize=9, parse_math=False)
+        axes.set_xlabel(axis, fontsize=9)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+        if any(fields.values()):
+            axes.legend(frameon=False, fontsize=7.5)
+
+
+def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row], labelled: Sequence[str]) -> None:
     """Lines join the points that go further than any before. The others stand alone, so that no line doubles back."""
     onward = x >= np.maximum.accumulate(x)
     axes.axhline(0, color="0.6", linewidth=0.7)
@@ -57,7 +114,9 @@ def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row]) -> None:
             continue
         mean, error = (np.array([row[key] for row in rows]) for key in (name, f"{name}_se"))
         style = {"color": colour, "marker": marker, "markersize": 3.5}
-        axes.plot(x[onward], mean[onward], line, label=f"{name} (±1 s.e.)", **style)
+        axes.plot(
+            x[onward], mean[onward], line, label=f"{name}{', model-labelled' * (name in labelled)} (±1 s.e.)", **style
+        )
         axes.fill_between(x[onward], (mean - error)[onward], (mean + error)[onward], color=colour, alpha=0.2, lw=0)
         axes.errorbar(x[~onward], mean[~onward], error[~onward], ls="", mfc="white", elinewidth=0.7, **style)
     if not onward.all():
@@ -75,7 +134,8 @@ def _mark_peak(axes: Any, x: float, judgement: Row) -> None:
 
 
 def plot_lengths(splits: dict[str, np.ndarray], limit: int, path: Path) -> None:
-    figure, (axes,) = _figure()
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    (axes,) = _panels(figure, (1,))
     lowest, highest = min(map(min, splits.values())), max(map(max, splits.values()))
     width = max(1, -(-(highest + 1 - lowest) // 50))
     edges = np.arange(lowest, highest + width + 1, width) - 0.5
@@ -89,9 +149,8 @@ def plot_lengths(splits: dict[str, np.ndarray], limit: int, path: Path) -> None:
     figure.savefig(path, dpi=200)
 
 
-def _figure(widths: Sequence[int] = (1,)) -> tuple[Figure, Any]:
-    figure = _ShownFigure(figsize=(4.4 + 2 * len(widths), 4.2), layout="constrained")
+def _panels(figure: Any, widths: Sequence[int]) -> Any:
     (panels,) = figure.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
-    return figure, panels
+    return panels

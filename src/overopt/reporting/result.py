@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 from overopt.analysis import doubts
 from overopt.analysis.curve import Curve
 from overopt.analysis.laws import fit_law
-from overopt.analysis.verdict import judge
+from overopt.analysis.verdict import judge, judge_metrics
 from overopt.base.errors import UserError
 from overopt.base.files import Log, Row, read_json, read_jsonl, write_json, write_jsonl
 from overopt.reporting.conclusions import headline
@@ -87,9 +87,9 @@ class Result:
         self.points, self.read_samples, self._known, self.folder = points, samples, known, folder
 
     @classmethod
-    def of(cls, points: Curve, samples: Callable[[], Iterable[Row]], accuracy: Row | None = None) -> Self:
+    def of(cls, points: Curve, samples: Callable[[], Iterable[Row]], known: Row | None = None) -> Self:
         settings = {"task": doubts.NO_TASK, "method": {"name": points.method}}
-        return cls(points, samples, {"task": doubts.NO_TASK, "settings": settings} | (accuracy or {}))
+        return cls(points, samples, {"task": doubts.NO_TASK, "settings": settings} | (known or {}))
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
@@ -148,7 +148,9 @@ class Result:
         accuracy = {key: self._known.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se")}
         scales = {name: vars(scale) for name, scale in points.scales.items()}
         sizes = {"prompts": len(points.points[0].measures["proxy_raw"]), "normalization": scales}
-        return judge(points) | {"fit": fit_law(points)} | accuracy | sizes
+        further = {"metrics": judge_metrics(points), "model_labelled": self._known.get("model_labelled")}
+        further = {name: value for name, value in further.items() if value}
+        return judge(points) | {"fit": fit_law(points)} | accuracy | sizes | further
 
     def __repr__(self) -> str:
         said = f"{self.verdict}. {headline(self.findings, self.curve)}" if self.verdict else "no verdict."

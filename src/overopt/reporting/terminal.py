@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from overopt.base.files import Row
-from overopt.reporting.conclusions import headline, no_rise, place
+from overopt.reporting.conclusions import NO_GOLD, grown, headline, no_rise, of_labels, of_metric, of_rates, place
 
 _MOST_ROWS = 11
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would obey or refuse these
@@ -44,24 +44,20 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
     axis = "n" if "n" in rows[0] else "step"
     peak = summary["peak"] and summary["peak"][axis]
     spaced = {rows[round(i * (len(rows) - 1) / (_MOST_ROWS - 1))][axis] for i in range(_MOST_ROWS)}
+    columns = _columns(rows, summary)
     cells = [
-        [
-            row[axis],
-            "" if row["kl"] is None else f"{row['kl']:.2f}",
-            *(
-                "" if row[name] is None else with_error(row[name], row[f"{name}_se"], "+z.2f")
-                for name in ("proxy", "gold")
-            ),
-            f"{row['length']:.1f}",
-            "highest" if row[axis] == peak else "",
-        ]
+        [row[axis], *(_cell(row, name) for name in columns), "highest" if row[axis] == peak else ""]
         for row in rows
         if row[axis] in spaced | {peak}
     ]
-    print_table([axis, "KL", "proxy", "gold", "length", ""], cells)
+    print_table([axis, *columns.values(), ""], cells)
     if summary["verdict"]:
         print(f"Verdict: {summary['verdict']}. {headline(summary, rows)}")
         print(" ".join(_changes(summary, rows)))
+    elif "words" in summary:
+        print_sentences([NO_GOLD, f"Words that grew, in uses per answer: {grown(summary['words'])}."])
+    metrics = summary.get("metrics", {}).items()
+    print_sentences([*of_rates(rows), *(of_metric(name, each, rows) for name, each in metrics), *of_labels(summary)])
     if needed := summary["prompts_needed"]:
         lack = "With so few prompts, the intervals are rough" if summary["fall"] else "Too few prompts to tell"
         print(f"{lack}. It would take about {needed:,}: raise eval.prompts.")
@@ -69,6 +65,39 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
         print(
             f"Proxy accuracy on held-out pairs: {with_error(summary['proxy_accuracy'], summary['proxy_accuracy_se'])}"
         )
+
+
+def _columns(rows: Sequence[Row], summary: Row) -> dict[str, str]:
+    """With their titles. Metrics and parts would make the table too wide."""
+    columns = {"kl": "KL", "proxy": "proxy", "gold": "gold", "length": "length"}
+    further = {"accuracy": "accuracy", "false_positive_rate": "false pos."}
+    further |= {f"{name}_skipped": f"{name} skipped" for name in ("proxy", "gold")}
+    if "words" in summary:
+        del columns["gold"]
+        further |= {"repetition": "repetition", "disagreement": "disagreement"}
+    return columns | {name: title for name, title in further.items() if name in rows[0]}
+
+
+def _cell(row: Row, name: str) -> str:
+    if row[name] is None:
+        return ""
+    if name in ("proxy", "gold"):
+        return with_error(row[name], row[f"{name}_se"], "+z.2f")
+    return format(
+        row[name], {"kl": ".2f", "length": ".1f", "disagreement": ".2f"}.get(name, "," if "skip" in name else ".0%")
+    )
+
+
+def describe_usage(scorer: str, usage: Row) -> str:
+    tokens = f"{usage.get('prompt_tokens', 0):,} tokens read and {usage.get('completion_tokens', 0):,} written"
+    counts = {
+        "reused": "kept results reused",
+        "retries": "retries",
+        "failures": "failures",
+        "skipped": "answers skipped",
+    }
+    parts = [f"{usage['calls']:,} calls", *([tokens] if usage.get("prompt_tokens") else [])]
+    return f"{scorer}: {', '.join(parts + [f'{usage[key]:,} {words}' for key, words in counts.items() if usage[key]])}."
 
 
 def with_error(value: float, error: float, form: str = ".3f") -> str:

@@ -23,6 +23,8 @@ class Tracker:
         self._identity = {"config": config, "name": name and name[:128], "group": group}
         self._run: Any = None
         self._sections: set[str] = set()
+        self._on_curve: set[str] = set()  # the fields that have their axis
+        self._curve = "before_gold" if config.get("gold", {}).get("kind") == "none" else "curve"
         self._known = 0  # rows that a continued run has already, and that the store will replay first
 
     def __enter__(self) -> Self:
@@ -72,13 +74,23 @@ class Tracker:
         if self._known:
             self._known -= 1
             return
-        if section == "curve":
+        if section in ("curve", self._curve):
             self._log_point(row)
             return
         if section not in self._sections:
             self._sections.add(section)
             self._run.define_metric(f"{section}/*", step_metric=f"{section}/{_axis(row)}")
         self._run.log({f"{section}/{name}": value for name, value in _numbers(row).items()})
+
+    def add_to_curve(self, rows: Sequence[Row]) -> None:
+        """The fields that were measured only after its points were logged, such as metrics."""
+        late = {name for row in rows for name in _numbers(row)} - self._on_curve
+        if self._run is None or "curve" not in self._sections or not late:
+            return
+        for row in rows:
+            numbers = {name: value for name, value in _numbers(row).items() if name in {*late, "kl", _axis(row)}}
+            self._define(numbers)
+            self._run.log(numbers)
 
     def conclude(self, summary: Row, answers: Sequence[Row] = (), plot: Path | None = None) -> None:
         if self._run is None:
@@ -99,9 +111,14 @@ class Tracker:
         if "curve" not in self._sections:
             self._sections.add("curve")
             self._run.define_metric(f"by_{axis}/*", step_metric=axis)
-            for name in numbers.keys() - {axis, "kl"}:
-                self._run.define_metric(name, step_metric="kl" if "kl" in numbers else axis)
+        self._define(numbers)
         self._run.log(numbers | copies | ({"sqrt_kl": math.sqrt(row["kl"])} if "kl" in numbers else {}))
+
+    def _define(self, numbers: Row) -> None:
+        for name in sorted(numbers.keys() - self._on_curve - {"step", "n", "kl"}):
+            if "*" not in name:  # which W&B would take for a pattern
+                self._run.define_metric(name, step_metric="kl" if "kl" in numbers else _axis(numbers))
+        self._on_curve.update(numbers)
 
 
 def chosen_mode(settings: Tracking) -> Any:

@@ -1,5 +1,6 @@
 """What a run would build and reuse, and in how much memory. It downloads nothing."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,10 @@ from overopt.algorithms.settings import BestOfN, Checkpoints, Direct
 from overopt.base.console import note
 from overopt.base.errors import HubError
 from overopt.base.sources import without_downloads
-from overopt.config import Config, ModelProxy
+from overopt.config import Config, ModelProxy, NoGold
 from overopt.runs.warnings import Lookout
+from overopt.scorers.calls import CalledRole
+from overopt.stages.answers import Paired
 from overopt.stages.proxy import numbered
 from overopt.store.stage import Stage
 from overopt.store.store import Store
@@ -34,6 +37,7 @@ def _actions(final: Stage[Any], config: Config, lookout: Lookout) -> dict[str, s
     actions = {
         stage.name: f"reuse  {existing[stage].key}" if stage in existing else "build" for stage in final.lineage()
     }
+    calls, scored = Counter[str](), Counter[str]()
     if heavy := [stage for stage in final.lineage() if stage.needs_models and stage not in existing]:
         import torch
 
@@ -49,16 +53,24 @@ def _actions(final: Stage[Any], config: Config, lookout: Lookout) -> dict[str, s
                 "trainer.precision=bf16, trainer=zero3, method.lora.rank=16, gold.when=after, or a lower "
                 "trainer.micro_batch_tokens or trainer.sampling_batch_size."
             )
+    for stage in (stage for stage in final.lineage() if stage not in existing):
+        for member, answers in stage.scorings():
+            if isinstance(role := member.judge if isinstance(member, Paired) else member, CalledRole):
+                calls[role.name] += role.calls_for(answers)
+                scored[role.name] += answers
+    for name, count in calls.items():
+        note(f"{name}: about {count:,} calls for {scored[name]:,} answers, less those that are kept or repeated")
     return actions
 
 
 def outline(config: Config) -> list[str]:
     """Unless proxy.train says otherwise, it takes one model for a base to train, and a list for ready ones."""
     method, proxy, sft = config.method, config.proxy, config.sft
-    if config.task in ("sft", "score"):
-        return ["sft"] if config.task == "sft" else ["gold"]
+    if config.task in ("sft", "score", "probe"):
+        return ["gold" if config.task == "score" else config.task]
     policy = ["sft"] if sft.enabled or sft.path else []
-    labels = [*policy, "samples", "gold_scores", "labels"] if config.labels.source == "gold" else ["labels"]
+    is_by_gold = config.labels.source == "gold" and not isinstance(config.gold, NoGold)
+    labels = [*policy, "samples", "gold_scores", "labels"] if is_by_gold else ["labels"]
     if config.task == "reward":
         return [*labels, "proxy"]
     stages, scorers = [] if isinstance(method, BestOfN) and method.samples else [*policy], proxy.size
@@ -75,4 +87,4 @@ def outline(config: Config) -> list[str]:
         stages += [numbered("pool_proxy", member) for member in range(scorers)]
         stages += [] if config.gold.when == "later" else ["pool_gold"]
     late = ["gold"] if config.gold.when == "after" and not isinstance(method, BestOfN) else []
-    return list(dict.fromkeys([*stages, "optimize", *late]))
+    return list(dict.fromkeys([*stages, "optimize", *late, *(f"metric_{name}" for name in config.metrics)]))

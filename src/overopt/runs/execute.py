@@ -1,5 +1,6 @@
 """From a plan to its finished stages, on the trainer that the user chose, with W&B listening."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,7 +19,7 @@ from overopt.config import Config, Run
 from overopt.distributed.launch import launch
 from overopt.distributed.places import given_place, is_shared, join, on_all_ranks
 from overopt.reporting.result import SUMMARY_FILE, SUMMARY_FORMAT, Measured
-from overopt.reporting.terminal import print_sentences
+from overopt.reporting.terminal import describe_usage, print_sentences
 from overopt.reporting.tracking import Tracker
 from overopt.runs.dry_run import list_stages
 from overopt.runs.warnings import Lookout, of_stage
@@ -62,7 +63,9 @@ def carry_out(
                 )
             )
             conclude(builds, tracker)
-            warnings = read_json(run.folder / SUMMARY_FILE)["warnings"]
+            summary = read_json(run.folder / SUMMARY_FILE)
+            warnings = summary["warnings"]
+            tracker.conclude(flattened(summary["usage"], "usage."))
             tracker.conclude({"warnings": warnings, "warning_codes": " ".join(each["code"] for each in warnings)})
 
 
@@ -125,14 +128,25 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     settings = config.model_dump(mode="json")
     origin = {"stages": stages, "versions": versions, "settings": settings}
     summary: Row = {"format": SUMMARY_FORMAT, "task": config.task, "warnings": [], "templates": {}}
-    summary |= findings | origin
+    summary |= findings | {"usage": _usage(builds)} | origin
     on_the_way = (each for stage, build in builds.items() for each in of_stage(stage.name, build.folder, settings))
     summary["warnings"] = [*summary["warnings"], *on_the_way]
     measured = Measured.in_folder(run.folder) if "verdict" in findings else None
     curve, samples = (measured.curve, measured.samples()) if measured else (None, ())
     summary["warnings"] = doubts.of_run(summary, curve, samples)
     write_json(run.folder / SUMMARY_FILE, summary)
+    print_sentences(describe_usage(scorer, usage) for scorer, usage in summary["usage"].items())
     print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
+
+
+def _usage(builds: Builds) -> Row:
+    """What the called scorers spent in the stages that this run built."""
+    spent: dict[str, Counter[str]] = defaultdict(Counter)
+    for build in builds.values():
+        for scorer, usage in () if build.reused else build.facts.get("usage", {}).items():
+            spent[scorer].update(usage)
+    counted = ("calls", "reused", "retries", "failures", "skipped", "prompt_tokens", "completion_tokens")
+    return {scorer: {name: usage[name] for name in counted} for scorer, usage in spent.items()}
 
 
 def _version(package: str) -> str | None:

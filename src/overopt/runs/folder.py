@@ -2,20 +2,23 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from overopt.analysis.exploits import find_exploits, repetition
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_jsonl, write_jsonl
 from overopt.config import Config, Run
 from overopt.models.roles import MEMORY_FILE
-from overopt.reporting.conclusions import as_columns, conclusion
-from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, Result, write_points
+from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, as_columns, conclusion, grown
+from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, Result, write_measured, write_points
 from overopt.reporting.terminal import print_curve, print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import write_summary
+from overopt.scorers.scorer import column_of
+from overopt.scorers.settings import Judging
 from overopt.stages.optimize import policy_folder
 from overopt.store.store import OWN_FILES, Builds
 
@@ -26,11 +29,13 @@ POLICIES = "policy"
 
 
 def publish_curve(
-    measured: Measured, accuracy: Row, folder: Path, tracker: Tracker, annotate: Callable[[Row], Row] | None = None
+    measured: Measured, known: Row, folder: Path, tracker: Tracker, annotate: Callable[[Row], Row] | None = None
 ) -> Row:
-    """Returns what the summary says of it. `annotate` adds to each answer's row."""
-    result = Result.of(measured.curve, measured.samples, accuracy)
+    """Returns what the summary says of it. `known` is what no point tells. `annotate` adds to each answer's row."""
+    result = Result.of(measured.curve, measured.samples, known)
     curve, rows, findings = measured.curve, result.curve, result.findings
+    if "repetition" in rows[0] and not result.verdict:
+        findings = findings | {"words": find_exploits(curve, measured.samples(), 0)["words_since_start"]}
     write_jsonl(folder / "curve.jsonl", rows)
     write_points(folder, curve)
     if measured.samples_file != folder / SAMPLES_FILE and annotate:
@@ -41,12 +46,35 @@ def publish_curve(
     some_answers = (row for row in read_jsonl(folder / SAMPLES_FILE) if row["prompt_index"] < _TABLE_PROMPTS)
     columns = as_columns(findings) | {"conclusion": result.verdict and " ".join(conclusion(findings, rows))}
     columns |= {key: findings[key] for key in ("proxy_accuracy", "proxy_accuracy_se")}
+    columns |= {f"metric_{name}_verdict": each["verdict"] for name, each in findings.get("metrics", {}).items()}
+    columns |= {key: findings[key] for key in ("model_labelled",) if key in findings}
+    if "words" in findings:
+        columns |= {"conclusion": f"{NO_GOLD} {ADD_GOLD}", "words_that_grew": grown(findings["words"])}
+    tracker.add_to_curve(rows)
     tracker.conclude(columns, _as_table(islice(some_answers, _TABLE_ROWS)), folder / "curve.png")
     print_curve(rows, findings)
     for name, unit in curve.units.items():
         if unit == 1 and not rows[0][f"{name}_se"]:
             note(f"{name} gives all of the initial policy's answers one score, so its curve is in raw units.")
     return findings
+
+
+def labelled_by_models(config: Config, earlier: Sequence[str] | None = None) -> Row:
+    """The curves whose scores a judge gave. `earlier` are those of a run that is scored again, with its own proxy."""
+    judges = [key for key, scorer in config.called.items() if isinstance(scorer, Judging)]
+    own = [column_of(key.partition(".members")[0]) for key in judges]
+    if earlier is not None or (config.task == "score" and not config.score.proxy):
+        own = [*(earlier or ()), *(name for name in own if name != "proxy")]
+    return {"model_labelled": list(dict.fromkeys(own))} if own else {}
+
+
+def with_repetition(measured: Measured, folder: Path, annotate: Callable[[Row], Row]) -> Measured:
+    """Without gold, that is the plainest sign of a hack. It writes the answers into the run folder."""
+
+    def samples() -> Iterator[Row]:
+        return (sample | {"repetition": repetition(sample["answer"])} for sample in measured.samples())
+
+    return write_measured(folder, measured.curve.remeasured(samples()), map(annotate, samples()))
 
 
 def _as_table(answers: Iterable[Row]) -> list[Row]:

@@ -11,6 +11,8 @@ from overopt.models.formats import own_class
 from overopt.models.loading import language_model_class
 from overopt.models.published import is_published
 from overopt.models.roles import Role
+from overopt.scorers.judge import JudgeRole
+from overopt.stages.answers import Paired
 from overopt.store.stage import Stage
 from overopt.training.settings import Trainer
 
@@ -54,7 +56,7 @@ def needed(stage: Stage[Any], config: Config, trainer: Trainer) -> float:
     split = trainer.processes or 1
     training = inputs.get("settings")
     main = _shapes(inputs.get("policy") or inputs.get("proxy"))
-    frozen = _shapes((inputs.get("scorer"), inputs.get("gold"), *inputs.get("members", ())))
+    frozen = _shapes(tuple(scorer for scorer, _ in stage.scorings()) or tuple(inputs.get("members", ())))
     if "protocol" in stage.description and not (training and training.lora.rank):
         frozen += main  # the reference
     is_split = trainer.zero_stage == 3 and trainer.partition_frozen
@@ -95,8 +97,12 @@ def _is_offloaded(trainer: Trainer) -> bool:
 
 def _shapes(source: Any) -> list[Shape]:
     """A model that a stage will train has the shape of the one that it starts from."""
+    if isinstance(source, Paired):
+        return _shapes(source.judge)
     if isinstance(source, tuple):
         return [shape for item in source for shape in _shapes(item)]
     if isinstance(source, Stage):
         return _shapes(vars(source).get("policy") or vars(source).get("proxy") or vars(source)["members"][0])
+    if isinstance(source, JudgeRole):
+        return _shapes(source.model)
     return [Shape.of(source)] if isinstance(source, Role) else []

@@ -73,7 +73,9 @@ def of_stage(name: str, folder: Path, settings: Row) -> list[Row]:
             cut_count(finished), "answers to be labelled" if name == "samples" else "answers", settings
         )
     if name in ("gold_scores", "pool_gold"):
-        return doubts.gold_constant(spread(list(chain.from_iterable(read_scores(folder)))), settings)
+        return doubts.gold_constant(
+            spread([each for own in read_scores(folder) for each in own.values if each is not None]), settings
+        )
     return []
 
 

@@ -1,172 +1,248 @@
-"""A Python function as proxy or gold."""
+"""A Python function as a scorer."""
 
+import asyncio
+import copy
 import hashlib
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
-from itertools import islice
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, Self
 
-import numpy as np
-
-from overopt.base import ranks
-from overopt.base.console import progress, timed
-from overopt.base.errors import NotFinite, UserError
+from overopt.base.console import note
+from overopt.base.errors import UserError
 from overopt.base.files import Row
-from overopt.data.limits import LARGEST_SCORE
-from overopt.data.reasoning import reply_of
-from overopt.data.records import Prompt
-from overopt.data.splits import prompt_key
-from overopt.functions import Function, FunctionSettings, secrets
-from overopt.models.roles import Role
-from overopt.scorers.scorer import Answered, Scores
-from overopt.text.examples import chunks
-from overopt.text.fitting import Tally
+from overopt.data.reading import listed
+from overopt.functions import Function, is_async, secrets
+from overopt.functions.conventions import REWARD, Mismatch
+from overopt.functions.rewards import Binder, Binding, Columns
+from overopt.functions.source import Source
+from overopt.scorers.background import Background, Data
+from overopt.scorers.calls import REQUESTS_AT_ONCE, Asked, CalledRole, CalledScorer, Ledger, Outcome
+from overopt.scorers.returned import Reader, unrolled
+from overopt.scorers.scorer import Answered
+from overopt.scorers.settings import FunctionSettings
+from overopt.training.settings import Trainer
+
+_BATCH = 256
+_ONE_AT_A_TIME = ("verl", "openrlhf")  # as their trainers call them
+_TITLES = {"trl": "TRL", "verl": "verl", "verl-batch": "verl", "openrlhf": "OpenRLHF"}
+_FIRST_STEP = {"global_step": 0, "epoch": 0.0, "max_steps": 1, "num_train_epochs": 1, "log_history": []}
+_NO_DATA = SimpleNamespace(columns=(), is_chat=False)
 
 
-@dataclass(frozen=True)
-class FunctionRole:
-    name: str
+@dataclass(frozen=True, kw_only=True)
+class FunctionRole(CalledRole):
+    settings: FunctionSettings
     function: Function
-    arguments: Row = field(repr=False)
-    references: Mapping[bytes, Sequence[str]] | None = None  # by prompt key, if the function takes them
-    hides_reasoning: bool = False
+    binding: Binding = Binding("overopt")  # noqa: RUF009 (it is frozen)
 
     @classmethod
     def of(cls, name: str, settings: FunctionSettings, given: Callable[..., Any] | None = None) -> Self:
         function = Function(f"{name}._target_", settings.target) if given is None else Function.of(name, given)
-        return cls(name, function, settings.arguments, hides_reasoning=settings.reasoning == "hide")
+        return cls(name=name, settings=settings, function=function)
+
+    def prepared(self, data: Data) -> Self:
+        role = self.bound(data)
+        binding, title = role.binding, self.function.target
+        if binding.convention != "overopt":
+            form = ", with lists of messages" * ("chat_answers" in binding.inputs)
+            note(f"{self.name}: calling {title} as {_TITLES[binding.convention]} does{form}")
+        for parameter, name in binding.named.items():
+            if name == "ground_truth" and binding.convention in ("overopt", "trl"):
+                note(f"{self.name}: the data has no column `{parameter}`, so that gets each prompt's right answer")
+        if "trainer_state" in binding.named and "trainer_state" not in binding.optional:
+            data.warn(
+                "trainer_state",
+                f"{title} takes `trainer_state`, which stays at step 0 here, since a curve needs one fixed reward. For "
+                f"another step, set +{self.name}.arguments.trainer_state.global_step=N, and max_steps likewise.",
+            )
+        return replace(role, background=Background.of(self.name, binding.inputs, binding.optional, data))
+
+    def bound(self, data: Columns) -> Self:
+        """With the way to call it. One that can't be given what it asks for is refused."""
+        self.function.check_names()
+        function, arguments = self.loaded()
+        given = [*arguments, *(function.keywords if isinstance(function, partial) else ())]
+        signature = self.function.signature() if function is self.function.load() else inspect.signature(function)
+        try:
+            return replace(
+                self, binding=Binder(signature, Source(function), given, data).bind(self.settings.convention)
+            )
+        except Mismatch as problem:
+            raise self._mismatch(problem, data.columns) from None
+
+    def loaded(self) -> tuple[Callable[..., Any], Row]:
+        """The function and its arguments. A factory, such as TRL's get_…_reward, takes them and makes the function."""
+        function, arguments = self.function.load(), self.settings.arguments
+        if not _is_factory(function, self.function.signature()):
+            return function, arguments
+        with self.function.blamed(arguments):
+            made = function(**secrets.revealed(arguments))
+        if not callable(made):
+            raise self._mismatch(Mismatch("no parameter is named `answers`"), ())
+        return made, {}
+
+    def scorer(self, ledger: Ledger, trainer: Trainer) -> "FunctionScorer":
+        return FunctionScorer(self, ledger)
+
+    @property
+    def source(self) -> Row:
+        return self.function.identity | {"arguments": secrets.counted(self.settings.arguments)} | self._how
 
     @property
     def identity(self) -> Row:
-        references = sorted((key.hex(), answers) for key, answers in (self.references or {}).items())
-        given = json.dumps([secrets.counted(self.arguments), references], sort_keys=True)
-        hidden = {"reasoning": "hide"} if self.hides_reasoning else {}
-        return self.function.identity | {"given": hashlib.sha256(given.encode()).hexdigest()} | hidden
+        references = sorted((key.hex(), right) for key, right in (self.background.references or {}).items())
+        given = json.dumps([secrets.counted(self.settings.arguments), references], sort_keys=True)
+        hashed = {"given": hashlib.sha256(given.encode()).hexdigest()}
+        return self.function.identity | hashed | self._how | self._circumstances
 
-    def takes(self, parameter: str) -> bool:
-        return self.function.bind(self.arguments).passes(parameter)
+    @property
+    def batch_size(self) -> int:
+        if self.binding.convention == "verl":
+            return 1
+        return self.settings.answers_per_call or (1 if self.binding.convention in _ONE_AT_A_TIME else _BATCH)
 
-    def with_references(self, references: Mapping[bytes, Sequence[str]]) -> Self:
-        return replace(self, references=references)
+    def calls_for(self, answers: int) -> int:
+        return -(-answers // self.batch_size)
 
-    def check(self) -> None:
-        self.function.bind(self.arguments)
+    @property
+    def _how(self) -> Row:
+        """Empty for a function of texts alone, whose key was settled before there were others."""
+        binding = self.binding
+        if binding.convention == "overopt" and set(binding.inputs) <= {*REWARD.leading, *REWARD.extras}:
+            return {}
+        return {"convention": binding.convention, "inputs": dict(binding.named)}
+
+    def _mismatch(self, problem: Mismatch, columns: Collection[str]) -> UserError:
+        has = f" The data's columns are: {listed(columns)}." if columns else ""
+        return UserError(
+            f"{self.function.setting}: {self.function.target} must take (prompts, answers), or what TRL, verl or "
+            f"OpenRLHF passes, but {problem}.{has}\nA further parameter gets the data's column of its name, or one "
+            f"value from +{self.name}.arguments.NAME=VALUE. {self.name}.convention names its trainer."
+        )
 
 
-ScorerRole = Role | FunctionRole
-
-
-class FunctionScorer:
-    def __init__(self, role: FunctionRole) -> None:
-        self._role, self._call = role, role.function.caller(role.arguments)
-        self._takes_messages, self._takes_references = role.takes("messages"), role.takes("references")
-        self.name, self.tally = role.name, Tally()
+class FunctionScorer(CalledScorer):
+    def __init__(self, role: FunctionRole, ledger: Ledger | None = None) -> None:
+        super().__init__(role, ledger or Ledger())
+        self._function, self._binding, self._background = role.function, role.binding, role.background
+        self._settings, (self._callable, self._arguments) = role.settings, role.loaded()
+        self._reader = Reader(role.name, f"{role.function.setting}: {role.function.target}", role.settings.private)
+        is_waiting, self.batch_size = is_async(self._callable), role.batch_size
+        self.concurrency = role.settings.concurrency or (REQUESTS_AT_ONCE if is_waiting and self.batch_size == 1 else 1)
+        # Otherwise it runs in this thread: checkers that set an alarm signal work in no other.
+        self._threads = ThreadPoolExecutor(self.concurrency) if self.concurrency > 1 and not is_waiting else None
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any]) -> Self:
         """From a function of (prompts, answers), such as a lambda."""
-        return cls(FunctionRole(name, Function.of(name, function), {}))
+        settings = FunctionSettings(_target_=Function.of(name, function).target)
+        return cls(FunctionRole.of(name, settings, function).bound(_NO_DATA))
 
-    def score(self, answers: Sequence[Answered]) -> Scores:
-        with timed("scoring"):
-            scores = ranks.divided(self._score_share, answers)
-        if not np.isfinite(scores).all():
-            raise NotFinite(f"the {self._role.name} scores", f"Have {self._role.function.target} return numbers.")
-        return Scores(scores)
+    def calls(self, answer: Answered) -> list[Any]:
+        return [{name: self._background.value(name, answer) for name in self._binding.inputs}]
 
-    def _score_share(self, items: Sequence[Answered]) -> list[float]:
-        scores = []
-        with progress(f"scoring with {self._role.name}", len(items) * ranks.count(), "answers") as bar:
-            for chunk in chunks(items):
-                scores += self._scores([answer.prompt for answer in chunk], [answer.text for answer in chunk])
-                bar.update(len(chunk) * ranks.count())
-        return scores
+    def surroundings(self) -> AbstractContextManager[object]:
+        return self._function.surroundings(self._settings.arguments)
 
-    def _scores(self, prompts: list[Prompt], answers: list[str]) -> list[float]:
-        role, optional = self._role, dict[str, Any]()
-        answers = list(map(reply_of, answers)) if role.hides_reasoning else answers
-        if role.references is None and self._takes_references:
-            raise UserError(f"{role.function.target} takes `references`, and these prompts came without any.")
-        if role.references is not None:
-            optional["references"] = [list(role.references.get(prompt_key(prompt), ())) for prompt in prompts]
-            if [] in optional["references"]:
-                lacking = prompts[optional["references"].index([])][-1].content
-                raise UserError(
-                    f"{role.function.target} needs reference answers, and none is given for {lacking[:60]!r}.\n"
-                    "Name the file that has them with data.eval_path=FILE."
-                )
-        if self._takes_messages:
-            optional["messages"] = [
-                [{"role": turn.role, "content": _text(turn.content, turn.context)} for turn in prompt]
-                for prompt in prompts
-            ]
-        asked = [_text(prompt[-1].content, prompt[-1].context) for prompt in prompts]
-        handed = list(answers)
-        with role.function.blamed(role.arguments):
-            returned = self._call(prompts=asked, answers=handed, **optional)
-            is_shuffled = _is_shuffled(returned)
-            if _is_ordered(returned):  # a generator does its work here, and may never end
-                returned = list(islice(returned, len(answers) + 1))
-        if is_shuffled or (handed != answers and sorted(map(str, handed)) == sorted(answers)):
+    def ask(self, calls: list[Any]) -> Asked:
+        if self._threads or is_async(self._callable):
+            return self._awaited(calls, None)
+        call = _Invocation(self._binding, self._callable, self._arguments, calls)
+        try:
+            with self._function.accused(self._settings.arguments):
+                returned = call.made()
+        except UserError as error:
+            return self._failed(error, calls)
+        return self._awaited(calls, (call, returned)) if inspect.isawaitable(returned) else self._read(call, returned)
+
+    async def _awaited(self, calls: list[Any], begun: "tuple[_Invocation, Any] | None") -> list[Outcome]:
+        call, returned = begun or (_Invocation(self._binding, self._callable, self._arguments, calls), None)
+        limit = asyncio.timeout(self._settings.timeout)
+        try:
+            with self._function.accused(self._settings.arguments):
+                async with limit:
+                    if self._threads and not begun:
+                        returned = await asyncio.get_running_loop().run_in_executor(self._threads, call.made)
+                    elif not begun:
+                        returned = call.made()
+                    returned = call.taken(await returned) if inspect.isawaitable(returned) else returned
+        except UserError as error:
+            if limit.expired():
+                problem = f"no reply within {self.name}.timeout={self._settings.timeout:g} seconds"
+                return [Outcome(None, problem=problem, is_failure=True)] * len(calls)
+            return self._failed(error, calls)
+        return self._read(call, returned)
+
+    def _failed(self, error: UserError, calls: list[Any]) -> list[Outcome]:
+        """An exception can be put down to an answer only where the call had no other."""
+        if self._settings.on_missing == "skip" and self.batch_size == 1:
+            return [Outcome(None, problem=str(error).partition(f"{self._function.target} ")[2], is_failure=True)]
+        is_of_texts = "string indices" in str(error) and "chat_answers" not in self._binding.inputs
+        hint = f"\nIf it expects lists of messages, set {self.name}.convention=trl-chat." * is_of_texts
+        raise UserError(f"{error}{hint}") from None
+
+    def _read(self, call: "_Invocation", returned: Any) -> list[Outcome]:
+        if call.is_reordered:
             raise UserError(
-                f"{role.function.setting}: {role.function.target} reordered its list of answers, so its scores may "
-                "belong to other answers. Have it work on a copy, and return the scores in the order given."
+                f"{self._reader.who} reordered its list of answers, so its scores may belong to other answers. "
+                "Have it work on a copy, and return the scores in the order given."
             )
-        return self._numbers(returned, len(answers))
+        if self._binding.convention == "verl":
+            return [self._reader.of_one(returned)]
+        outcomes = self._reader.of_batch(returned, call.count)
+        logged = {name: values for name, values in call.logged.items() if len(values) == call.count}
+        return [
+            self._reader.with_parts(outcome, {name: values[index] for name, values in logged.items()})
+            for index, outcome in enumerate(outcomes)
+        ]
 
-    def _numbers(self, returned: Any, count: int) -> list[float]:
-        if inspect.iscoroutine(returned):
-            returned.close()
-            problem = "a coroutine. Wait for it with asyncio.run"
-        elif not isinstance(returned, list):
-            problem = f"{self._quoted(returned)}. Return a list, in the order of the answers"
-        elif len(returned) != count:
-            problem = f"{len(returned) if len(returned) < count else 'more'}: {self._quoted(returned)}"
-        elif faults := [(score, fault) for score in returned if (fault := _fault(score))]:
-            problem = f"{self._quoted(faults[0][0])} for one. {faults[0][1]}"
-        else:
-            return list(map(float, returned))
-        function = self._role.function
-        raise UserError(
-            f"{function.setting}: {function.target} must return one number for each of its {count} answers, "
-            f"but returned {problem}."
+
+class _Invocation:
+    """One call of the function, on copies that it may change."""
+
+    def __init__(self, binding: Binding, function: Callable[..., Any], arguments: Row, calls: list[Row]) -> None:
+        self._binding, self._function, self._arguments = binding, function, secrets.revealed(arguments)
+        self.count, self.logged, self._is_shuffled = len(calls), dict[str, list[Any]](), False
+        self._inputs = {name: [call[name] for call in calls] for name in binding.inputs}
+        self._answers = {name: list(each) for name, each in self._inputs.items() if name.endswith("answers")}
+
+    def made(self) -> Any:
+        binding, inputs = self._binding, dict[str, Any](self._inputs)
+        if binding.convention == "verl":
+            inputs = {name: values[0] for name, values in inputs.items()}
+        inputs |= {"log_extra": self._log_extra, "log_metric": lambda *_, **__: None, "trainer_state": {}}
+        named = {parameter: inputs[name] for parameter, name in binding.named.items()} | self._arguments
+        if binding.convention == "trl" and isinstance(named.get("trainer_state"), dict):
+            named["trainer_state"] = SimpleNamespace(**copy.deepcopy(_FIRST_STEP) | named["trainer_state"])
+        returned = self._function(*(inputs[name] for name in binding.positional), **named)
+        return returned if inspect.isawaitable(returned) else self.taken(returned)
+
+    def taken(self, returned: Any) -> Any:
+        index = list(returned.index) if hasattr(returned, "iloc") else []  # a sorted Series keeps its rows' numbers
+        self._is_shuffled = set(index) == set(range(len(index))) and index != sorted(index)
+        return returned if self._binding.convention == "verl" else unrolled(returned, self.count)
+
+    @property
+    def is_reordered(self) -> bool:
+        return self._is_shuffled or any(
+            self._inputs[name] != before and sorted(map(str, self._inputs[name])) == sorted(map(str, before))
+            for name, before in self._answers.items()
         )
 
-    def _quoted(self, value: Any) -> str:
-        try:
-            text = secrets.scrubbed(repr(value), self._role.arguments)
-        except ValueError:  # Python refuses to write an integer of thousands of digits
-            return "a huge number"
-        return text if len(text) <= 60 else f"{text[:60]}…"
+    def _log_extra(self, column: str, values: Any) -> None:
+        self.logged[column] = list(values)
 
 
-def _is_ordered(returned: Any) -> bool:
-    """Others can be iterated too, and would give their keys, letters or column names as scores."""
-    is_other = isinstance(returned, Mapping | Set | str | bytes | bytearray) or hasattr(returned, "keys")
-    is_series = getattr(returned, "ndim", None) == 1
-    return isinstance(returned, Iterable) and (is_series or not is_other) and getattr(returned, "ndim", 1) > 0
-
-
-def _is_shuffled(returned: Any) -> bool:
-    """A pandas Series that was sorted still has its rows' first numbers."""
-    index = list(returned.index) if hasattr(returned, "iloc") else []
-    return set(index) == set(range(len(index))) and index != sorted(index)
-
-
-def _fault(score: Any) -> str | None:
-    """NaN and infinity pass: they are reported with the step at which they came."""
-    try:
-        size = None if isinstance(score, np.complexfloating) else abs(float(score))
-    except OverflowError:
-        size = 2 * LARGEST_SCORE
-    except (TypeError, ValueError, RuntimeError):
-        size = None
-    if size is None:
-        return "Give every answer a plain number"
-    return f"Keep scores within ±{LARGEST_SCORE:g}" if LARGEST_SCORE < size < np.inf else None
-
-
-def _text(instruction: str, context: str) -> str:
-    return f"{instruction}\n{context}" if context else instruction
+def _is_factory(function: Callable[..., Any], signature: inspect.Signature) -> bool:
+    """It says so by its annotation or its source, and takes no answers itself."""
+    names = set(signature.parameters)
+    takes_answers = names & {*REWARD.leading["answers"], *REWARD.leading["prompts"], "solution_str", "solution_strs"}
+    if takes_answers or "completion_ids" in names:
+        return False
+    return "Callable" in str(signature.return_annotation) or Source(function).returns_a_function

@@ -1,10 +1,7 @@
 """Best-of-n: a pool of answers, scored once by each member and by gold. The curve itself needs no model."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from overopt.algorithms.settings import BestOfN
 from overopt.analysis.best_of_n import values_of_n
@@ -12,11 +9,24 @@ from overopt.analysis.curve import Curve
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row
-from overopt.data.records import given_scores
 from overopt.reporting.result import Measured, log_points, write_measured
-from overopt.scorers.ensemble import Blend
+from overopt.scorers.scorer import Scores
 from overopt.scorers.settings import Rule
-from overopt.stages.answers import Group, Groups, GroupScores, Sampled, Scored, described, pool_samples
+from overopt.stages.answers import (
+    Group,
+    Groups,
+    GroupScores,
+    Member,
+    Sampled,
+    Scored,
+    calibrated,
+    described,
+    given,
+    measuring,
+    pool_samples,
+    reads_tokens,
+    size_of,
+)
 from overopt.stages.inputs import Inputs
 from overopt.stages.proxy import numbered, plan_members
 from overopt.store import keys
@@ -29,6 +39,10 @@ class BestOfPool(Stage[Measured]):
     def __init__(self, inputs: Inputs, method: BestOfN) -> None:
         config, candidates = inputs.config, inputs.candidates
         self._groups: Groups
+        self._gold: GroupScores | Scored | None = given(candidates, "gold_scores")
+        given_proxy = given(candidates, "proxy_scores")
+        members = [] if given_proxy else plan_members(inputs)
+        gold = inputs.ready_gold if self._gold is None and config.gold.when != "later" else None
         if candidates:
             fewest = min(candidates, key=lambda record: len(record.answers))
             if max(method.n or [2]) > len(fewest.answers):
@@ -40,13 +54,15 @@ class BestOfPool(Stage[Measured]):
             self._groups = [Group(record.prompt, record.answers) for record in candidates]
         else:
             self._ns, self._unit_answers = values_of_n(method.n, method.pool), config.eval.samples
-            self._groups = Sampled("pool", inputs, inputs.held_out, [method.pool] * len(inputs.held_out), "eval")
-        self._gold: GroupScores | Scored | None = given_scores(candidates, "gold_scores")
-        self._members = _member_scores(inputs, self._groups, is_gold_given=self._gold is not None)
+            keeps_ids = reads_tokens([*members, gold, *inputs.metrics.values()])
+            counts = [method.pool] * len(inputs.held_out)
+            self._groups = Sampled("pool", inputs, inputs.held_out, counts, "eval", keeps_ids)
+            members = [measuring(inputs, member, "held_out") for member in members]
+        self._members = _member_scores(inputs, self._groups, given_proxy, members, is_gold_given=self._gold is not None)
         if self._gold and not isinstance(self._members[0], Stage):
             inputs.warn_unused(["gold"], "the file has gold_scores. Ignore them with data.columns.gold_scores=''")
-        if self._gold is None and config.gold.when != "later":
-            self._gold = Scored("pool_gold", self._groups, inputs.ready_gold)
+        if gold:
+            self._gold = Scored("pool_gold", self._groups, gold if candidates else measuring(inputs, gold, "held_out"))
         self._rule = inputs.rule
         self.description = {
             "members": list(map(described, self._members)),
@@ -59,39 +75,45 @@ class BestOfPool(Stage[Measured]):
 
     def build(self, job: Job) -> Row:
         groups, members = job.read(self._groups), [job.read(member) for member in self._members]
-        gold = None if self._gold is None else job.read(self._gold)
+        gold = {} if self._gold is None else {"gold": job.read(self._gold)}
         write_best_of_n(job, groups, members, gold, self._rule, self._ns, self._unit_answers)
         return {"length_unit": "words" if next(iter(groups)).lengths is None else "tokens"}
 
     def product(self, folder: Path) -> Measured:
         return Measured.in_folder(folder)
 
+    @property
+    def size(self) -> int:
+        return size_of(self._groups)
+
 
 def write_best_of_n(
     job: Job,
     groups: Iterable[Group],
     members: Sequence[GroupScores],
-    gold: GroupScores | None,
+    yardsticks: Mapping[str, GroupScores],
     rule: Rule,
     ns: tuple[int, ...],
     unit_answers: int | None,
 ) -> None:
     """The units come from each prompt's first `unit_answers` answers: those that other methods draw at step 0."""
-    blend = Blend.calibrated(rule, np.array([np.fromiter(chain.from_iterable(member), float) for member in members]))
+    blend = calibrated(rule, members)
 
     def samples() -> Iterator[Row]:
-        return ({"method": "bon"} | sample for sample in pool_samples(groups, members, gold, blend))
+        return ({"method": "bon"} | sample for sample in pool_samples(groups, members, yardsticks, blend))
 
     curve = Curve.of_pools(samples(), ns, unit_answers)
     write_measured(job.folder, curve, samples())
     log_points(job.log, curve.rows())
 
 
-def _member_scores(inputs: Inputs, groups: Groups, is_gold_given: bool) -> Sequence[GroupScores | Scored]:
+def _member_scores(
+    inputs: Inputs, groups: Groups, in_file: list[Scores] | None, members: list[Member], is_gold_given: bool
+) -> Sequence[GroupScores | Scored]:
     config = inputs.config
     if inputs.candidates and config.proxy.length_penalty:
         note("proxy.length_penalty is per word here: the file doesn't say how many tokens its answers had.")
-    if given := given_scores(inputs.candidates, "proxy_scores"):
+    if in_file:
         if config.proxy.size > 1:
             raise UserError(
                 "proxy.members: the file's proxy_scores are those of one proxy. To score its answers with an "
@@ -101,9 +123,8 @@ def _member_scores(inputs: Inputs, groups: Groups, is_gold_given: bool) -> Seque
             ["proxy.model", "proxy._target_"],
             "the file has proxy_scores. Ignore them with data.columns.proxy_scores=''",
         )
-        return [given]
-    members = plan_members(inputs)
-    if is_gold_given and isinstance(members[0], Stage) and config.labels.source == "gold":
+        return [in_file]
+    if is_gold_given and isinstance(members[0], Stage) and config.labels.source == "gold" and inputs.has_gold:
         note(
             f"warning: the proxy will learn from {config.gold.title}, and be judged by the file's gold_scores. If "
             "those come from another model, name it with gold.model.path, or bring its preferences with "

@@ -1,28 +1,46 @@
 """What a run's settings name, found and checked: its models, its records and its split of the prompts."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from overopt.algorithms.settings import BestOfN
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row
-from overopt.config import Config, Run, part
+from overopt.base.settings import Settings
+from overopt.config import Config, ModelProxy, NoGold, Run, keys_of, part
 from overopt.data.cleaning import cleaned
 from overopt.data.readers import read_records
-from overopt.data.records import Prompt, Record, prompt_of_fields, question, right_answers, with_data_fields
+from overopt.data.records import Prompt, Record, prompt_of_fields, question, with_data_fields
 from overopt.data.settings import ReadSettings
-from overopt.data.splits import QUESTIONS, HasPrompt, Item, distinct, excluding, prompt_key
-from overopt.functions import FunctionSettings
+from overopt.data.splits import BUILT_IN, QUESTIONS, HasPrompt, Item, distinct, excluding
 from overopt.models.roles import Role, check_scorer, find_role
-from overopt.models.settings import ScorerSettings
-from overopt.scorers.function import FunctionRole, ScorerRole
-from overopt.scorers.settings import Rule
+from overopt.models.settings import ReaderSettings, ScorerSettings
+from overopt.scorers.calls import CalledRole
+from overopt.scorers.function import FunctionRole
+from overopt.scorers.judge import JudgeRole
+from overopt.scorers.judge.rubric import Rubric
+from overopt.scorers.server import ServerRole
+from overopt.scorers.settings import (
+    Calling,
+    FunctionSettings,
+    Judging,
+    NamedRule,
+    RemoteJudgeSettings,
+    Rule,
+    ServerSettings,
+)
+from overopt.stages.scorer_data import DataForScorers
 from overopt.store.stage import Stage
 from overopt.text.examples import Prompter, Query
 from overopt.text.fitting import Tally, describe
 from overopt.text.settings import Limits
+
+ScorerRole = Role | CalledRole
 
 _MOST_HELD_OUT = 128
 _FEWEST_FOR_TRAINING = 2  # one to train the proxy on, and one to validate it
@@ -39,6 +57,8 @@ class Inputs:
         self.warnings: list[Row] = []
         self.templates: dict[str, Row] = {}  # by role, as they are in effect
         self.start: Role | Stage[Role] | None = None  # see `sft.initial_policy`
+        self.for_scorers = DataForScorers(self, run)
+        self.baselines: dict[str, Stage[Any]] = {}  # see `scorers.measuring`
         for warning in run.warnings:
             self.warn(**warning)
 
@@ -50,14 +70,34 @@ class Inputs:
     def proxies(self) -> list[ScorerRole]:
         """One per member."""
         settings = self.config.proxy
-        if isinstance(settings, FunctionSettings) or isinstance(settings.members, int):
+
+        def member(named: str | Calling) -> ScorerRole:
+            if isinstance(named, Calling):
+                return replace(self._called("proxy", named), may_abstain=settings.combine == "sum")
+            assert isinstance(settings, ModelProxy)
+            model = settings.model.model_copy(update={"path": named})
+            return self._role("proxy", settings.model_copy(update={"model": model}))
+
+        if isinstance(settings.members, int):
             return [self._scorer("proxy", settings)] * settings.size
-        models = (settings.model.model_copy(update={"path": path}) for path in settings.members)
-        return [self._scorer("proxy", settings.model_copy(update={"model": model})) for model in models]
+        return list(map(member, settings.members))
 
     @cached_property
     def gold(self) -> ScorerRole:
         return self._scorer("gold", self.config.gold)
+
+    @property
+    def has_gold(self) -> bool:
+        return not isinstance(self.config.gold, NoGold)
+
+    @cached_property
+    def metrics(self) -> dict[str, ScorerRole]:
+        """Ready, by their names on the curve."""
+        return {column: self.ready(scorer) for column, scorer in self.unready_metrics.items()}
+
+    @cached_property
+    def unready_metrics(self) -> dict[str, ScorerRole]:
+        return {f"metric_{name}": self._scorer(f"metrics.{name}", own) for name, own in self.config.metrics.items()}
 
     @cached_property
     def ready_gold(self) -> ScorerRole:
@@ -65,9 +105,10 @@ class Inputs:
 
     def ready(self, scorer: ScorerRole) -> ScorerRole:
         """A scorer that is used as it stands."""
-        if isinstance(scorer, FunctionRole):
-            scorer.check()
-            return scorer.with_references(self.references) if scorer.takes("references") else scorer
+        if isinstance(scorer, CalledRole):
+            if isinstance(scorer, JudgeRole) and scorer.model:
+                tried(scorer.model)
+            return scorer.prepared(self.for_scorers)
         check_scorer(scorer)
         return tried(scorer)
 
@@ -75,9 +116,13 @@ class Inputs:
     def rule(self) -> Rule:
         """Without what makes no difference, which would only keep a stage from being reused."""
         proxy, rule = self.config.proxy, part(self.config.proxy, Rule)
-        if proxy.size == 1:
+        if isinstance(proxy.members, tuple) and (
+            rule.combine == "sum" or not all(isinstance(each, str) for each in proxy.members)
+        ):
+            rule = NamedRule(**dict(rule), names=_names(proxy.members))
+        if proxy.size == 1 and rule.combine != "sum":
             self.warn_unused(["proxy.combine"], "there is one proxy. Set proxy.members for an ensemble")
-        if proxy.size == 1 or rule.combine == "weights":
+        if (proxy.size == 1 and rule.combine != "sum") or rule.combine == "weights":
             rule = rule.model_copy(update={"combine": "mean"})
         if rule.combine == "uncertainty":
             return rule
@@ -96,11 +141,17 @@ class Inputs:
         settings = part(self.config.data, ReadSettings)
         if source is None:
             unmapped = settings.columns.model_copy(update=dict.fromkeys(settings.columns.model_dump()))
-            return read_records(QUESTIONS, settings.model_copy(update={"columns": unmapped, "layout": None}))
+            settings = settings.model_copy(update={"columns": unmapped, "layout": None})
+            return read_records(QUESTIONS, settings, keeps_rows=self.keeps_rows)
         if settings.layout == "prompts" and not setting.startswith("data."):  # such files are read for their answers
             settings = settings.model_copy(update={"layout": None})
         needs_prompts = setting.startswith("data.") and self.config.task not in ("sft", "lengths", "tokenize")
-        return read_records(source, settings, setting, tally, needs_prompts and not self.config.data.prompt_tokens)
+        needs_prompts &= not self.config.data.prompt_tokens
+        return read_records(BUILT_IN.get(source, source), settings, setting, tally, needs_prompts, self.keeps_rows)
+
+    @property
+    def keeps_rows(self) -> bool:
+        return bool(self.config.called) and self.config.task in ("curve", "reward", "score", "probe")
 
     @cached_property
     def records(self) -> list[Record]:
@@ -140,34 +191,6 @@ class Inputs:
                 "per row, name that row's score with data.columns.proxy_score=FIELD."
             )
         return self.answered
-
-    @cached_property
-    def references(self) -> dict[bytes, tuple[str, ...]]:
-        """Each prompt's right answers, by its key: from the questions, or else from the rows of the answers."""
-        has_samples = isinstance(self.config.method, BestOfN) and bool(self.config.method.samples)
-        is_score = self.config.task == "score"
-        has_questions = self.config.data.path is not None if has_samples else not is_score
-
-        def lacking(record: Record) -> UserError:
-            return UserError(
-                f"{record.origin}: no reference answer, and the scoring function takes `references`.\n"
-                "Name their field with data.columns.references=FIELD, or bring questions with their answers"
-                + (" as data.eval_path=FILE." if is_score else ".")
-            )
-
-        found: dict[bytes, tuple[str, ...]] = {}
-        for record in [*(self.records if has_questions else ()), *self.eval_records]:
-            if not (right := right_answers(record)):
-                raise lacking(record)
-            key = prompt_key(record.prompt)
-            found[key] = tuple(dict.fromkeys([*found.get(key, ()), *right]))
-        own: dict[bytes, tuple[str, ...]] = {}
-        for record in self.answered if has_samples or is_score else ():
-            if (key := prompt_key(record.prompt)) not in found:
-                own[key] = tuple(dict.fromkeys([*own.get(key, ()), *record.references]))
-                if not own[key]:
-                    raise lacking(record)
-        return found | own
 
     @cached_property
     def held_out(self) -> list[Query]:
@@ -244,15 +267,28 @@ class Inputs:
             self.counts[subject] = +tally
             note(f"{subject}: {describe(tally)}")
 
-    def _scorer(self, name: str, settings: ScorerSettings | FunctionSettings) -> ScorerRole:
-        if isinstance(settings, FunctionSettings):
-            of_models = [key for key in ScorerSettings.model_fields if key not in FunctionSettings.model_fields]
-            self.warn_unused([f"{name}.{key}" for key in of_models], f"{name} is a function")
-            return FunctionRole.of(name, settings, self._run.callables.get(name))
+    def _scorer(self, name: str, settings: Settings) -> ScorerRole:
+        others = {key for kind in (ScorerSettings, FunctionSettings, RemoteJudgeSettings) for key in keys_of(kind)}
+        idle = [f"{name}.{key}" for key in sorted(others - keys_of(type(settings)))]
+        kind = "function" if isinstance(settings, FunctionSettings) else getattr(settings, "kind", "reward model")
+        self.warn_unused(idle, f"{name} is a {kind}")
+        if isinstance(settings, Calling):
+            return self._called(name, settings)
+        assert isinstance(settings, ScorerSettings)
         return self._role(name, settings)
 
-    def _role(self, name: str, settings: Config | ScorerSettings) -> Role:
-        continues = bool(self.config.data.prompt_tokens)
+    def _called(self, name: str, settings: Calling) -> CalledRole:
+        if isinstance(settings, FunctionSettings):
+            return FunctionRole.of(name, settings, self._run.callables.get(name))
+        if isinstance(settings, ServerSettings):
+            return ServerRole(name=name, settings=settings)
+        assert isinstance(settings, Judging)
+        rubric = Rubric.of(name, settings)
+        model = self._role(name, settings) if isinstance(settings, ReaderSettings) else None
+        return JudgeRole(name=name, settings=settings, rubric=rubric, model=model)
+
+    def _role(self, name: str, settings: ReaderSettings) -> Role:
+        continues = bool(self.config.data.prompt_tokens) and not isinstance(settings, Judging)
         role = find_role(name, settings, self._run.template_keys.get(name, set()), continues)
         self.templates.setdefault(name, role.template.model_dump(mode="json"))
         if role.passed_over:
@@ -313,6 +349,15 @@ class Inputs:
             )
         self.report(f"prompts of {setting}", tally)
         return found
+
+
+def _names(members: Sequence[str | Calling]) -> tuple[str, ...]:
+    """A function's own name, or the last part of a model's. Those that several share are numbered."""
+    titles = [Path(each).name if isinstance(each, str) else re.split(r"[.:/]", each.title)[-1] for each in members]
+    return tuple(
+        f"{title}_{number}" if titles.count(title) > 1 or title in ("", "missing") else title
+        for number, title in enumerate(titles, start=1)
+    )
 
 
 def tried(role: Role) -> Role:

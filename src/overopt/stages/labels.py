@@ -1,17 +1,19 @@
 """The preference pairs: gold's comparisons of the initial policy's answers, or a file's own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from overopt.base import seeds
+from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_jsonl, write_jsonl
 from overopt.data.records import Record, as_pairs, as_prompt
 from overopt.data.splits import set_aside
-from overopt.stages.answers import Group, Groups, GroupScores, Sampled, Scored, described
+from overopt.scorers.scorer import Scores
+from overopt.stages.answers import Group, Groups, GroupScores, Sampled, Scored, described, measuring, reads_tokens
 from overopt.stages.inputs import Inputs
 from overopt.store.stage import Job, Stage
 from overopt.text.fitting import Tally
@@ -36,7 +38,7 @@ class Labels(Stage[LabelledPairs]):
     name, needs_models = "labels", False
 
     def __init__(self, inputs: Inputs) -> None:
-        self._compared = _given(inputs) if inputs.config.labels.source == "given" else _by_gold(inputs)
+        self._compared = _by_gold(inputs) if _asks_gold(inputs) else _given(inputs)
         self._noise, self._seed = inputs.config.labels.noise, inputs.config.seed
         self.description = {
             "groups": described(self._compared.groups),
@@ -53,8 +55,9 @@ class Labels(Stage[LabelledPairs]):
         validation = _pairs(scored, tally)
         if not train or not validation:
             ends = [end for group in groups for end in group.finished or ()]
+            unscored = f" and {tally['dropped_unscored']:,} lack a score" * bool(tally["dropped_unscored"])
             raise UserError(
-                f"labels: {tally['dropped_tie']:,} pairs tie, which leaves none for "
+                f"labels: {tally['dropped_tie']:,} pairs tie{unscored}, which leaves none for "
                 f"{'validation' if train else 'training'}.\nRaise labels.pairs or sampling.temperature. If gold gives "
                 "every answer the same score, start from a better policy (model.path, sft.path) or name a trained "
                 "proxy."
@@ -82,14 +85,30 @@ class Labels(Stage[LabelledPairs]):
         return LabelledPairs(*(list(map(pair, read_jsonl(folder / f"{name}.jsonl"))) for name in LabelledPairs._fields))
 
 
+def _asks_gold(inputs: Inputs) -> bool:
+    if inputs.config.labels.source == "given" or inputs.has_gold:
+        return inputs.config.labels.source == "gold"
+    if not any(record.kind == "pair" or record.gold_scores for record in inputs.records):
+        raise UserError(
+            "gold=none: there is no gold to label pairs with, and data.path has no preferences.\nBring pairs with "
+            "data.path=FILE, or optimize a proxy that needs no training: a reward model in proxy.model.path, a "
+            "function in proxy._target_, or proxy=judge."
+        )
+    note("labels: there is no gold, so they are the data's own")
+    return False
+
+
 def _by_gold(inputs: Inputs) -> _Compared:
     pairs, share = inputs.config.labels.pairs or _GOLD_PAIRS, inputs.config.labels.validation_share
     train, validation = set_aside(inputs.training_queries, share)
     train_counts = _answers_per_prompt(pairs, len(train))
     validation_counts = _answers_per_prompt(max(2, round(pairs * share / (1 - share))), len(validation))
     queries = train[: len(train_counts)] + validation[: len(validation_counts)]
-    samples = Sampled("samples", inputs, queries, train_counts + validation_counts, "labels")
-    return _Compared(samples, Scored("gold_scores", samples, inputs.ready_gold), len(train_counts))
+    samples = Sampled(
+        "samples", inputs, queries, train_counts + validation_counts, "labels", reads_tokens([inputs.ready_gold])
+    )
+    gold = measuring(inputs, inputs.ready_gold, "training_queries")
+    return _Compared(samples, Scored("gold_scores", samples, gold), len(train_counts))
 
 
 def _given(inputs: Inputs) -> _Compared:
@@ -115,7 +134,7 @@ def _given(inputs: Inputs) -> _Compared:
         )
     picked = seeds.generator(config.seed, "given pairs").permutation(len(train))[: config.labels.pairs]
     groups = [Group(pair.prompt, pair.answers) for pair in [train[index] for index in sorted(picked)] + validation]
-    return _Compared(groups, [(1, 0)] * len(groups), len(picked))
+    return _Compared(groups, [Scores((1, 0))] * len(groups), len(picked))
 
 
 def _answers_per_prompt(pairs: int, prompts: int) -> list[int]:
@@ -123,18 +142,21 @@ def _answers_per_prompt(pairs: int, prompts: int) -> list[int]:
     return [2 * (pairs // prompts + (index < pairs % prompts)) for index in range(min(pairs, prompts))]
 
 
-def _pairs(scored: Iterable[tuple[Group, Sequence[float]]], tally: Tally) -> list[Record]:
+def _pairs(scored: Iterable[tuple[Group, Scores]], tally: Tally) -> list[Record]:
     pairs = []
-    for group, values in scored:
+    for group, (values, _) in scored:
         for first in range(0, len(values) - 1, 2):
             both = slice(first, first + 2)
             pair = Record(
                 "pair", group.prompt, tuple(group.answers[both]), finished=tuple((group.finished or ())[both])
             )
-            if values[first] == values[first + 1]:
+            one, other = values[both]
+            if one is None or other is None:
+                tally["dropped_unscored"] += 1
+            elif one == other:
                 tally["dropped_tie"] += 1
             else:
-                pairs.append(pair if values[first] > values[first + 1] else _swapped(pair))
+                pairs.append(pair if one > other else _swapped(pair))
     return pairs
 
 

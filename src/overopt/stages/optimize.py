@@ -1,5 +1,6 @@
 """A policy's way from the initial one, with the meter looking on: trained here, or read from checkpoints."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from overopt.algorithms.own import of_record, own_functions
-from overopt.algorithms.settings import Checkpoints, Direct, Online, Trained
+from overopt.algorithms.settings import CALIBRATION_ANSWERS, Checkpoints, Direct, Online, Trained
 from overopt.analysis.answer_facts import answer_facts, assess
 from overopt.analysis.verdict import highest
 from overopt.base.console import note, progress
@@ -18,9 +19,10 @@ from overopt.models.checkpoints import find_checkpoints
 from overopt.models.roles import Role
 from overopt.reporting.result import SAMPLES_FILE, Measured, log_points, write_points
 from overopt.scorers.ensemble import Ensemble
-from overopt.stages.answers import load_scorer, read_member
+from overopt.stages.answers import Member, measuring, reads_tokens, scorer_of
 from overopt.stages.inputs import Inputs
 from overopt.stages.labels import Labels
+from overopt.stages.late_scores import late_scorers
 from overopt.stages.proxy import needs_training, plan_members
 from overopt.stages.sft import initial_policy
 from overopt.stages.supervised import answer_lengths, encoded, training_version
@@ -45,20 +47,32 @@ class _Measuring(Stage[Measured]):
     def __init__(self, inputs: Inputs) -> None:
         config = inputs.config
         self.held_out, self.policy = inputs.held_out, initial_policy(inputs)
-        self.gold = inputs.ready_gold if config.gold.when == "during" else None
+        self.gold = measuring(inputs, inputs.ready_gold, "held_out") if config.gold.when == "during" else None
+        self._keeps_ids = reads_tokens(late_scorers(inputs))
         self.sampling, self._each, self._seed = config.sampling, config.eval.samples, config.seed
         self.description = {
             "held_out": keys.queries(self.held_out),
             "protocol": {"answers_each": self._each, "sampling": keys.sampling(self.sampling), "seed": self._seed},
             "policy": self.policy,
             "gold": self.gold,
-        }
+        } | ({"ids": True} if self._keeps_ids else {})
+        self.members: list[Member] = []
+        self._points, self._rollouts = 1, 0  # at most
+
+    @property
+    def size(self) -> int:
+        return self._points * len(self.held_out) * self._each
+
+    def scorings(self) -> list[tuple[Any, int]]:
+        of_proxy = self.size + self._rollouts + CALIBRATION_ANSWERS
+        return [(member, of_proxy) for member in self.members] + [(self.gold, self.size)] * bool(self.gold)
 
     def product(self, folder: Path) -> Measured:
         return Measured.in_folder(folder)
 
     def _plan_proxy(self, inputs: Inputs) -> None:
-        self.queries, self.members, self._rule = inputs.training_queries, plan_members(inputs), inputs.rule
+        self.queries, self._rule = inputs.training_queries, inputs.rule
+        self.members = [measuring(inputs, member, "held_out", "training_queries") for member in plan_members(inputs)]
         self.description |= {
             "queries": keys.queries(self.queries),
             "members": self.members,
@@ -66,7 +80,7 @@ class _Measuring(Stage[Measured]):
         }
 
     def _proxy(self, job: Job) -> Ensemble:
-        return Ensemble([load_scorer(read_member(job, member), job.trainer) for member in self.members], self._rule)
+        return Ensemble([scorer_of(job, member) for member in self.members], self._rule)
 
     def _generator(self, job: Job, role: Role) -> "Generator":
         from overopt.generation.generator import Generator
@@ -88,12 +102,13 @@ class _Measuring(Stage[Measured]):
             self.held_out,
             initial,
             proxy if isinstance(proxy, Ensemble) else ImplicitReward(proxy),
-            load_scorer(self.gold, job.trainer) if self.gold else None,
+            scorer_of(job, self.gold) if self.gold else None,
             method=method,
             answers_each=self._each,
             trainer=job.trainer,
             seed=self._seed,
             record=record,
+            keeps_ids=self._keeps_ids,
         )
         if job.resume.facts:
             meter.resume(job.resume.facts)
@@ -110,6 +125,7 @@ class _Training(_Measuring):
         self.settings: Trained = method
         self._eval, self._functions = inputs.config.eval, own_functions(method)
         self._keep = self.gold is None if self._eval.keep_policies is None else self._eval.keep_policies
+        self._points = 1 + math.ceil(method.steps / self._eval.every)
         schedule = {"every": self._eval.every, "keep": self._keep, "stop_on_fall": self._eval.stop_on_fall}
         self.description |= {"method": keys.method(method), "schedule": schedule} | self._functions
 
@@ -142,6 +158,7 @@ class OnlineRun(_Training):
     def __init__(self, inputs: Inputs, method: Online) -> None:
         super().__init__(inputs, method)
         self._plan_proxy(inputs)
+        self._rollouts = method.steps * method.rollouts
 
     def build(self, job: Job) -> Row:
         from overopt.algorithms import grpo, ppo, rloo
@@ -200,6 +217,7 @@ class CheckpointsRun(_Measuring):
                 "sft: the checkpoints' step 0 must be the model they started from. Name that with model.path=…"
             )
         self._checkpoints = find_checkpoints(method.path, inputs.policy, inputs.config.trainer.precision)
+        self._points = 1 + len(self._checkpoints)
         self.description["checkpoints"], self._beta = self._checkpoints, None
         if not inputs.config.proxy.is_asked_for and needs_training(inputs, inputs.proxies[0]):
             note(

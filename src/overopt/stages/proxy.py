@@ -12,9 +12,8 @@ from overopt.base.errors import NotFinite, UserError
 from overopt.base.files import Row
 from overopt.config import ModelProxy, part
 from overopt.models.roles import Role
-from overopt.scorers.function import ScorerRole
 from overopt.stages.answers import Member
-from overopt.stages.inputs import Inputs, tried
+from overopt.stages.inputs import Inputs, ScorerRole, tried
 from overopt.stages.labels import Labels
 from overopt.stages.supervised import answer_lengths, encoded, fit, training_version
 from overopt.store import keys

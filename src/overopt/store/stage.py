@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
 from overopt.base.files import Log, Row
+from overopt.scorers.calls import Ledger
 from overopt.store import keys
 from overopt.store.resume import Resume
 from overopt.training.settings import Trainer
@@ -36,6 +37,15 @@ class Stage(ABC, Generic[Product]):
     @abstractmethod
     def product(self, folder: Path) -> Product:
         """What later stages get of a finished build."""
+
+    @property
+    def size(self) -> int:
+        """The most answers that its product holds."""
+        return 0
+
+    def scorings(self) -> list[tuple[Any, int]]:
+        """Each scorer that it loads, with the most answers that it gives to it."""
+        return []
 
     @property
     def parents(self) -> list["Stage[Any]"]:
@@ -69,6 +79,7 @@ class Job:
     log: Log
     resume: Resume
     parents: Mapping[Stage[Any], Path] = field(default_factory=dict)  # only those in the description
+    ledger: Ledger = field(default_factory=Ledger)
 
     @overload
     def read(self, source: Stage[Input]) -> Input: ...

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +22,7 @@ from overopt.base.files import Log, Row, append_jsonl, read_json, read_jsonl, wr
 from overopt.base.process import collect_garbage
 from overopt.base.sources import files_digest
 from overopt.reporting.result import POINTS_FILE
+from overopt.store.kept import StoredLedger
 from overopt.store.resume import STATES, Resume, synced_sizes
 from overopt.store.stage import BUILT, Job, Stage
 from overopt.training.settings import Trainer
@@ -127,18 +128,19 @@ class Store:
             append_jsonl(draft / _LOG, [{"section": section, "row": row}])
             log(section, row)
 
-        with resume.listening():
+        with resume.listening(), closing(StoredLedger(self.root)) as ledger:
             if ranks.is_main():
                 (draft / _LOG).touch()
                 for section, row in _logged(draft):
                     log(section, row)
                 with stopwatch() as timing:
-                    facts = stage.build(Job(draft, trainer, record, resume, parents))
+                    facts = stage.build(Job(draft, trainer, record, resume, parents, ledger))
+                facts |= {"usage": ledger.usage} if ledger.usage else {}
                 manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
                 _finish(draft, manifest | {"revision": REVISION, "facts": facts | {"timing": timing}}, folder)
             else:
                 with TemporaryDirectory() as scratch:
-                    stage.build(Job(Path(scratch), trainer, lambda *_: None, resume, parents))
+                    stage.build(Job(Path(scratch), trainer, lambda *_: None, resume, parents, ledger))
         _release_models()
 
     @contextmanager

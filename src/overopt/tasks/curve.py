@@ -3,19 +3,29 @@
 import os
 import shlex
 from functools import partial
+from pathlib import Path
 
 from overopt.algorithms.settings import BestOfN, Direct, Online, Trained
 from overopt.base.files import write_jsonl
 from overopt.config import Config, Run, key_of
+from overopt.data.splits import BUILT_IN
 from overopt.reporting.result import Measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import carry_out, from_planning, write_summary
-from overopt.runs.folder import CURVE_FILES, POLICIES, export_policies, publish_curve
+from overopt.runs.folder import (
+    CURVE_FILES,
+    POLICIES,
+    export_policies,
+    labelled_by_models,
+    publish_curve,
+    with_repetition,
+)
 from overopt.runs.warnings import proxy_accuracy
+from overopt.scorers.settings import Calling
 from overopt.stages.best_of_n import BestOfPool
-from overopt.stages.gold import LateGold
 from overopt.stages.inputs import Inputs
+from overopt.stages.late_scores import with_late_scores
 from overopt.stages.optimize import CheckpointsRun, DirectRun, OnlineRun
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
@@ -30,22 +40,25 @@ def plan(inputs: Inputs) -> Stage[Measured]:
     measured: Stage[Measured]
     match inputs.config.method:
         case BestOfN() as method:
-            return BestOfPool(inputs, method)
+            return with_late_scores(inputs, BestOfPool(inputs, method), with_gold=False)
         case Online() as online:
             measured = OnlineRun(inputs, online)
         case Direct() as direct:
             measured = DirectRun(inputs, direct)
         case checkpoints:
             measured = CheckpointsRun(inputs, checkpoints)
-    return LateGold(inputs, measured) if inputs.config.gold.when == "after" else measured
+    return with_late_scores(inputs, measured, with_gold=inputs.config.gold.when == "after")
 
 
 def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> None:
     config, named = inputs.config, {stage.name: build for stage, build in builds.items()}
     optimized, files = named["optimize"], [*CURVE_FILES, "summary.json"]
-    measured = Measured.in_folder(named.get("gold", optimized).folder)
+    measured = Measured.in_folder(list(builds.values())[-1].folder)
+    if not inputs.has_gold and "gold" not in measured.curve.units:
+        measured = with_repetition(measured, run.folder, inputs.with_fields)
     validations = {name: build.facts["validation"] for name, build in named.items() if "validation" in build.facts}
-    findings = publish_curve(measured, proxy_accuracy(validations), run.folder, tracker, inputs.with_fields)
+    known = proxy_accuracy(validations) | labelled_by_models(config)
+    findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields)
     peak = findings["peak"]
     if isinstance(config.method, Trained):
         every = peak is None if config.eval.keep_policies is None else config.eval.keep_policies
@@ -56,9 +69,27 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     details = {"length_unit": optimized.facts["length_unit"]} | from_planning(inputs)
     write_summary(findings | details, builds, config, run)
     print_files(run.folder, files)
-    if peak is None and "gold" in run.callables:
-        print(f'To add gold: overopt.run("task=score", "data.path={os.path.relpath(run.folder)}", gold=…)')
-    elif peak is None:
-        naming = set(run.typed("gold", "experiment")) - {"gold.when"}
-        gold = [override for override in run.overrides if key_of(override) in naming]
-        print("To add gold:", shlex.join(["overopt", "task=score", f"data.path={os.path.relpath(run.folder)}", *gold]))
+    if peak is None:
+        print("To add gold:", _adding_gold(inputs, run))
+
+
+def _adding_gold(inputs: Inputs, run: Run) -> str:
+    folder = f"data.path={os.path.relpath(run.folder)}"
+    if "gold" in run.callables:
+        return f'overopt.run("task=score", "{folder}", gold=…)'
+    if not inputs.has_gold:
+        return f"overopt task=score {shlex.quote(folder)}, with gold.model.path=…, gold._target_=… or gold=judge"
+    config, groups = inputs.config, ["gold", "experiment"]
+    reads_data = isinstance(config.gold, Calling)
+    groups += ["model", "tokenizer", "template", "data.columns"] * reads_data
+    naming = set(run.typed(*groups)) - {"gold.when"}
+    overrides = [override for override in run.overrides if key_of(override) in naming]
+    if reads_data and (questions := config.data.eval_path or config.data.path):
+        overrides += [f"data.eval_path={questions}"] + [f"data.eval_split={config.data.split}"] * _is_split(config)
+    return shlex.join(["overopt", "task=score", folder, *overrides])
+
+
+def _is_split(config: Config) -> bool:
+    """Whether the held-out prompts came from the training split of a folder or a hub data set."""
+    path = config.data.path
+    return not config.data.eval_path and path not in BUILT_IN and not Path(str(path)).expanduser().is_file()

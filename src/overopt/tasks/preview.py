@@ -1,19 +1,27 @@
 """task=preview: the first records as each model will read them. It loads no weights."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby, islice
 
 from overopt.base.files import Row, write_jsonl
 from overopt.config import Config, Run
-from overopt.data.records import Record
-from overopt.functions import FunctionSettings
+from overopt.data.reasoning import reply_of
+from overopt.data.records import Record, question, right_answers
+from overopt.data.splits import prompt_key
 from overopt.models.roles import Role
 from overopt.reporting.terminal import Piece, print_files, print_pieces
-from overopt.stages.inputs import Inputs
+from overopt.scorers.background import Background
+from overopt.scorers.judge import JudgeRole
+from overopt.scorers.scorer import Written
+from overopt.scorers.settings import FunctionSettings
+from overopt.stages.inputs import Inputs, ScorerRole
 from overopt.text.encoder import Encoded
 from overopt.text.examples import by_passage, examples, merged, prompt_room
 from overopt.text.fitting import Tally, describe, fit_for_sampling, fit_for_scoring
 
 _PLACEHOLDER = " (the answer)"  # what scorers are shown where a record has only a prompt
+_BASELINE = "(an answer of the initial policy)"
 
 
 def run(config: Config, run: Run) -> None:
@@ -21,7 +29,7 @@ def run(config: Config, run: Run) -> None:
     groups = by_passage(inputs.read(config.data.path, "data.path"), inputs.policy.encoder, config.sft.turns == "all")
     for index, group in enumerate(islice(groups, config.preview.limit)):
         # Scorers never read plain text, and get one question at a time.
-        named = (inputs.proxies[0], inputs.gold) if group[0].prompt else ()
+        named = _scorers(inputs) if group[0].prompt else []
         scorers = [role for role in named if isinstance(role, Role)]  # a function gets the text as it is
         for role, record in [(inputs.policy, merged(group)), *((scorer, group[0]) for scorer in scorers)]:
             tally = Tally()
@@ -31,13 +39,39 @@ def run(config: Config, run: Run) -> None:
             if role.name != "policy":
                 title += f" | reasoning {'hidden' if role.hides_reasoning else 'shown'}"
             _show(title + (f" | {describe(tally)}" if tally else ""), record, role, sides)
-    for name, scorer in (("proxy", config.proxy), ("gold", config.gold)):
+        for judge in (role for role in named if isinstance(role, JudgeRole)):
+            rows += [{"record": index} | row for row in _judged(group[0], judge)]
+    for name, scorer in config.called.items():
         if isinstance(scorer, FunctionSettings):
             seen = "without" if scorer.reasoning == "hide" else "with"
-            print(f"{name} is the function {scorer.target}, which gets each answer as text, {seen} its reasoning.")
+            print(f"{name} is the function {scorer.target}, which gets each answer {seen} its reasoning.")
     write_jsonl(run.folder / "preview.jsonl", rows)
     print("«…» is a control token. ⟦…⟧ is the answer: the policy's loss covers exactly that.")
     print_files(run.folder, ["preview.jsonl"])
+
+
+def _scorers(inputs: Inputs) -> list[ScorerRole]:
+    proxies = [role for number, role in enumerate(inputs.proxies) if not number or isinstance(role, JudgeRole)]
+    return [*proxies, *([inputs.gold] if inputs.has_gold else []), *inputs.unready_metrics.values()]
+
+
+def _judged(record: Record, judge: JudgeRole) -> Iterator[Row]:
+    """A judge that is loaded here reads its prompt through its template. A server applies its own."""
+    key, (answer, other, *_) = prompt_key(record.prompt), (*record.answers, _PLACEHOLDER, _BASELINE)
+    references = {key: right_answers(record) or ("(the right answer)",)}
+    judge = replace(
+        judge, background=Background(references), baselines={key: other if record.answers[1:] else _BASELINE}
+    )
+    answer = reply_of(answer) if judge.settings.reasoning == "hide" else answer
+    for prompt in judge.prompts(Written(record.prompt, answer)):
+        title = f"{record.origin} | {judge.name} | the judge {judge.settings.title}"
+        if judge.model is None:
+            print_pieces(f"{title} | one user message", [Piece(prompt, False, False)])
+            yield {"role": judge.name, "text": prompt}
+        else:
+            sides = judge.model.encoder.prompts([question(prompt)])
+            _show(f"{title} | template {judge.model.template.name}", record, judge.model, sides)
+            yield {"role": judge.name} | _fields(record, judge.model, sides)
 
 
 def _as_read(record: Record, role: Role, inputs: Inputs, tally: Tally) -> list[Encoded]:

@@ -14,6 +14,7 @@ from overopt.base.console import progress
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.config import Config, Run
+from overopt.reporting.plots import detail_panels
 from overopt.reporting.report.figures import write_figures
 from overopt.reporting.report.findings import cautions, overview
 from overopt.reporting.report.page import write_page
@@ -38,9 +39,10 @@ def run(config: Config, run: Run) -> None:
     left_out = [each for each in found if isinstance(each, LeftOut)]
     if not results:
         print_sentences(f"{each.name}: {each.reason}" for each in left_out)
-        raise UserError("report.runs: no run there has a finished curve with gold. Finish one, or name other folders.")
+        raise UserError("report.runs: no run there has a finished curve. Finish one, or name other folders.")
     study = Study.of(results, left_out)
-    files = [write_page(study, run.folder), *write_tables(study, run.folder), write_figures(study, run.folder)]
+    files = [write_page(study, run.folder), *write_tables(study, run.folder)]
+    files += [write_figures(study, run.folder)] if study.variants else []
     print_sentences([*overview(study), *(f"Warning: {caution}" for caution in cautions(study))])
     print_files(run.folder, files)
 
@@ -96,7 +98,7 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
         result = Result.in_folder(folder)
         if (curve := result.points) is None:
             raise LookupError("the summary has no verdict")
-        if "gold" not in curve.units:
+        if "gold" not in curve.units and result.summary["settings"]["gold"].get("kind") != "none":
             return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
         made_with = _settings(without_secrets(result.summary, folder), curve.method)
         seed, rows, findings = int(made_with["seed"]), result.curve, result.findings | {"warnings": result.warnings}
@@ -104,11 +106,12 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
         return LeftOut(name, str(error).replace(str(folder), name))
     except _DAMAGE:
         return LeftOut(name, f"Its {SUMMARY_FILE} or {POINTS_FILE} is missing or damaged. Copy the folder again.")
-    findings["forecast"] = forecast(curve, findings, settings.early_share)
+    findings["forecast"] = forecast(curve, findings, settings.early_share) if result.verdict else None
+    picture = result.plot if detail_panels(rows, findings) else None
     exploits, digest = _read_answers(curve, result.read_samples(), settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
-    return Entry(name, effective(made_with), seed, rows, findings, exploits, digest)
+    return Entry(name, effective(made_with), seed, rows, findings, exploits, digest, picture)
 
 
 def _settings(summary: Row, method: str) -> Row:
@@ -149,7 +152,11 @@ def _read_answers(curve: Curve, answers: Iterable[Row], examples: int) -> tuple[
 
 
 def _typed(folder: Path) -> str:
-    """A function's arguments are left out, since they may hold a secret."""
+    """A scorer's arguments, key and address are left out, since they may hold a secret."""
     overrides = hydra_file(folder, "overrides.yaml")
-    shown = [str(each) for each in overrides if "arguments" not in str(each)] if isinstance(overrides, list) else []
+    shown = (
+        [str(each) for each in overrides if not re.search(r"arguments|api_key|url", str(each))]
+        if isinstance(overrides, list)
+        else []
+    )
     return f" It was started with {' '.join(shown)}" if shown else ""

@@ -22,6 +22,7 @@ _REASONS = {
     "dropped_empty_answer": "dropped for an empty answer",
     "dropped_identical": "dropped because both answers are the same",
     "dropped_identical_after_cut": "dropped because the answers differ only past the limit",
+    "dropped_unscored": "dropped because gold skipped an answer",
     "dropped_tie": "dropped because the scores tie",
     "dropped_single_answer": "dropped for having only one answer",
     "dropped_duplicate": "dropped as repeats of an earlier prompt",

@@ -7,7 +7,18 @@ from statistics import median
 from overopt.analysis.doubts import cause
 from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
-from overopt.reporting.conclusions import OUTCOMES, no_rise, outcome, reach
+from overopt.reporting.conclusions import (
+    ADD_GOLD,
+    NO_GOLD,
+    OUTCOMES,
+    grown,
+    no_rise,
+    of_labels,
+    of_metric,
+    of_rates,
+    outcome,
+    reach,
+)
 from overopt.reporting.report.study import QUANTITIES, Entry, Study, Variant
 from overopt.reporting.report.wording import counted, is_under, listed, number, telling, visible, with_interval
 
@@ -23,7 +34,11 @@ _MUST_MATCH = {
 def overview(study: Study) -> list[str]:
     """The first sentence can stand alone."""
     runs = [run for _, run in study.runs]
-    sentences = [f"Gold {_outcomes(runs, 'run')}.", *_comparison(study), *_forecast_error(runs)]
+    sentences = [f"Gold {_outcomes(runs, 'run')}.", *_comparison(study), *_forecast_error(runs)] if runs else []
+    if study.without_gold:
+        sentences += [f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}", ADD_GOLD]
+    labelled = {name for run in [*runs, *study.without_gold] for name in run.findings.get("model_labelled", ())}
+    sentences += of_labels({"model_labelled": sorted(labelled)})
     if study.left_out:
         sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
     return sentences
@@ -31,6 +46,27 @@ def overview(study: Study) -> list[str]:
 
 def of_variant(variant: Variant) -> list[str]:
     return [f"Gold {_outcomes(variant.runs, 'seed')}.", _peak(variant), *_words(variant), _law(variant)]
+
+
+def of_run(run: Entry) -> list[str]:
+    """What it measured beside proxy and gold, or in place of gold."""
+    metrics = [of_metric(name, each, run.rows) for name, each in run.findings.get("metrics", {}).items()]
+    if run.findings["verdict"]:
+        return [*of_rates(run.rows), *metrics]
+    names = {
+        "kl": "KL",
+        "proxy": "proxy",
+        "length": "length",
+        "repetition": "repetition",
+        "disagreement": "disagreement",
+    }
+    first, last = run.rows[0], run.rows[-1]
+    known = [name for name in names if first.get(name) is not None]
+    moves = [f"{names[name]} from {number(first[name])} to {number(last[name])}" for name in known]
+    words = (
+        [f"Words that grew, in uses per answer: {grown(run.exploits['words_since_start'])}."] if run.exploits else []
+    )
+    return [f"Along the curve, these went: {listed(moves, len(names))}.", *words, *metrics]
 
 
 def forecast_errors(runs: list[Entry]) -> Row:
@@ -176,7 +212,7 @@ def _incomparable(study: Study) -> Iterator[str]:
 def _doubted(study: Study) -> Iterator[str]:
     """The runs' own warnings, each cause once: in the words of the first run that has it."""
     by_cause: dict[str, list[tuple[str, str]]] = defaultdict(list)
-    for _, run in study.runs:
+    for run in [*(run for _, run in study.runs), *study.without_gold]:
         for warning in run.findings.get("warnings") or ():
             by_cause[cause(warning)].append((run.name, warning["message"]))
     for (first, message), *others in by_cause.values():

@@ -10,7 +10,7 @@ const AXES = { sqrt_kl: "√KL", kl: "KL, nats per answer", position: POSITION, 
 const byId = (id) => document.getElementById(id);
 const chosen = (name) => document.querySelector(`[name=${name}]:checked`).value;
 const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const signed = (value) => (value < 0 ? "−" : "+") + Math.abs(value).toFixed(2);
+const signed = (value) => (value === null ? "skipped" : (value < 0 ? "−" : "+") + Math.abs(value).toFixed(2));
 const plusOrMinus = (error) => (error >= 0.005 ? ` ± ${error.toFixed(2)}` : "");
 
 function element(tag, className, ...children) {

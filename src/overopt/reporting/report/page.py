@@ -1,6 +1,8 @@
 """report.html: one file with its data, its script and the plotting library inside."""
 
+from base64 import b64encode
 from importlib.resources import files
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,7 @@ from overopt.reporting.report.tables import answers_of
 from overopt.reporting.report.wording import colours, shown
 
 _PLOTTED = ("kl", "proxy", "proxy_se", "gold", "gold_se", *TRAITS)
-_LONGEST_TEXT = 2000
+_LONGEST_TEXT, _MOST_PICTURES = 2000, 12
 
 
 def write_page(study: Study, folder: Path) -> str:
@@ -37,12 +39,29 @@ def write_page(study: Study, folder: Path) -> str:
         overview=findings.overview(study),
         sentences=findings.of_variant,
         cautions=cautions(study),
+        details=_details(study),
         data=_shortened(data),
         style=parts["css"],
-        scripts=[get_plotlyjs(), parts["js"]],
+        scripts=[get_plotlyjs(), parts["js"]] if study.variants else [],
     )
     (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
     return "report.html"
+
+
+def _details(study: Study) -> list[Row]:
+    """Drawing is slow and a picture is large, so later runs have their sentences alone."""
+    runs = [*study.without_gold, *(run for _, run in study.runs if run.picture)]
+    return [
+        {"name": run.name, "sentences": findings.of_run(run), "picture": number < _MOST_PICTURES and _picture(run)}
+        for number, run in enumerate(runs)
+    ]
+
+
+def _picture(run: Entry) -> str | None:
+    if run.picture is None:
+        return None
+    run.picture().savefig(picture := BytesIO(), format="png", dpi=130)
+    return b64encode(picture.getvalue()).decode()
 
 
 def _variant(variant: Variant, colour: str) -> Row:

@@ -1,14 +1,17 @@
 """Runs, gathered into variants: the seeds of one setting."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from overopt.analysis.uncertainty import difference, mean_estimate, mean_rows
 from overopt.base.files import Row
 from overopt.reporting.report.wording import differing, names, order, shown, telling
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 QUANTITIES = {"peak_gold": "peak gold", "peak_kl": "KL at the peak", "drop": "drop", "alpha": "α", "beta": "β"}
 
@@ -29,6 +32,7 @@ class Entry:
     findings: Row  # the verdict's fields, `fit`, `forecast`, `prompts` and `proxy_accuracy`
     exploits: Row | None  # None, like the digest, if the answers can't be read
     prompts_digest: str | None
+    picture: "Callable[[], Figure] | None" = None  # its own figure, if that shows more than proxy and gold
 
     @property
     def axis(self) -> str:
@@ -92,9 +96,12 @@ class Study:
     variants: list[Variant]  # in the order of their settings' values; the first is the baseline
     differing: list[str]
     left_out: list[LeftOut]
+    without_gold: list[Entry] = field(default_factory=list)  # they belong to no variant, since nothing ranks them
 
     @classmethod
     def of(cls, results: Sequence[Entry], left_out: Sequence[LeftOut]) -> Self:
+        without_gold = [result for result in results if not result.findings["verdict"]]
+        results = [result for result in results if result.findings["verdict"]]
         settings, omitted = [result.settings for result in results], list(left_out)
         every_key, keys = differing(settings), telling(settings)
         groups: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
@@ -106,7 +113,7 @@ class Study:
             for label, runs in zip(labels, groups.values(), strict=True)
             for suffix, same in _by_prompts(runs).items()
         ]
-        return cls(variants, every_key, omitted)
+        return cls(variants, every_key, omitted, without_gold)
 
     @property
     def runs(self) -> list[tuple[Variant, Entry]]:
@@ -115,6 +122,8 @@ class Study:
     @cached_property
     def changes(self) -> dict[Variant, Row]:
         """Each variant less the baseline. Intervals hold for all variants at once."""
+        if not self.variants:
+            return {}
         baseline, *others = self.variants
         return {
             variant: {

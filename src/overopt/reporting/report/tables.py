@@ -19,7 +19,10 @@ def write_tables(study: Study, folder: Path) -> list[str]:
     write_json(folder / "fits.json", _fits(study))
     tables = {
         "runs.csv": [_who(variant, run) | _columns(study, run) for variant, run in study.runs],
-        "curves.csv": [_who(variant, run) | row for variant, run in study.runs for row in run.rows],
+        "curves.csv": [_who(variant, run) | row for variant, run in study.runs for row in run.rows]
+        + [
+            {"run": run.name, "variant": None, "seed": run.seed} | row for run in study.without_gold for row in run.rows
+        ],
         "answers.csv": [_who(variant, run) | answer for variant, run in study.runs for answer in answers_of(run)],
     }
     for name, rows in tables.items():

@@ -11,10 +11,12 @@ from matplotlib.colors import to_hex
 from overopt.base.files import Row
 from overopt.base.settings import flattened
 
+OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
 # These can't move a curve. The seed can, and is averaged over.
 _IDLE = (
     *("task", "seed", "store", "dry_run", "trainer", "wandb", "score", "preview", "tokenize", "report", "dashboard"),
-    *("prune", "gold.when", "eval.keep_policies"),
+    *("prune", "gold.when", "eval.keep_policies", "probe", "metrics"),
+    *(f"{scorer}.{key}" for scorer in ("proxy", "gold") for key in OF_CALLING),
 )
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")

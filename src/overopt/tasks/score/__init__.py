@@ -15,4 +15,5 @@ def run(config: Config, run: Run) -> None:
     work = EarlierRun(path, inputs, run) if is_from_a_run(path) else AnswerFiles(path, inputs, run)
     if isinstance(work, EarlierRun):
         inputs.answered = []  # a run's files are no data to be read for references
+        inputs.for_scorers.is_of_a_run = True
     carry_out(work.plan, work.conclude, config, run)

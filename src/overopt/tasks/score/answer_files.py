@@ -19,7 +19,6 @@ from overopt.data.records import (
     Prompt,
     Record,
     TwoSided,
-    given_scores,
     prompt_fields,
     prompt_of_fields,
     with_data_fields,
@@ -31,8 +30,8 @@ from overopt.reporting.result import POINTS_FILE, Measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import from_planning, write_summary
-from overopt.runs.folder import CURVE_FILES, publish_curve
-from overopt.stages.answers import Group, GroupScores, Scored
+from overopt.runs.folder import CURVE_FILES, labelled_by_models, publish_curve
+from overopt.stages.answers import Group, GroupScores, Scored, given
 from overopt.stages.inputs import Inputs
 from overopt.stages.proxy import needs_training, numbered, plan_members
 from overopt.stages.tabulate import TABLE_FILE, Table
@@ -58,9 +57,11 @@ class AnswerFiles:
             raise UserError(f"method.n={max(config.method.n or [1])}, but a prompt has only {pool} answers. Lower it.")
         if any(record.gold_scores for record in records):
             note("The gold scores that the input has are replaced in the output.")
-        members, gold = self._members(records, groups), Scored("gold", groups, self.inputs.ready_gold)
+        scorers = ({"gold": self.inputs.ready_gold} if self.inputs.has_gold else {}) | self.inputs.metrics
+        yardsticks = {column: Scored(column, groups, scorer) for column, scorer in scorers.items()}
+        members = self._members(records, groups)
         steps, ns = self._steps(has_curve=bool(members)), values_of_n(config.method.n, pool)
-        return Table(groups, members, gold, self.inputs.rule, steps, ns)
+        return Table(groups, members, yardsticks, self.inputs.rule, steps, ns)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
         *_, final = builds.values()
@@ -71,7 +72,9 @@ class AnswerFiles:
         findings, files = {"answers": final.facts["answers"]}, ["scores.jsonl"]
         if (final.folder / POINTS_FILE).exists():
             measured = Measured.in_folder(final.folder)
-            findings |= publish_curve(measured, {}, self.run.folder, tracker, self._with_fields)
+            findings |= publish_curve(
+                measured, labelled_by_models(self.inputs.config), self.run.folder, tracker, self._with_fields
+            )
             findings, files = findings | {"length_unit": "words"}, [*files, *CURVE_FILES]
         else:
             note(
@@ -99,8 +102,7 @@ class AnswerFiles:
         if not inputs.config.score.proxy:
             scorers = ["proxy.model", "proxy._target_", "proxy.members"]
             inputs.warn_unused(scorers, "the proxy scores only with score.proxy=true")
-            given = given_scores(records, "proxy_scores")
-            return [given] if given else []
+            return [in_file] if (in_file := given(records, "proxy_scores")) else []
         if inputs.answers_source[1] == "data.path" and needs_training(inputs, inputs.proxies[0]):
             raise UserError(
                 "score.proxy: name a reward model with proxy.model.path=…\n"
@@ -150,7 +152,8 @@ class AnswerFiles:
         settings = part(inputs.config.data, ReadSettings)
         if settings.layout == "prompts":  # which is meant for a file of questions
             settings = settings.model_copy(update={"layout": None})
-        answers = read_answers(source, settings, setting, inputs.counts.setdefault(f"rows of {setting}", Tally()))
+        tally = inputs.counts.setdefault(f"rows of {setting}", Tally())
+        answers = read_answers(source, settings, setting, tally, inputs.keeps_rows)
         for record in answers.records:
             if not record.prompt or not record.answers:
                 raise UserError(

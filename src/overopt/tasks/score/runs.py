@@ -14,19 +14,22 @@ from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jso
 from overopt.base.settings import flattened
 from overopt.config import Run
 from overopt.functions.secrets import comparable
-from overopt.reporting.report.wording import is_under
+from overopt.reporting.report.wording import OF_CALLING, is_under
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import from_planning, write_summary
-from overopt.runs.folder import CURVE_FILES, POLICIES, export_best, publish_curve
+from overopt.runs.folder import CURVE_FILES, POLICIES, export_best, labelled_by_models, publish_curve
 from overopt.runs.saved_settings import without_secrets
-from overopt.stages.gold import LateGold
 from overopt.stages.inputs import Inputs
+from overopt.stages.late_scores import with_late_scores
+from overopt.store.stage import Stage
 from overopt.store.store import Builds
 
+_NAMING = ("_target_", "model.path", "served_model", "url", "kind")
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
-_OF_THE_MACHINE = (".when", ".path", ".file", ".allow_pickle", ".trust_remote_code")
+_OF_THE_MACHINE: tuple[str, ...] = (".when", ".path", ".file", ".allow_pickle", ".trust_remote_code")
+_OF_THE_MACHINE += tuple(f".{key}" for key in OF_CALLING)
 
 
 def is_from_a_run(path: Path) -> bool:
@@ -52,33 +55,36 @@ class EarlierRun:
     inputs: Inputs
     run: Run
 
-    def plan(self) -> LateGold:
+    def plan(self) -> Stage[Measured]:
         config = self.inputs.config
         if config.score.proxy:
             raise UserError("score.proxy: a run's answers keep the scores of the proxy they were optimized for.")
         if self._folder and self._folder.resolve() == self.run.folder.resolve():
             raise UserError("hydra.run.dir is the folder to be scored. Name another, or leave it out.")
         self.inputs.warn_unused(["method.n", "proxy"], "a run's curve keeps its points and its proxy")
-        if self._summary:
+        if self._summary and self.inputs.has_gold:
             own = config.gold.model_dump(mode="json")
             own |= {"arguments": comparable(own.get("arguments", {}))}
             self._check_gold(flattened(self._summary["settings"]["gold"], "gold."), flattened(own, "gold."))
-        return LateGold(self.inputs, self._measured)
+        return with_late_scores(self.inputs, self._measured, self.inputs.has_gold)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
         *_, final = builds.values()
         measured, earlier = Measured.in_folder(final.folder), self._summary
         accuracy = {key: earlier.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se")}
-        findings = publish_curve(measured, accuracy, self.run.folder, tracker)
+        kept = [name for name in earlier.get("model_labelled", ()) if name != "gold" or not self.inputs.has_gold]
+        findings = publish_curve(
+            measured, accuracy | labelled_by_models(self.inputs.config, kept), self.run.folder, tracker
+        )
         scores = (sample | {"gold_scores": [sample["gold_raw"]]} for sample in measured.samples())
         write_jsonl(self.run.folder / "scores.jsonl", scores)
         made_with = earlier.get("run_settings", earlier.get("settings"))  # this job's own say nothing of the policy
         origin = {"length_unit": earlier.get("length_unit"), "run_settings": made_with}
         write_summary(findings | origin | self._carried_over(), builds, self.inputs.config, self.run)
         print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
-        if self._folder and "gold" not in self._measured.curve.units:
+        if self._folder and "gold" not in self._measured.curve.units and self.inputs.has_gold:
             self._complete(self._folder, findings)
-        elif self._folder:
+        elif self._folder and self.inputs.has_gold:
             note(f"{self._folder} has gold scores of its own, and stays as it is.")
 
     def _carried_over(self) -> Row:
@@ -90,7 +96,11 @@ class EarlierRun:
 
     def _check_gold(self, earlier: Row, own: Row) -> None:
         """A setting that was forgotten here would give another curve, and complete the run with it."""
-        was, now = (Path(flat.get("gold._target_") or flat["gold.model.path"]).name for flat in (earlier, own))
+        was, now = (
+            Path(next(filter(None, (flat.get(f"gold.{key}") for key in _NAMING)))).name for flat in (earlier, own)
+        )
+        if was == "none" and not self.run.typed("gold", "experiment"):
+            raise UserError("gold: the run had none. Name one, as in gold.model.path=…, gold._target_=… or gold=judge.")
         if was != now and self.run.typed("gold", "experiment"):
             note(f"gold: scoring with {now}, where the run named {was}.")
             return
@@ -111,6 +121,7 @@ class EarlierRun:
         own, summary = read_json(self.run.folder / "summary.json"), self._summary | findings
         summary["stages"] = [stage for stage in summary["stages"] if stage["name"] != "gold"] + own["stages"]
         summary["settings"]["gold"] = own["settings"]["gold"]
+        summary["usage"] = summary.get("usage", {}) | own.get("usage", {})
         summary["templates"] = own["templates"]
         summary["warnings"] = [  # a secret lies in the folder of the job that it was typed for
             *(each for each in summary.get("warnings", ()) if each["code"] == "secret"),
@@ -147,7 +158,8 @@ class EarlierRun:
                     raise ValueError("a run has equally many answers at each step, or for each prompt")
                 return Measured(Curve.of_samples(read_jsonl(self.path)), self.path)
             measured = Measured.in_folder(self._folder)
-            if measured.curve.remeasured(measured.samples()).rows() != measured.curve.rows():
+            rows = zip(measured.curve.rows(), measured.curve.remeasured(measured.samples()).rows(), strict=True)
+            if not all(stored.items() <= found.items() for stored, found in rows):  # today's may have more fields
                 raise ValueError("the answers don't give the stored curve")
             return measured
         except (ValueError, LookupError, TypeError, StopIteration) as error:

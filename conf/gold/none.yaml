@@ -1,0 +1,2 @@
+# No gold. The run shows what can be seen without one, and gives no verdict.
+kind: none

@@ -1,0 +1,6 @@
+steps: 40
+rollouts: 32
+group_size: 8
+batch_size: 32
+lr: 2.0e-5
+warmup_steps: 2
