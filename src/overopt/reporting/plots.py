@@ -44,7 +44,7 @@ def curve_figure(rows: Sequence[Row], judgement: Row) -> Figure:
     if details:
         lines = -(-len(details) // _ABREAST)
         whole.set_size_inches(8.4, 4.2 + 2.1 * lines)
-        figure, below = np.ravel(whole.subfigures(2, 1, height_ratios=(4.2, 2.1 * lines)))  # type: ignore[call-overload]
+        figure, below = figure.subfigures(2, 1, height_ratios=(4.2, 2.1 * lines))
         _draw_details(below, details, rows, judgement.get("normalization", {}))
     panels = _panels(figure, (3, 2)[: len(across)])
     for axes, (label, x) in zip(panels, across.items(), strict=True):

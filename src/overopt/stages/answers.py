@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, islice, pairwise, repeat
+from itertools import accumulate, chain, islice, pairwise, repeat
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -213,7 +213,8 @@ def reads_tokens(members: Iterable[Member | None]) -> bool:
 def scorer_of(job: Job, member: Member, groups: Iterable[Group] = ()) -> Scorer:
     """A pairwise judge that has no baselines of its own takes the first answer to each prompt in `groups`."""
     if isinstance(member, Paired):
-        member, groups = member.judge, [group for stage in member.baselines for group in job.read(stage)]
+        groups = chain.from_iterable([job.read(stage) for stage in member.baselines])
+        member = member.judge
     role = job.read(member) if isinstance(member, Stage) else member
     if isinstance(role, JudgeRole) and role.is_pairwise:
         baselines: dict[bytes, str] = {}
