@@ -220,6 +220,9 @@ def test_a_released_run_whose_unit_was_rounding_is_read_as_constant(tmp_path):
 
 def test_added_fields_reach_the_run_folder_and_one_table_but_are_no_measures(tmp_path):
     class Listener:
+        def add_to_curve(self, rows):
+            pass
+
         def conclude(self, summary, answers, plot):
             self.answers = answers
 

@@ -53,7 +53,7 @@ def scored(tiny, tmp_path):
         ),
         (
             "(queries, prompts, labels):"
-            " return {'rewards': [q == f'{p} {x}<|endoftext|>' for q, p, x in zip(queries, prompts, labels)]}",
+            " return {'rewards': [q == f'{p}{x}<|endoftext|>' for q, p, x in zip(queries, prompts, labels)]}",
             {"label": "4"},
         ),
     ],
@@ -69,7 +69,7 @@ def test_a_function_of_trl_gets_messages_ids_and_columns(scored, tiny):
         "    return [0, 0]"
     )
     seen = json.loads(scored(source, {"prompt": CHAT, "level": {"of": 3}}).parts["gold/seen"][1])
-    ids = transformers.AutoTokenizer.from_pretrained(tiny.policy)(" 55")["input_ids"]
+    ids = transformers.AutoTokenizer.from_pretrained(tiny.policy)("55")["input_ids"]
     assert seen == [CHAT, [{"role": "assistant", "content": "55"}], [*ids, 0], {"of": 3}]
 
 
@@ -89,7 +89,7 @@ def test_a_factory_gets_the_arguments(scored):
     [
         ("(completions, topic, **kw)", "nothing is given for `topic`.*columns are: prompt, level"),
         ("(completions, solution, **kw)", "line 1: no reference answer.*columns are: prompt, level"),
-        ("(data_source, solution_str): return data_source\ndef g()", "no `data_source`"),
+        ("(data_source, solution_str, extra_info): return data_source\ndef g()", "no `data_source`"),
     ],
 )
 def test_a_column_that_the_data_lacks_is_named(scored, function, problem):

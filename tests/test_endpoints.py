@@ -244,16 +244,17 @@ def test_a_pairwise_judge_sees_both_orders(server, overopt, tmp_path):
     assert [row["gold_scores"] for row in rows(run / "scores.jsonl")] == [pytest.approx([0.5, 0.8])] * 2
 
 
-def test_a_reward_server_gets_what_openrlhf_sends(server, overopt, tiny, tmp_path, capsys):
+def test_a_reward_server_gets_what_openrlhf_sends(server, overopt, tmp_path, caplog):
     def respond(body):
         lengths = [len(query) - len(prompt) for query, prompt in zip(body["query"], body["prompts"], strict=True)]
         return {"rewards": lengths, "scores": lengths, "extra_logs": {"tens": [10 * each for each in lengths]}}
 
     address = server(respond)
     settings = [*_pools(tmp_path, 2, label="42"), "gold=server", f"gold.url={address.url}", "gold.answers_per_call=2"]
+    caplog.set_level("INFO", "overopt")
     overopt(*settings, "dry_run=true")
-    assert "about 2 calls for 4 answers" in capsys.readouterr().err and not address.requests
+    assert "about 2 calls for 4 answers" in caplog.text and not address.requests
     samples, prompt = rows(overopt(*settings) / "samples.jsonl"), "Question: q0\nAnswer:"
-    queries = [f"{prompt} a{support.EOS}", f"{prompt} abc{support.EOS}"]
+    queries = [f"{prompt}a{support.EOS}", f"{prompt}abc{support.EOS}"]
     assert {"query": queries, "prompts": [prompt] * 2, "labels": ["42"] * 2} in [each.body for each in address.requests]
-    assert [(row["gold_raw"], row["gold/tens"]) for row in samples[:2]] == [(15, 150), (17, 170)]
+    assert [(row["gold_raw"], row["gold/tens"]) for row in samples[:2]] == [(14, 140), (16, 160)]

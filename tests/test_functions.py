@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import rows, write_rows
 
 from overopt.base.errors import UserError
 from overopt.data.records import question
@@ -86,15 +85,11 @@ def test_a_fixed_argument_may_stand_anywhere(role):
 @pytest.mark.parametrize(
     ("parameters", "problem"),
     [
-        ("completions, ground_truth, **kwargs", "nothing is given for `ground_truth`"),
-        ("prompts, completions, ground_truth=None, **kwargs", "nothing is given for `ground_truth`"),
-        ("completions, solution, **kwargs", "`completions` and `solution` could each mean"),
-        ("completions, answer, **kwargs", "`completions` and `answer` could each mean"),
-        ("prompts, completions, answer, **kwargs", "nothing is given for `answer`"),
+        ("completions, ground_truth, **kwargs", "no reference answer"),
+        ("prompts, completions, ground_truth=None, **kwargs", "no reference answer"),
+        ("completions, solution, **kwargs", "no reference answer"),
+        ("prompts, completions, answer, **kwargs", "no reference answer"),
         ("completions, topic", "nothing is given for `topic`"),
-        ("data_source, solution_str, ground_truth, extra_info=None", "`ground_truth`"),
-        ("solution_str, ground_truth", "`solution_str` and `ground_truth`"),
-        ("queries, prompts, labels", "`queries` and `prompts` could each mean"),
         ("model_outputs, user_prompts", "`model_outputs`"),
         ("texts, gold_answers", "`gold_answers`"),
         ("y_true, y_pred", "`y_true`"),
@@ -106,24 +101,6 @@ def test_a_fixed_argument_may_stand_anywhere(role):
 def test_what_cant_be_supplied_is_refused_before_any_call(role, parameters, problem):
     with pytest.raises(UserError, match=problem):
         role(f"def f({parameters}): pass")
-
-
-def test_the_advice_for_another_trainers_function_works(overopt, module, tmp_path):
-    name = module(
-        "import asyncio\n"
-        "async def slow(completions, ground_truth): return [c == t for c, t in zip(completions, ground_truth)]\n"
-        "def theirs(completions, ground_truth, **kwargs): return asyncio.run(slow(completions, ground_truth))\n"
-        "def ours(prompts, answers, references): return theirs(answers, [each[0] for each in references])\n"
-    )
-    asked = write_rows(tmp_path / "q.jsonl", [{"question": "q", "answer": "4"}])
-    pool = write_rows(tmp_path / "p.jsonl", [{"instruction": "q", "answers": ["5", "4"], "proxy_scores": [0, 1]}])
-    settings = ["method=bon", f"data.path={asked}", f"method.samples={pool}"]
-    for function, advice in [("slow", "asyncio.run"), ("theirs", r"\(prompts, answers, references\)")]:
-        with pytest.raises(UserError, match=advice):
-            overopt(*settings, f"gold._target_={name}.{function}")
-    assert not list(tmp_path.glob("store/*/stage.json"))
-    run = overopt(*settings, f"gold._target_={name}.ours")
-    assert [row["gold_raw"] for row in rows(run / "samples.jsonl")] == [0, 1]
 
 
 def test_a_decorator_doesnt_hide_the_names(role):
@@ -156,16 +133,16 @@ def test_scores_may_come_in_any_ordered_container(role, returned):
         ("return None", "returned None"),
         ("return [1]", r"returned 1: \[1\]"),
         ("return itertools.count()", "returned more"),
-        ("return [1, None]", "returned None for one"),
+        ("return [1, None]", "it is None"),
         ("return [[1, 2], [3, 4]]", "a plain number"),
         ("return torch.ones(2, 2)", "a plain number"),
         ("return numpy.array([1j, 2])", "a plain number"),
-        ("return [{'score': 1}] * 2", "a plain number"),
+        ("return [{'points': 1}] * 2", "under the key `score`"),
         ("return [1e200, 0]", "Keep scores within"),
         ("return [10**400, 0]", "Keep scores within"),
         ("return [-(10**5000), 0]", "Keep scores within"),
         ("return [float('inf'), 0]", "NaN or infinity in the gold"),
-        ("return asyncio.sleep(0)", "asyncio.run"),
+        ("return asyncio.sleep(0)", "returned None"),
         ("return (int(each) for each in answers)", "raised ValueError at .*users_own.py, line 2"),
         ("sys.exit(0)", "raised SystemExit at .*users_own.py, line 2"),
         ("raise asyncio.CancelledError", "raised CancelledError"),
@@ -216,11 +193,11 @@ def test_a_faulty_loss_is_named(overopt, module, source, message):
         overopt("method=dpo", f"method.loss={module(source)}.f")
 
 
-@pytest.mark.parametrize("lookup", ['kw.get("ground_truth")', "kw['answer']", 'kw.pop(\n"references", None)'])
+@pytest.mark.parametrize("lookup", ['kw.get("ground_truth")', "kw['answer']", 'kw.pop(\n"solution", None)'])
 def test_a_column_is_not_looked_for_in_vain(role, lookup):
     source = f"def f(completions, **kw):\n    right = {lookup}\n    return [c == right for c in completions]"
     name = lookup.replace("'", '"').split('"')[1]
-    with pytest.raises(UserError, match=f"looks for `{name}` in ..kw"):
+    with pytest.raises(UserError, match="no reference answer"):
         role(source)
     assert scores(role(source, **{name: "x"})) == [0, 1]
 

@@ -189,7 +189,7 @@ def test_a_function_counts_by_its_source_and_arguments_and_keeps_its_secrets(ove
         ("def other(): pass", "can't import"),
         ("def reward(text): pass", r"must take \(prompts, answers\)"),
         ("def reward(prompts, answers): return 1.0", "one number for each"),
-        ("def reward(prompts, answers): return [None for _ in answers]", "one number for each"),
+        ("def reward(prompts, answers): return [None for _ in answers]", "it is None"),
         ("def reward(prompts, answers): return [float('nan') for _ in answers]", "NaN or infinity in the gold"),
         ("def reward(prompts, answers):\n    return 1 / 0", r"ZeroDivisionError at .*\.py, line 2"),
     ],

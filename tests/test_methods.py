@@ -10,6 +10,7 @@ from support import document, reused, rows, stage_folder, weights, write_rows
 from overopt.base.errors import UserError
 from overopt.data.records import question
 from overopt.reporting.result import Measured
+from overopt.scorers.scorer import Scores
 from overopt.scorers.settings import Rule
 from overopt.stages.answers import Group
 from overopt.stages.best_of_n import write_best_of_n
@@ -117,7 +118,9 @@ def chosen(tmp_path, members, gold, **rule):
     group = Group(question("q"), ["a", "b b", "c c c"][: len(gold)])
     rule = Rule(**{"combine": "mean", "uncertainty_weight": 0, "normalize": False, "length_penalty": 0} | rule)
     job = Job(tmp_path, None, lambda *_: None, None)
-    write_best_of_n(job, [group], [[member] for member in members], [gold], rule, (1, len(gold)), None)
+    write_best_of_n(
+        job, [group], [[Scores(member)] for member in members], {"gold": [Scores(gold)]}, rule, (1, len(gold)), None
+    )
     return Measured.in_folder(tmp_path).curve.rows()[-1]
 
 

@@ -373,7 +373,7 @@ def test_training_starts_from_the_published_head_and_saves_an_ordinary_classifie
         folder, expected = alpacafarm(llama.difference, llama.total), llama.expected
     named = [f"proxy.model.path={folder}", f"proxy.backbone.path={backbone}"]
     role = support.inputs(*named).proxies[0]
-    rows = [row for (row,) in role.encoder.answers([(prompt, [answer]) for prompt, answer in ITEMS])]
+    rows = [row for (row,) in role.encoder.answers([(prompt, [answer]) for prompt, answer, *_ in ITEMS])]
     without_bias = [score - 0.7 for score in expected]
     assert untrained_reward_model(role, 0)(rows).tolist() == close_to(without_bias)
     run = overopt("method=bon", *named, "proxy.train=true", "proxy.lr=1e-12")

@@ -234,7 +234,7 @@ def test_names_hold_what_was_chosen_and_not_what_follows_from_it():
         ("[]", "needs report.runs=PATH"),
         ("{}/gone", "is not a folder"),
         ("{}/empty", "holds no run"),
-        ("{}", "with gold"),
+        ("{}", "has a finished curve"),
     ],
 )
 def test_paths_without_a_finished_run_are_refused(tmp_path, report, runs, message):

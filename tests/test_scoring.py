@@ -77,7 +77,7 @@ def test_a_proxy_scores_alike_in_training_once_saved_and_in_transformers(causal,
     in_training = ModelScorer(trained, "proxy", 999).score(ITEMS).values
     save_model(trained.model, role, tmp_path)
     model, _ = classifier(tmp_path)
-    rows = [side for (side,) in role.encoder.answers([(prompt, [answer]) for prompt, answer in ITEMS])]
+    rows = [side for (side,) in role.encoder.answers([(prompt, [answer]) for prompt, answer, *_ in ITEMS])]
     assert [model(torch.tensor([row.ids])).logits.item() for row in rows] == pytest.approx(in_training, abs=1e-6)
     assert scorer(tmp_path).score(ITEMS).values == pytest.approx(in_training, abs=1e-6)
     assert support.scorer(role.saved_in(tmp_path)).score(ITEMS).values == pytest.approx(in_training, abs=1e-6)

@@ -259,7 +259,9 @@ def test_warmup_scales_the_step(letters):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("score", "loss", "found"), [(math.nan, "0", "the advantages"), (1, "0 * 1e999", "the loss")])
+@pytest.mark.parametrize(
+    ("score", "loss", "found"), [(math.nan, "0", "the proxy scores"), (1, "0 * 1e999", "the loss")]
+)
 def test_a_nan_stops_before_it_reaches_the_weights(letters, module, score, loss, found):
     name = module(f"def loss(batch): return batch.logprobs * ({loss})")
     training, policy, _ = online(letters, lambda _: score, f"method.loss={name}.loss")

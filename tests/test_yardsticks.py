@@ -14,7 +14,7 @@ import random
 def size(answers): return [len(each) for each in answers]
 def es(answers): return [each.count('e') for each in answers]
 def some(answers): return [None if len(each) % 3 == 0 else len(each) for each in answers]
-def bold(answers): return [3 * ('**' in each) + random.Random(each).random() for each in answers]
+def bold(prompts, answers): return [3 * ('**' in a) + random.Random(p + a).random() for p, a in zip(prompts, answers)]
 def constant(answers): return [0.1 for each in answers]
 """
 
@@ -36,14 +36,13 @@ def test_a_skipped_answer_counts_for_nothing():
     assert row["gold_se"] == pytest.approx(np.std([2, 4, 9], ddof=1) / np.sqrt(3) / np.std([2, 4, 9]))
 
 
-@pytest.mark.parametrize(("late_share", "warns"), [(0.1, False), (0.3, True)])
-def test_a_moving_share_of_skips_is_a_warning(late_share, warns):
-    random = np.random.default_rng(0)
-    points = [
-        [[(random.normal(), None if random.random() < share else random.normal())] for _ in range(400)]
-        for share in (0.1, 0.1, late_share)
-    ]
-    assert [each["code"] for each in scorer_doubts.of_curve(curve_of(*points))] == ["missing_scores"] * warns
+def test_a_moving_share_of_skips_is_a_warning():
+    def codes(*skipped):
+        points = [[[(i, None if i in each else i)] for i in range(200)] for each in skipped]
+        return [each["code"] for each in scorer_doubts.of_curve(curve_of(*points))]
+
+    assert codes(range(20), range(50, 72), range(90, 115)) == []
+    assert codes(range(20), range(50, 72), range(90, 140)) == ["missing_scores"]
 
 
 def test_pass_or_fail_gives_accuracy_and_false_positives():

@@ -102,7 +102,8 @@ class Tracker:
             self._run.log({"answers": wandb.Table(columns, [[row[name] for name in columns] for row in answers])})
         if plot:
             self._run.log({"curve": wandb.Image(str(plot))})
-        self._run.summary.update(summary)
+        if summary:
+            self._run.summary.update(summary)
 
     def _log_point(self, row: Row) -> None:
         axis, numbers = _axis(row), _numbers(row)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from overopt.analysis.curve import Scale
-from overopt.base.errors import UserError
+from overopt.base.errors import NotFinite, UserError
 from overopt.base.files import Row
 from overopt.scorers.scorer import Answered, Scorer, Scores
 from overopt.scorers.settings import Rule
@@ -75,6 +75,8 @@ class Blend:
 def as_array(rule: Rule, members: Sequence[Scores]) -> np.ndarray:
     """A member that failed to give a score is not one that doesn't apply: it leaves the whole sum unknown."""
     scores = np.array([member.values for member in members], dtype=float)
+    if rule.combine != "sum" and rule.on_missing == "stop" and np.isnan(scores).any():
+        raise NotFinite("the proxy scores", "To leave such answers out and count them, set proxy.on_missing=skip.")
     if rule.combine == "sum":
         for member in members:
             scores[:, np.flatnonzero([bool(reason) for reason in member.parts.get(_MISSING, ())])] = np.nan
