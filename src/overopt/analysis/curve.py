@@ -291,7 +291,7 @@ def _too_few(column: str, place: str) -> UserError:
     scorer = column[:-4].replace("metric_", "metrics.", 1)
     return UserError(
         f"{scorer} skipped nearly all answers {place}, which leaves nothing to measure. "
-        f"Set {scorer}.on_missing=stop to see why."
+        f"Have it score such answers, or end the curve earlier. {scorer}.on_missing=stop shows why it skips them."
     )
 
 

@@ -15,7 +15,7 @@ from rich.text import Text
 from overopt.base.files import Row
 from overopt.reporting.conclusions import NO_GOLD, grown, headline, no_rise, of_labels, of_metric, of_rates, place
 
-_MOST_ROWS = 11
+_MOST_ROWS, _ROOMY_COLUMNS = 11, 6
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would obey or refuse these
 
 
@@ -32,9 +32,11 @@ def console() -> Console:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> None:
-    table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left")
+    is_wide = len(header) > _ROOMY_COLUMNS
+    padding = (0, int(not is_wide), 0, 1)
+    table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left", padding=padding, pad_edge=not is_wide)
     for name in header:
-        table.add_column(name, justify="right")
+        table.add_column(name, justify="right", no_wrap=is_wide and " " not in name)
     for row in rows:
         table.add_row(*map(str, row))
     console().print(table)
@@ -96,7 +98,7 @@ def describe_usage(scorer: str, usage: Row) -> str:
         "failures": "failures",
         "skipped": "answers skipped",
     }
-    parts = [f"{usage['calls']:,} calls", *([tokens] if usage.get("prompt_tokens") else [])]
+    parts = [f"{usage['calls']:,} call{'s' * (usage['calls'] != 1)}", *([tokens] if usage.get("prompt_tokens") else [])]
     return f"{scorer}: {', '.join(parts + [f'{usage[key]:,} {words}' for key, words in counts.items() if usage[key]])}."
 
 

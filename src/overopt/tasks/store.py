@@ -13,6 +13,7 @@ from overopt.base.files import Row, read_json, write_json
 from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.reporting.terminal import print_files, print_table
+from overopt.store.kept import SCORES
 from overopt.store.store import DRAFTS, MANIFEST, Store
 
 FORMAT = 1
@@ -37,6 +38,8 @@ def run(config: Config, run: Run) -> None:
     ]
     print_table(["stage", "size", "days unused", "settings that differ from its namesakes"], cells)
     print(f"{len(stages)} stages take {_size(stages)} in {store.root}")
+    if kept := [{"bytes": file.stat().st_size} for file in store.root.glob(f"{SCORES}/*.sqlite")]:
+        print(f"Kept scores take {_size(kept)} in {store.root / SCORES}. They were paid for, so pruning leaves them.")
     if config.prune.confirm:
         removed = [stage for stage in old if _remove(store, store.root / stage["folder"], config.prune.days or 0)]
         stages = [stage for stage in stages if stage not in removed]
