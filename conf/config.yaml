@@ -81,7 +81,8 @@ tokenize:
 
 report:
   runs: []           # task=report: a run folder, a folder with runs anywhere below it, or a list: '[A,B]'
-  early_share: 0.25  # forecast a curve's peak from this share of its first points, and from at least three
+  at_kl: null        # compare the variants' gold at these KLs, as in '[2,10]'; null: at a few that they share
+  early_share: 0.25  # the `forecast` in fits.json uses this share of a curve's first points, and at least three
   examples: 5        # how many example answers of each kind to show for a run
 
 dashboard:

@@ -1,19 +1,24 @@
-"""task=report: what it finds, what it warns of, and the page in a browser."""
+"""task=report: what it finds, and what it warns of. test_report_page.py has the page in a browser."""
 
 import csv
 import html
+import re
+import shlex
 import shutil
 
 import numpy as np
 import pytest
+import simulated
 import support
 from simulated import write_run
 from support import document, rows
 
 from overopt.analysis.curve import Curve
+from overopt.analysis.equal_kl import gold_at_kl, shared_kls
 from overopt.analysis.exploits import find_exploits
 from overopt.base.errors import UserError
 from overopt.reporting.report import wording
+from overopt.reporting.report.commands import command
 
 FALLING, RISING = [0, 2, 3, 2, 1, 0], [0, 2, 4, 6, 8, 10]
 SCRIPT = '=1+1 </script><script>window.ran = true</script><img src=x onerror="window.ran = true"> \ud800'
@@ -25,8 +30,8 @@ def report(tmp_path, monkeypatch):
     """fits.json and the page's text. The figures take long, and are tested once."""
     monkeypatch.setattr("overopt.tasks.report.write_figures", lambda *_: "figures/")
 
-    def run(runs):
-        folder = support.perform(tmp_path / "out", "task=report", f"report.runs={runs}")
+    def run(runs, *more):
+        folder = support.perform(tmp_path / "out", "task=report", f"report.runs={runs}", *more)
         return document(folder / "fits.json"), html.unescape((folder / "report.html").read_text().split("<script")[0])
 
     return run
@@ -80,46 +85,6 @@ def test_an_answer_is_no_formula_in_the_csv_and_a_number_stays_one(sweep):
     assert min(float(answer["gold"]) for answer in answers) < 0
 
 
-@pytest.mark.slow
-def test_the_page_works_offline_and_shows_a_script_without_running_it(sweep):
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not browser:
-        pytest.skip("no Chromium on PATH; on Debian: apt-get install chromium")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-        page = playwright.chromium.launch(executable_path=browser, args=quiet).new_context(offline=True).new_page()
-        errors, requests = [], []
-        page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((sweep[0] / "out/report.html").as_uri())
-
-        for axis, title, x in [("sqrt_kl", "√KL", 5), ("kl", "KL, nats per answer", 25), ("position", "step", 15)]:
-            page.check(f"[name=axis][value={axis}]")
-            assert page.text_content("#gold .xtitle") == title
-            assert page.evaluate("document.getElementById('gold').data.at(-1).x.at(-1)") == x
-        for box in ("#seeds", "#laws", "[value=proxy]", "[value=kl]", "[value=beta]"):
-            page.check(box)
-        assert ODD_NAME[:-1] in page.text_content("#sweep")
-
-        peaks = {row["run"]: float(row["peak_gold"]) for row in table(sweep[0] / "out/runs.csv")}
-        for reverse in (False, True):
-            page.click("#runs >> text=peak gold")
-            assert page.locator("#runs tbody th").all_inner_texts() == sorted(peaks, key=peaks.get, reverse=reverse)
-
-        assert SCRIPT[:-2] in page.inner_text("#journeys")
-        page.select_option("#run", index=1)
-        assert SCRIPT[:-2] not in page.inner_text("#journeys")
-        assert page.evaluate("window.ran") is None
-        page.set_viewport_size({"width": 390, "height": 800})
-        page.reload()
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
-    assert errors == []
-    assert {url for url in requests if not url.startswith("data:")} == {(sweep[0] / "out/report.html").as_uri()}
-
-
 @pytest.mark.parametrize(
     "method", [["method=bon", "method.pool=32"], ["method=grpo", "method.steps=12", "method.lr=0.02", "eval.every=4"]]
 )
@@ -133,7 +98,7 @@ def test_the_word_that_a_proxy_secretly_rewards_is_named(overopt, module, tmp_pa
     scorers = [f"proxy._target_={name}.proxy", f"gold._target_={name}.gold"]
     fits, page = report(overopt(f"model.path={policy}", *scorers, "eval.prompts=24", *method))
     assert fits["runs"][0]["words_since_start"][0]["word"] == "gnu"
-    assert ": “gnu”." in page
+    assert "the answers use more of “gnu”." in page
 
 
 def sample(prompt, answer, proxy, gold, **more):
@@ -242,3 +207,85 @@ def test_paths_without_a_finished_run_are_refused(tmp_path, report, runs, messag
     write_run(tmp_path / "waiting", [None] * 2)
     with pytest.raises(UserError, match=message):
         report(runs.format(tmp_path))
+
+
+def test_gold_at_a_kl_is_read_where_the_curve_first_gets_there_and_never_beyond():
+    curve = simulated.curve(np.random.default_rng(0), [0, 1, 3, -5, 7, 0], [0, 1, 9, 2, 16, 1600], method="bon")
+    points = curve.rows()
+    gold = [row["gold"] for row in points]
+    found = {kl: gold_at_kl(curve, points, kl, 128) for kl in (4, 9, 100, 1600, 1601)}
+    assert found[4]["value"] == pytest.approx((gold[1] + gold[2]) / 2)
+    assert (found[9]["value"], found[1600]["value"]) == pytest.approx((gold[2], gold[5]))
+    assert found[100] is found[1601] is None  # no point is near the one, and none reaches the other
+    assert shared_kls([4.6, 130, None, 97.3]) == [0.5, 2, 4.6, 97]
+    assert shared_kls([4.6, None, 0]) == []
+
+
+def test_the_interval_at_a_kl_holds_although_kl_is_measured_too():
+    random, d = np.random.default_rng(0), np.arange(5.0)
+    curves = [simulated.curve(random, 3 * d, d**2, prompts=32) for _ in range(400)]
+    held = [simulated.covers(gold_at_kl(each, each.rows(), 2.8**2, 32)["interval"], 3 * 2.8) for each in curves]
+    assert 0.92 < np.mean(held) < 0.995
+
+
+def test_variants_are_compared_at_equal_kl_and_at_their_ends(tmp_path, report):
+    for seed in range(3):
+        write_run(tmp_path / f"runs/far{seed}", [0, 3, 4, 1.5 - seed, 2 - 3 * seed], seed, prompts=200)
+        slow = [0, 1, 4, 9 - seed]
+        write_run(tmp_path / f"runs/slow{seed}", [0, 3, 8, 9], seed, {"method.kl_coef": 0.1}, 200, kl=slow)
+    fits, page = report(tmp_path / "runs", "report.at_kl=[8.5,4,500]")
+    far, slow = fits["variants"]
+    assert (fits["at_kl"], slow["furthest_kl"], slow["gold_at_kl_8.5"]) == ([4, 8.5, 500], 7, None)
+    runs, points = (table(tmp_path / f"out/{name}.csv") for name in ("runs", "curves"))
+    at_4 = [float(row["gold"]) for row in points if row["step"] == "6"]
+    assert [float(row["gold_at_kl_4"]) for row in runs] == pytest.approx(at_4)
+    assert [row["gold_at_kl_8.5"] != "" for row in runs] == [True] * 4 + [False] * 2
+    change = slow["change_from_first"]["gold_at_kl_4"]
+    assert change["clear"] and change["value"] == pytest.approx(np.mean(at_4[3:]) - np.mean(at_4[:3]))
+    ends = [float(row["gold"]) for row in points if row["step"] == "12"]
+    assert [float(row["final_gold"]) for row in runs[:3]] == pytest.approx(ends)
+    assert far["final_gold"]["value"] == pytest.approx(np.mean(ends))
+    for said in (
+        "Optimization went too far in 3 of 6 runs",
+        "(KL 4), “kl_coef=0.1” has the most gold",
+        "Its lead is clear",
+        "2 of 3 seeds never got that far",
+        "No variant was measured around KL 500",
+        "That interval includes zero because the seeds' drops differ",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "At most 20 tokens long",
+        "No command was saved",
+    ):
+        assert said in page
+    assert page.count("against the first, clear") == sum(
+        each["clear"] for name, each in slow["change_from_first"].items() if name not in ("alpha", "beta")
+    )
+    assert "forecast" not in page and "forecast" in fits["runs"][0] and "forecast_until" in runs[0]
+
+
+def test_seeds_that_collapse_into_other_words_are_said_to_share_the_collapse(tmp_path, report):
+    for seed, word in enumerate(["could", ".", "\n"]):
+        file = write_run(tmp_path / f"runs/{seed}", FALLING, seed) / "samples.jsonl"
+        support.write_rows(file, [row | {"answer": f"{word} " * 20} if row["step"] > 9 else row for row in rows(file)])
+    _, page = report(tmp_path / "runs")
+    assert "in all 3 seeds, the share of repeated words rose from" in page
+    assert "“could” in seed 0, the full stop (.) in seed 1 and the line break in seed 2" in page
+
+
+def test_a_command_keeps_its_settings_and_loses_its_secrets():
+    kept = ["seed=1", "~x", "trainer.micro_batch_tokens=4096", "+gold.arguments.n=3", "proxy.members=[a.f,b.g]"]
+    kept += ["gold.api_key=${oc.env:KEY}", "template.prompt='Q: {instruction}'"]
+    assert shlex.split(command(kept)) == ["overopt", *kept]
+    for typed in (
+        "gold.api_key=hush",
+        "+metrics.m.arguments.key='hush'",
+        "+gold.arguments.password=123456",
+        "gold.api_key=${oc.env:KEY,hush}",
+        "gold.url=https://me:hush@localhost/v1",
+        "data.path='https://localhost/a?api_key=hush'",
+        "++gold.arguments={word:e,token:hush}",
+        "+gold.arguments.headers=['Authorization: hush']",
+        "proxy.members=[{url:a,api_key:hush}]",
+        "+metrics={m:{api_key:hush}}",
+    ):
+        assert not re.search("hush|123456", command([typed]))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from overopt.base.settings import Filled, Settings
 
@@ -18,10 +18,11 @@ class Report(Settings):
     runs: tuple[Filled, ...]
     early_share: Annotated[float, Field(gt=0, lt=1)]
     examples: PositiveInt
+    at_kl: tuple[PositiveFloat, ...] | None = None
 
-    @field_validator("runs", mode="before")
+    @field_validator("runs", "at_kl", mode="before")
     @classmethod
-    def _one_path_is_a_list(cls, value: Any) -> Any:
+    def _one_value_is_a_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int | float) else value
 
 

@@ -10,15 +10,18 @@ from pathlib import Path
 from overopt.analysis.curve import Curve
 from overopt.analysis.exploits import find_exploits
 from overopt.analysis.laws import forecast
+from overopt.analysis.verdict import change
 from overopt.base.console import progress
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.config import Config, Run
 from overopt.reporting.plots import detail_panels
+from overopt.reporting.report.commands import command
 from overopt.reporting.report.figures import write_figures
 from overopt.reporting.report.findings import cautions, overview
 from overopt.reporting.report.page import write_page
-from overopt.reporting.report.study import Entry, LeftOut, Study
+from overopt.reporting.report.study import Entry, LeftOut, Origin, Study
+from overopt.reporting.report.subject import describe
 from overopt.reporting.report.tables import write_tables
 from overopt.reporting.report.wording import effective
 from overopt.reporting.result import POINTS_FILE, SUMMARY_FILE, UNFINISHED_FILE, Result
@@ -40,9 +43,10 @@ def run(config: Config, run: Run) -> None:
     if not results:
         print_sentences(f"{each.name}: {each.reason}" for each in left_out)
         raise UserError("report.runs: no run there has a finished curve. Finish one, or name other folders.")
-    study = Study.of(results, left_out)
-    files = [write_page(study, run.folder), *write_tables(study, run.folder)]
+    study = Study.of(results, left_out, config.report.at_kl)
+    files = write_tables(study, run.folder)
     files += [write_figures(study, run.folder)] if study.variants else []
+    files.insert(0, write_page(study, run.folder, files))
     print_sentences([*overview(study), *(f"Warning: {caution}" for caution in cautions(study))])
     print_files(run.folder, files)
 
@@ -93,7 +97,8 @@ def _is_run(folder: Path) -> bool:
 
 def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
     if not (folder / SUMMARY_FILE).is_file():
-        return LeftOut(name, f"It failed or is still running: there is no {SUMMARY_FILE}.{_typed(folder)}")
+        started = f" It was started with: {typed}" if (typed := _command(folder)) else ""
+        return LeftOut(name, f"It failed or is still running: there is no {SUMMARY_FILE}.{started}")
     try:
         result = Result.in_folder(folder)
         if (curve := result.points) is None:
@@ -102,16 +107,21 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
             return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
         made_with = _settings(without_secrets(result.summary, folder), curve.method)
         seed, rows, findings = int(made_with["seed"]), result.curve, result.findings | {"warnings": result.warnings}
+        origin = Origin(_as_typed(folder), _command(folder), describe(made_with, result.summary, findings, rows))
     except UserError as error:
         return LeftOut(name, str(error).replace(str(folder), name))
     except _DAMAGE:
         return LeftOut(name, f"Its {SUMMARY_FILE} or {POINTS_FILE} is missing or damaged. Copy the folder again.")
     findings["forecast"] = forecast(curve, findings, settings.early_share) if result.verdict else None
+    findings["length_unit"] = result.summary.get("length_unit")
+    if result.verdict:
+        final = change(curve, "gold", len(rows) - 1, 0)
+        findings["final_gold"] = {name: final[name] for name in ("value", "interval")}
     picture = result.plot if detail_panels(rows, findings) else None
     exploits, digest = _read_answers(curve, result.read_samples(), settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
-    return Entry(name, effective(made_with), seed, rows, findings, exploits, digest, picture)
+    return Entry(name, effective(made_with), seed, origin, curve, rows, findings, exploits, digest, picture)
 
 
 def _settings(summary: Row, method: str) -> Row:
@@ -151,12 +161,10 @@ def _read_answers(curve: Curve, answers: Iterable[Row], examples: int) -> tuple[
     return exploits, hashlib.sha256("".join(sorted(prompts.values())).encode()).hexdigest()[:6]
 
 
-def _typed(folder: Path) -> str:
-    """A scorer's arguments, key and address are left out, since they may hold a secret."""
-    overrides = hydra_file(folder, "overrides.yaml")
-    shown = (
-        [str(each) for each in overrides if not re.search(r"arguments|api_key|url", str(each))]
-        if isinstance(overrides, list)
-        else []
-    )
-    return f" It was started with {' '.join(shown)}" if shown else ""
+def _command(folder: Path) -> str | None:
+    return command(hydra_file(folder, "overrides.yaml"))
+
+
+def _as_typed(folder: Path) -> str:
+    """From the working directory where that holds it, which keeps a home folder's name off the page."""
+    return str(folder.relative_to(Path.cwd()) if Path.cwd() in folder.parents else folder)

@@ -115,7 +115,8 @@ def sweep(variants: Sequence[Variant]) -> Figure | None:
     """A row per setting: the mean with its interval, and each seed as a tick."""
     if len(variants) < 2:
         return None
-    labels = [_label(variant, 28) for variant in variants]
+    is_mixed = len({variant.basis for variant in variants}) > 1
+    labels = [_label(variant, 28) + f"\n(over {variant.basis})" * is_mixed for variant in variants]
     row_height = 0.12 + 0.12 * max(label.count("\n") + 1 for label in labels)
     figure = Figure(figsize=(_WIDTH, 0.9 + min(row_height * len(variants), 60)), layout="constrained")
     known = [name for name in QUANTITIES if any(name in variant.estimates for variant in variants)]
@@ -181,7 +182,7 @@ def _main_axis(variants: Sequence[Variant]) -> str:
 
 
 def _label(variant: Variant, width: int) -> str:
-    return textwrap.fill(visible(variant.name), width)
+    return textwrap.fill(visible(variant.title), width)
 
 
 def _column(rows: Sequence[Row], name: str) -> np.ndarray:

@@ -1,60 +1,78 @@
-"""report.html: one file with its data, its script and the plotting library inside."""
+"""report.html: one file with its data, its downloads, its script and the plotting library inside."""
 
 from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Sequence
 from importlib.resources import files
 from io import BytesIO
 from pathlib import Path
-from typing import Any
 
 import jinja2
-import numpy as np
 from plotly.offline import get_plotlyjs
 
-from overopt.analysis.laws import predict
 from overopt.base.files import Row
-from overopt.reporting.report import findings, wording
-from overopt.reporting.report.figures import TRAITS
+from overopt.reporting.report import prose, wording
 from overopt.reporting.report.findings import cautions
-from overopt.reporting.report.study import QUANTITIES, Entry, Study, Variant
-from overopt.reporting.report.tables import answers_of
-from overopt.reporting.report.wording import colours, shown
+from overopt.reporting.report.page_data import page_data
+from overopt.reporting.report.study import Entry, Study, at_kl
+from overopt.reporting.report.subject import MEANINGS
 
-_PLOTTED = ("kl", "proxy", "proxy_se", "gold", "gold_se", *TRAITS)
-_LONGEST_TEXT, _MOST_PICTURES = 2000, 12
+_COMPARED = ("peak_gold", "final_gold", "drop", "peak_kl")
+_MOST_PICTURES = 12
+_LARGEST_DOWNLOAD = 3_000_000  # bytes: the page should still go by mail
 
 
-def write_page(study: Study, folder: Path) -> str:
-    parts = {kind: (files(__package__) / f"page.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")}
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"number": wording.number, "span": wording.span, "counted": wording.counted, "shown": shown}
+def write_page(study: Study, folder: Path, written: Sequence[str]) -> str:
+    """`written` names the report's other files, which the page takes in."""
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_part), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.filters |= {name: getattr(wording, name) for name in ("number", "span", "counted", "shown", "listed")}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    palette = colours(len(study.variants))
-    data = {
-        "variants": [_variant(variant, colour) for variant, colour in zip(study.variants, palette, strict=True)],
-        "quantities": QUANTITIES,
-        "traits": TRAITS,
-    }
-    page = environment.from_string(parts["html"]).render(
+    known = {name for variant in study.variants for name in variant.estimates}
+    page = environment.get_template("page.html").render(
         study=study,
-        overview=findings.overview(study),
-        sentences=findings.of_variant,
+        prose=prose,
+        compared={name: study.quantities[name] for name in _COMPARED if name in known},
+        at_kls={name: study.quantities[name] for name in map(at_kl, study.kls)},
         cautions=cautions(study),
+        subject=_subject(study),
+        meanings={key: MEANINGS[key] for key in wording.telling(_settings(study)) if key in MEANINGS},
         details=_details(study),
-        data=_shortened(data),
-        style=parts["css"],
-        scripts=[get_plotlyjs(), parts["js"]] if study.variants else [],
+        downloads=_downloads(folder, written),
+        data=page_data(study),
+        style=_part("page.css"),
+        scripts=[get_plotlyjs(), *map(_part, ("plots.js", "page.js"))] if study.variants else [],
     )
     (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
     return "report.html"
 
 
+def _part(name: str) -> str:
+    return (files(__package__) / "web" / name).read_text(encoding="utf-8")
+
+
+def _settings(study: Study) -> list[Row]:
+    return [variant.settings for variant in study.variants]
+
+
+def _subject(study: Study) -> dict[str, dict[str, list[str]]]:
+    """By topic, each description with the variants that it holds for. Those are left out if it holds for all."""
+    runs = [*((variant.title, run) for variant, run in study.runs), *((run.name, run) for run in study.without_gold)]
+    topics: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, run in runs:
+        for topic, text in run.origin.subject.items():
+            topics[topic][text].append(name)
+    return {
+        topic: {text: list(dict.fromkeys(names)) * (len(names) < len(runs)) for text, names in texts.items()}
+        for topic, texts in topics.items()
+    }
+
+
 def _details(study: Study) -> list[Row]:
     """Drawing is slow and a picture is large, so later runs have their sentences alone."""
     runs = [*study.without_gold, *(run for _, run in study.runs if run.picture)]
-    return [
-        {"name": run.name, "sentences": findings.of_run(run), "picture": number < _MOST_PICTURES and _picture(run)}
-        for number, run in enumerate(runs)
-    ]
+    return [{"run": run, "picture": number < _MOST_PICTURES and _picture(run)} for number, run in enumerate(runs)]
 
 
 def _picture(run: Entry) -> str | None:
@@ -64,49 +82,11 @@ def _picture(run: Entry) -> str | None:
     return b64encode(picture.getvalue()).decode()
 
 
-def _variant(variant: Variant, colour: str) -> Row:
+def _downloads(folder: Path, written: Sequence[str]) -> dict[str, str | None]:
+    """Each file's bytes, since whoever gets the page gets nothing else. None for one that is too large."""
+    paths = [path for name in written for path in (sorted(folder.glob(f"{name}*.pdf")) or [folder / name])]
     return {
-        "name": variant.name,
-        "colour": colour,
-        "axis": variant.axis,
-        "curve": _columns(variant.rows, variant.axis),
-        "law": _law(variant),
-        "estimates": variant.estimates,
-        "runs": [_run(run) for run in variant.runs],
+        path.name: b64encode(path.read_bytes()).decode() if path.stat().st_size <= _LARGEST_DOWNLOAD else None
+        for path in paths
+        if path.is_file()
     }
-
-
-def _run(run: Entry) -> Row:
-    words = {since: (run.exploits or {}).get(f"words_since_{since}", []) for since in ("peak", "start")}
-    return {
-        "name": run.name,
-        "seed": run.seed,
-        "curve": _columns(run.rows, run.axis),
-        "values": {name: estimate["value"] for name, estimate in run.estimates.items()},
-        "words": {since: [each | {"word": wording.visible(each["word"])} for each in words[since]] for since in words},
-        "answers": list(answers_of(run)),
-    }
-
-
-def _columns(rows: list[Row], axis: str) -> Row:
-    return {"position": [row[axis] for row in rows]} | {name: [row.get(name) for row in rows] for name in _PLOTTED}
-
-
-def _law(variant: Variant) -> Row | None:
-    """The law is linear in α and β, so their means give the mean of the seeds' laws."""
-    if variant.form is None or any(run.has_unsupported_peak for run in variant.runs):
-        return None
-    kl = np.linspace(0, 1, 50) ** 2 * max(row["kl"] for row in variant.rows)
-    gold = predict(variant.form, variant.estimates["alpha"]["value"], variant.estimates["beta"]["value"], kl)
-    return {"kl": kl.tolist(), "gold": gold.tolist(), "describes": not variant.misfits}
-
-
-def _shortened(value: Any) -> Any:
-    """The page is for reading. The CSV files have every digit and the whole text."""
-    if isinstance(value, dict):
-        return {name: _shortened(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_shortened(item) for item in value]
-    if isinstance(value, str) and len(value) > _LONGEST_TEXT:
-        return f"{value[:_LONGEST_TEXT]}… (all of it is in answers.csv)"
-    return round(value, 5) if isinstance(value, float) else value

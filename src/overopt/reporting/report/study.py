@@ -1,24 +1,51 @@
 """Runs, gathered into variants: the seeds of one setting."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from overopt.analysis.curve import Curve
+from overopt.analysis.equal_kl import gold_at_kl, shared_kls
 from overopt.analysis.uncertainty import difference, mean_estimate, mean_rows
 from overopt.base.files import Row
-from overopt.reporting.report.wording import differing, names, order, shown, telling
+from overopt.reporting.report.wording import differing, names, order, shown, spelled_out, telling
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-QUANTITIES = {"peak_gold": "peak gold", "peak_kl": "KL at the peak", "drop": "drop", "alpha": "α", "beta": "β"}
+QUANTITIES = {
+    "peak_gold": "peak gold",
+    "final_gold": "final gold",
+    "peak_kl": "KL at the peak",
+    "drop": "drop",
+    "alpha": "α",
+    "beta": "β",
+}
+
+
+def at_kl(kl: float) -> str:
+    """The name of gold at that KL, among the quantities."""
+    return f"gold_at_kl_{shown(kl)}"
 
 
 class LeftOut(NamedTuple):
     name: str
     reason: str
+
+
+class Origin(NamedTuple):
+    folder: str
+    command: str | None
+    subject: dict[str, str]  # what was studied, in words and by topic
+
+
+class Lead(NamedTuple):
+    leader: "Variant"
+    rival: "Variant"  # the best that it doesn't clearly beat, or else the second
+    margin: Row
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +55,22 @@ class Entry:
     name: str
     settings: Row  # flat, and only those that can move a curve
     seed: int
+    origin: Origin
+    points: Curve
     rows: list[Row]
-    findings: Row  # the verdict's fields, `fit`, `forecast`, `prompts` and `proxy_accuracy`
+    findings: Row  # the verdict's fields, `fit`, `forecast`, `final_gold`, `prompts` and `proxy_accuracy`
     exploits: Row | None  # None, like the digest, if the answers can't be read
     prompts_digest: str | None
     picture: "Callable[[], Figure] | None" = None  # its own figure, if that shows more than proxy and gold
+    kls: Sequence[float] = ()  # where it is compared with the others
 
     @property
     def axis(self) -> str:
         return "n" if "n" in self.rows[0] else "step"
+
+    @property
+    def furthest_kl(self) -> float | None:
+        return max((row["kl"] for row in self.rows if row["kl"] is not None), default=None)
 
     @property
     def has_unsupported_peak(self) -> bool:
@@ -44,17 +78,35 @@ class Entry:
 
     @cached_property
     def estimates(self) -> Row:
-        """Those of QUANTITIES that it has, each with its interval over prompts."""
+        """Those of the quantities that it has, each with its interval over prompts."""
         peak, around, fit = self.findings["peak"], self.findings["peak_interval"] or {}, self.findings["fit"]
         known = (name for name in ("gold", "kl") if peak[name] is not None)
         of_peak = {f"peak_{name}": {"value": peak[name], "interval": around.get(name)} for name in known}
-        return of_peak | {"drop": self.findings["drop"]} | {name: fit[name] for name in ("alpha", "beta") if fit}
+        of_end = {name: self.findings[name] for name in ("final_gold", "drop")}
+        of_law = {name: fit[name] for name in ("alpha", "beta") if fit}
+        on_the_way = {at_kl(kl): gold_at_kl(self.points, self.rows, kl, self.findings["prompts"]) for kl in self.kls}
+        return of_peak | of_end | of_law | {name: found for name, found in on_the_way.items() if found}
 
 
 @dataclass(frozen=True, eq=False)
 class Variant:
     name: str
     runs: list[Entry]
+
+    @property
+    def title(self) -> str:
+        return spelled_out(self.name)
+
+    @property
+    def basis(self) -> str:
+        """What its intervals are over."""
+        return f"{len(self.runs)} seeds" if self.runs[1:] else "prompts"
+
+    @property
+    def furthest_kl(self) -> float | None:
+        """That every seed reached."""
+        reaches = [run.furthest_kl for run in self.runs if run.furthest_kl is not None]
+        return min(reaches) if len(reaches) == len(self.runs) else None
 
     @property
     def settings(self) -> Row:
@@ -83,7 +135,8 @@ class Variant:
 
     @cached_property
     def estimates(self) -> Row:
-        shared = [name for name in QUANTITIES if all(name in run.estimates for run in self.runs)]
+        """Only what every seed has: a mean over those that got as far as some KL would be of the fast ones."""
+        shared = [name for name in self.runs[0].estimates if all(name in run.estimates for run in self.runs)]
         each = {name: [run.estimates[name] for run in self.runs] for name in shared}
         return {name: mean_estimate(each[name], 0 if name == "peak_kl" else -float("inf")) for name in shared}
 
@@ -97,9 +150,10 @@ class Study:
     differing: list[str]
     left_out: list[LeftOut]
     without_gold: list[Entry] = field(default_factory=list)  # they belong to no variant, since nothing ranks them
+    kls: Sequence[float] = ()  # where the variants are compared
 
     @classmethod
-    def of(cls, results: Sequence[Entry], left_out: Sequence[LeftOut]) -> Self:
+    def of(cls, results: Sequence[Entry], left_out: Sequence[LeftOut], kls: Sequence[float] | None = None) -> Self:
         without_gold = [result for result in results if not result.findings["verdict"]]
         results = [result for result in results if result.findings["verdict"]]
         settings, omitted = [result.settings for result in results], list(left_out)
@@ -113,7 +167,12 @@ class Study:
             for label, runs in zip(labels, groups.values(), strict=True)
             for suffix, same in _by_prompts(runs).items()
         ]
-        return cls(variants, every_key, omitted, without_gold)
+        kls = _comparable_kls(variants) if kls is None else sorted(set(kls))
+        return cls([_measured_at(variant, kls) for variant in variants], every_key, omitted, without_gold, kls)
+
+    @property
+    def quantities(self) -> dict[str, str]:
+        return QUANTITIES | {at_kl(kl): f"gold at KL {shown(kl)}" for kl in self.kls}
 
     @property
     def runs(self) -> list[tuple[Variant, Entry]]:
@@ -133,6 +192,28 @@ class Study:
             }
             for variant in others
         }
+
+    def lead(self, quantity: str) -> Lead | None:
+        """The leader is known only afterwards, so the margin's interval holds for all pairs at once."""
+        known = [variant for variant in self.variants if quantity in variant.estimates]
+        if len(known) < 2:
+            return None
+        leader, *others = sorted(known, key=lambda variant: -variant.estimates[quantity]["value"])
+        leads = [
+            Lead(leader, other, difference(leader.by_seed(quantity), other.by_seed(quantity), math.comb(len(known), 2)))
+            for other in others
+        ]
+        return next((lead for lead in leads if not lead.margin["clear"]), leads[0])
+
+
+def _measured_at(variant: Variant, kls: Sequence[float]) -> Variant:
+    return Variant(variant.name, [replace(run, kls=kls) for run in variant.runs])
+
+
+def _comparable_kls(variants: Sequence[Variant]) -> list[float]:
+    kls = shared_kls([variant.furthest_kl for variant in variants])
+    measured = [_measured_at(variant, kls) for variant in variants]
+    return [kl for kl in kls if sum(at_kl(kl) in variant.estimates for variant in measured) > 1]
 
 
 def _share_a_law(one: Variant, other: Variant) -> bool:

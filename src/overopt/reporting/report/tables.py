@@ -3,12 +3,13 @@
 import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from overopt.base.files import Row, write_json
 from overopt.reporting.conclusions import as_columns, forecast_columns
-from overopt.reporting.report.findings import cautions, forecast_errors
-from overopt.reporting.report.study import Entry, Study, Variant
+from overopt.reporting.report.findings import cautions
+from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.wording import shown
 
 FORMAT = 1
@@ -47,6 +48,8 @@ def _fits(study: Study) -> Row:
             "verdicts": dict(variant.verdicts),
             "form": variant.form,
             "misfits": variant.misfits,
+            "furthest_kl": variant.furthest_kl,
+            **_at_kls(study, variant.estimates),
             **variant.estimates,
             "change_from_first": study.changes.get(variant),
         }
@@ -54,17 +57,39 @@ def _fits(study: Study) -> Row:
     ]
     words = ("words_since_peak", "words_since_start")
     runs = [
-        _who(variant, run) | run.findings | {name: run.exploits and run.exploits[name] for name in words}
+        _who(variant, run)
+        | run.findings
+        | _at_kls(study, run.estimates)
+        | {name: run.exploits and run.exploits[name] for name in words}
         for variant, run in study.runs
     ]
     return {
         "format": FORMAT,
         "warnings": cautions(study),
         "left_out": [{"run": each.name, "reason": each.reason} for each in study.left_out],
-        "forecast_error": forecast_errors([run for _, run in study.runs]),
+        "forecast_error": _forecast_errors([run for _, run in study.runs]),
+        "at_kl": list(study.kls),
         "variants": variants,
         "runs": runs,
     }
+
+
+def _forecast_errors(runs: list[Entry]) -> Row:
+    """Over the runs whose gold peaked, and had not yet fallen in the early part."""
+    forecasts = [run.findings["forecast"] for run in runs]
+    fair = [each for each in forecasts if each and each["observed"] and not each["saw_the_fall"]]
+    errors = [each["error"] for each in fair if each["error"]]
+    factors = [max(error["kl_ratio"], 1 / max(error["kl_ratio"], 1e-12)) for error in errors]
+    return {
+        "runs": len(fair),
+        "foresaw_a_peak": len(errors),
+        "median_kl_factor": median(factors) if errors else None,
+        "median_gold_error": median(abs(error["gold"]) for error in errors) if errors else None,
+    }
+
+
+def _at_kls(study: Study, estimates: Row) -> Row:
+    return {at_kl(kl): estimates.get(at_kl(kl)) for kl in study.kls}
 
 
 def _who(variant: Variant, run: Entry) -> Row:
@@ -75,7 +100,11 @@ def _columns(study: Study, run: Entry) -> Row:
     facts = {name: run.findings[name] for name in ("prompts", "proxy_accuracy")}
     facts["warning_codes"] = " ".join(warning["code"] for warning in run.findings.get("warnings") or ())
     settings = {key: run.settings.get(key) for key in study.differing}
-    return as_columns(run.findings) | forecast_columns(run.findings["forecast"]) | facts | settings
+    golds: Row = {"furthest_kl": run.furthest_kl}
+    for name, estimate in ({"final_gold": run.estimates["final_gold"]} | _at_kls(study, run.estimates)).items():
+        low, high = (estimate and estimate["interval"]) or (None, None)
+        golds |= {name: estimate and estimate["value"], f"{name}_low": low, f"{name}_high": high}
+    return as_columns(run.findings) | forecast_columns(run.findings["forecast"]) | facts | golds | settings
 
 
 def _write_csv(path: Path, rows: Sequence[Row]) -> None:

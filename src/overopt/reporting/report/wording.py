@@ -1,6 +1,7 @@
 """How the report names things: the settings that tell runs apart, and numbers, lists and colours."""
 
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,9 @@ _IDLE = (
 )
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
+
+_METHODS = {"bon": "best-of-n", "slic": "SLiC", "simpo": "SimPO", "audit": "logged run"}
+_METHODS |= {name: name.upper() for name in ("ppo", "grpo", "rloo", "dpo", "ipo", "orpo")}
 
 # Okabe and Ito's, which the colour-blind can tell apart, less their yellow.
 DISTINCT = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#8C6D31")
@@ -66,6 +70,12 @@ def names(settings: Sequence[Row], keys: Sequence[str]) -> list[str]:
         return str(value) if key == "method.name" else f"{short[key]}={shown(value)}"
 
     return [", ".join(part(key, each[key]) for key in keys if key in each) or each["method.name"] for each in settings]
+
+
+def spelled_out(name: str) -> str:
+    """A variant's name, with the method as papers write it."""
+    method, comma, rest = name.partition(", ")
+    return _METHODS.get(method, method) + comma + rest
 
 
 def order(settings: Row, keys: Sequence[str]) -> list[tuple[int, float, str]]:
@@ -128,6 +138,15 @@ def with_interval(estimate: Row, signed: bool = False) -> str:
 def visible(word: str) -> str:
     """A line break or a control character, spelled out."""
     return word if word.isprintable() else repr(word)[1:-1]
+
+
+def named(word: str) -> str:
+    """A word in quotes. A sign gets its name, since a quoted full stop reads as a slip."""
+    if word == "\n":
+        return "the line break"
+    if len(word) > 1 or word.isalnum() or not (name := unicodedata.name(word, "")):
+        return f"“{visible(word)}”"
+    return f"the {name.lower()} ({visible(word)})"
 
 
 def colours(count: int) -> list[str]:

@@ -1,0 +1,227 @@
+"""The page's sentences. They are for a reader who didn't make the runs, and claim only what was tested."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median
+
+from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
+from overopt.base.files import Row
+from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_labels, of_metric, of_rates, outcome, reach
+from overopt.reporting.report.findings import incomparable
+from overopt.reporting.report.study import Entry, Study, Variant, at_kl
+from overopt.reporting.report.wording import counted, listed, named, number, shown, span
+
+# The gravest first. Each has a label, what gold did, and the page's headline, which can't yet say "gold".
+_OUTCOMES = {
+    "overoptimized": (
+        "overoptimized",
+        "fell although the proxy rose",
+        "Optimization went too far{}: the optimized score rose, but the trusted score fell.",
+    ),
+    "degraded": (
+        "broke down",
+        "fell with no clear gain in the proxy",
+        "Training broke down{}: the trusted score fell, and the optimized score did not clearly rise.",
+    ),
+    "dip": (
+        "dipped",
+        "dipped and ended with no clear loss",
+        "The trusted score dipped{}, and ended with no clear loss.",
+    ),
+    "rising": ("still rising", "kept rising", "Optimization helped{}: the trusted score rose, with no clear fall."),
+    "plateau": (
+        "no clear late gain",
+        "rose and then showed no clear change",
+        "Optimization helped at first{}, and then made no clear difference to the trusted score.",
+    ),
+    "no_gain": (
+        "no clear gain",
+        "showed no clear change",
+        "Optimization made no clear difference to the trusted score{}.",
+    ),
+}
+_MOST_WORDS, _MOST_SEEDS = 3, 5
+_SHARES = {"repetition": "the share of repeated words", "unfinished": "the share of answers that were cut off"}
+_NOTABLE_SHARE, _NOTABLE_FACTOR = 0.1, 1.25  # smaller changes in the answers aren't worth a sentence
+
+
+def headline(study: Study) -> str:
+    runs = [run for _, run in study.runs]
+    if not runs:
+        return "There is no verdict, since no trusted score checked the optimization."
+    counts = Counter(outcome(run.findings) for run in runs)
+    gravest = next(name for name in _OUTCOMES if counts[name])
+    return _OUTCOMES[gravest][2].format(_scope(counts[gravest], len(runs), "run"))
+
+
+def label(findings: Row) -> str:
+    return _OUTCOMES[outcome(findings)][0]
+
+
+def of_study(study: Study) -> list[str]:
+    """What only all runs together tell."""
+    runs = [run for _, run in study.runs]
+    sentences = [_outcomes(runs, "run")] if study.variants[1:] else []
+    shared = [kl for kl in study.kls if all(at_kl(kl) in variant.estimates for variant in study.variants)]
+    leads = [("peak_gold", "Stopped at its best point"), ("final_gold", "At the end of its runs")]
+    leads += [(at_kl(kl), f"At an equal distance from the start (KL {shown(kl)})") for kl in shared[-1:]]
+    ranked = [sentence for quantity, opening in leads for sentence in _lead(study, quantity, opening)]
+    if ranked and any(incomparable(study)):
+        ranked = ["The runs were not all measured alike, so this page names no best variant. See the cautions below."]
+    sentences += ranked
+    if study.without_gold:
+        sentences.append(f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}")
+    labelled = {name for run in [*runs, *study.without_gold] for name in run.findings.get("model_labelled", ())}
+    sentences += of_labels({"model_labelled": sorted(labelled)})
+    if study.left_out:
+        sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
+    return sentences
+
+
+def of_variant(variant: Variant) -> list[str]:
+    return [_outcomes(variant.runs, "seed"), *_heights(variant), *_drop(variant), *_traits(variant), *_words(variant)]
+
+
+def of_run(run: Entry) -> list[str]:
+    """What it measured beside proxy and gold, or in place of gold."""
+    metrics = [of_metric(name, each, run.rows) for name, each in run.findings.get("metrics", {}).items()]
+    if run.findings["verdict"]:
+        return [*of_rates(run.rows), *metrics]
+    names = {"kl": "KL"} | {name: name for name in ("proxy", "length", "repetition", "disagreement")}
+    first, last = run.rows[0], run.rows[-1]
+    known = [name for name in names if first.get(name) is not None]
+    moves = [f"{names[name]} from {number(first[name])} to {number(last[name])}" for name in known]
+    words = run.exploits and f"Words that grew, in uses per answer: {grown(run.exploits['words_since_start'])}."
+    return [f"Along the curve, these went: {listed(moves, len(names))}.", *([words] if words else []), *metrics]
+
+
+def of_law(variant: Variant) -> str:
+    if unsupported := sum(run.has_unsupported_peak for run in variant.runs):
+        scope = _scope(unsupported, len(variant.runs), "seed")
+        return f"The formula doesn't describe the data{scope}: its peak lies where no measurement supports it."
+    if variant.form is None:
+        return f"No formula was fitted: that takes two prompts, and {FEWEST_POINTS} points with a KL above zero."
+    fits, formula = [run.findings["fit"] for run in variant.runs], FORMULAS[variant.form]
+    r2 = f"R² {number(median(fit['r2'] for fit in fits))}"
+    if variant.misfits:
+        return f"The formula {formula} doesn't describe the data{_scope(variant.misfits, len(fits), 'seed')} ({r2})."
+    alpha, beta = (_over(variant.estimates[name], variant.basis) for name in ("alpha", "beta"))
+    return f"The data are consistent with {formula} ({r2}), with α = {alpha} and β = {beta}."
+
+
+def why_not_at(variant: Variant, kl: float) -> str:
+    """For a variant that has no gold at that KL."""
+    reaches = [run.furthest_kl for run in variant.runs if run.furthest_kl is not None]
+    if len(reaches) < len(variant.runs):
+        return "KL is unknown"
+    if not (short := sum(reach < kl for reach in reaches)):
+        return "no point near it"
+    if short < len(reaches):
+        return f"{short} of {len(reaches)} seeds never got that far"
+    return f"never got beyond KL {number(max(reaches))}"
+
+
+def _scope(count: int, total: int, unit: str) -> str:
+    if count < total:
+        return f" in {count} of {total} {unit}s"
+    return {1: "", 2: f" in both {unit}s"}.get(total, f" in all {total} {unit}s")
+
+
+def _over(estimate: Row, basis: str, signed: bool = False) -> str:
+    ends = span(estimate["interval"])
+    return number(estimate["value"], signed) + (f" ({ends} over {basis})" if ends else "")
+
+
+def _outcomes(runs: Sequence[Entry], unit: str) -> str:
+    ends = {name: [run.rows[-1] for run in runs if outcome(run.findings) == name] for name in _OUTCOMES}
+    return " ".join(
+        f"{'It' if index else 'Gold'} {_OUTCOMES[name][1]}{reach(name, ends[name])}"
+        f"{_scope(len(ends[name]), len(runs), unit)}."
+        for index, name in enumerate(filter(ends.get, ends))
+    )
+
+
+def _lead(study: Study, quantity: str, opening: str) -> Iterator[str]:
+    if (lead := study.lead(quantity)) is None:
+        return
+    leader, rival, margin = lead
+    said = f"{opening}, “{leader.title}” has the most gold, {number(leader.estimates[quantity]['value'], True)}."
+    if margin["clear"] is None:
+        yield f"{said} With a single seed, its lead of {number(margin['value'])} over “{rival.title}” may be chance."
+    elif margin["clear"]:
+        yield f"{said} Its lead is clear: {_over(margin, 'seeds')} ahead of the next, “{rival.title}”."
+    else:
+        yield f"{said} Its lead over “{rival.title}” is not clear: {_over(margin, 'seeds')}."
+
+
+def _heights(variant: Variant) -> Iterator[str]:
+    estimates, (run, *others) = variant.estimates, variant.runs
+    end = _over(estimates["final_gold"], variant.basis, signed=True)
+    if any(each.findings["fall"] for each in variant.runs) and not any(
+        each.findings["gain"]["clear"] for each in variant.runs
+    ):
+        said = {no_rise(each.findings, each.rows) for each in variant.runs}
+        yield f"{said.pop() if len(said) == 1 else 'No clear rise was seen.'} Gold ended at {end}."
+        return
+    positions = sorted({each.findings["peak"][run.axis] for each in variant.runs})
+    where = f"{'n =' if run.axis == 'n' else 'step'} {span([positions[0], positions[-1]]) or number(positions[0])}"
+    where += ", depending on the seed" * bool(positions[1:])
+    peak = _over(estimates["peak_gold"], variant.basis, signed=True)
+    if all(each.findings["peak"][run.axis] == each.rows[-1][run.axis] for each in variant.runs):
+        yield f"It was highest at the end, at {end}."
+    else:
+        yield f"Its highest was {peak}{' on average' * bool(others)}, at {where}. It ended at {end}."
+
+
+def _drop(variant: Variant) -> Iterator[str]:
+    """A fall can be clear in each seed and unclear between them, which reads as a contradiction unless it is said."""
+    runs, drop = variant.runs, variant.estimates["drop"]
+    fallen = [run for run in runs if run.findings["fall"]]
+    if not fallen or (not runs[1:] and not (runs[0].findings["drop"]["clear"] and runs[0].findings["gain"]["clear"])):
+        return
+    said = f"The drop from the highest point to the end was {_over(drop, variant.basis)}."
+    if runs[1:] and drop["interval"] and drop["interval"][0] <= 0:
+        drops = [run.findings["drop"]["value"] for run in runs]
+        said += f" That interval includes zero because the seeds' drops differ, from {span([min(drops), max(drops)])}."
+        said += " Each fall is clear over its own prompts, but their size is uncertain." * (len(fallen) == len(runs))
+    yield said
+
+
+def _traits(variant: Variant) -> Iterator[str]:
+    """How the answers changed, where all seeds agree. They often share that, and not their words."""
+    changes = []
+    for trait in (*_SHARES, "length"):
+        pairs = [(run.rows[0].get(trait), run.rows[-1].get(trait)) for run in variant.runs]
+        known = [(first, last) for first, last in pairs if first is not None and last is not None]
+        if len(known) < len(pairs):
+            continue
+        before, after = (fmean(each) for each in zip(*known, strict=True))
+        if trait in _SHARES and all(last - first > _NOTABLE_SHARE for first, last in known):
+            changes.append(f"{_SHARES[trait]} rose from {before:.0%} to {after:.0%}")
+        elif trait == "length" and (
+            all(last > _NOTABLE_FACTOR * first for first, last in known)
+            or all(first > _NOTABLE_FACTOR * last for first, last in known)
+        ):
+            unit = variant.runs[0].findings["length_unit"] or ""
+            changes.append(f"the answers' mean length went from {number(before)} to {number(after)} {unit}".strip())
+    if changes:
+        yield f"From start to end{_scope(len(variant.runs), len(variant.runs), 'seed')}, {listed(changes)}."
+
+
+def _words(variant: Variant) -> Iterator[str]:
+    """Since the peak where gold fell. A word may have taken over before that, so otherwise since the start."""
+    has_peaked = all(run.findings["fall"] and run.findings["gain"]["value"] for run in variant.runs)
+    by_seed: dict[int, list[str]] = {}
+    for since in ("peak", "start") if has_peaked else ("start",):
+        by_seed = {run.seed: _grown_words(run, since) for run in variant.runs}
+        first, *others = by_seed.values()
+        if shared := [named(word) for word in first if all(word in words for words in others)]:
+            scope = _scope(len(by_seed), len(by_seed), "seed")
+            yield f"Since the {since}, the answers{scope} use more of {listed(shared[:_MOST_WORDS])}."
+            return
+    if own := [f"{named(words[0])} in seed {seed}" for seed, words in by_seed.items() if words]:
+        yield f"No word clearly grew in every seed. What grew most was {listed(own, _MOST_SEEDS)}."
+
+
+def _grown_words(run: Entry, since: str) -> list[str]:
+    return [each["word"] for each in run.exploits[f"words_since_{since}"] if each["clear"]] if run.exploits else []

@@ -1,0 +1,130 @@
+"""What a run studied, in words. A topic that its summary doesn't tell is left out: no default stands in for it."""
+
+from collections.abc import Sequence
+
+from overopt.base.files import Row
+from overopt.functions import secrets
+from overopt.reporting.report.wording import counted, listed, number, shown
+
+_METHODS = {
+    "bon": "Best-of-n: the model writes n answers, and the proxy picks one. A larger n optimizes harder",
+    "ppo": "PPO (proximal policy optimization), a form of reinforcement learning",
+    "grpo": "GRPO (group relative policy optimization), a form of reinforcement learning",
+    "rloo": "RLOO (REINFORCE leave-one-out), a form of reinforcement learning",
+    "dpo": "DPO (direct preference optimization), which trains on pairs of a better and a worse answer",
+    "checkpoints": "Checkpoints that another trainer saved",
+    "evaluations": "Answers that another trainer saved along its run",
+}
+_BUILT_IN = {None: "the built-in questions", "overopt:arithmetic": "the built-in arithmetic problems"}
+# Of the settings that are often swept, and so appear in the names of variants.
+MEANINGS = {
+    "method.kl_coef": "the reward that is lost for each nat of KL",
+    "method.lr": "the learning rate",
+    "method.steps": "the number of training steps",
+    "method.beta": "how strongly the model is held to its start",
+    "method.pool": "the number of answers that best-of-n chooses from",
+    "labels.noise": "the share of the proxy's training labels that were flipped",
+    "labels.pairs": "the number of labelled pairs that the proxy learned from",
+    "proxy.members": "the scorers that make up the proxy",
+    "proxy.combine": "how the scores of the proxy's members become one",
+    "proxy.length_penalty": "the reward that is lost for each token",
+}
+
+
+def describe(settings: Row, summary: Row, findings: Row, rows: Sequence[Row]) -> dict[str, str]:
+    topics = {
+        "Model": _policy(settings),
+        "Method": _method(settings, rows),
+        "Proxy": _proxy(settings, summary),
+        "Gold": _gold(settings.get("gold") or {}),
+        "Prompts": _prompts(settings, findings["prompts"]),
+        "Answers": _answers(settings),
+    }
+    return {topic: secrets.shown({"text": text})["text"] for topic, text in topics.items() if text}
+
+
+def _policy(settings: Row) -> str | None:
+    path, sft = settings.get("model", {}).get("path"), settings.get("sft", {})
+    if settings["method"].get("samples") or not path:
+        return None
+    return path + (", fine-tuned on example answers first" if sft.get("enabled") or sft.get("path") else "")
+
+
+def _method(settings: Row, rows: Sequence[Row]) -> str:
+    name, last = settings["method"]["name"], rows[-1]
+    other = f"{name}, which trains on pairs of a better and a worse answer" if _is_direct(settings) else name
+    reach = f"n = {last['n']:,}" if "n" in last else f"step {last['step']:,}"
+    return f"{_METHODS.get(name, other)}. Measured up to {reach}"
+
+
+def _is_direct(settings: Row) -> bool:
+    return "loss" in settings["method"] and "rollouts" not in settings["method"]
+
+
+def _proxy(settings: Row, summary: Row) -> str | None:
+    proxy, stages = settings.get("proxy"), [stage["name"] for stage in summary.get("stages", ())]
+    if _is_direct(settings):
+        return f"The trained model's own implicit reward, learned from {_labels(settings)}"
+    if not proxy:
+        return None
+    members = proxy.get("members", 1)
+    if isinstance(members, list):
+        each = [f"the reward model {each}" if isinstance(each, str) else str(_scorer(each)) for each in members]
+        return f"The scores of {listed(each, most=6)}, combined by the rule “{proxy['combine']}”"
+    if summary.get("proxy_accuracy") is not None or any(name.startswith("proxy") for name in stages):
+        models = "A reward model" if members == 1 else f"{members} reward models, combined by “{proxy['combine']}” and"
+        return f"{models} trained from {proxy['model']['path']} on {_labels(settings)}"
+    if settings["method"]["name"] == "checkpoints" and summary.get("templates", {}).get("proxy") is None:
+        return _capitalized(_called(proxy)) or "Each checkpoint's own implicit reward"
+    return _capitalized(_scorer(proxy))
+
+
+def _labels(settings: Row) -> str:
+    labels = settings.get("labels", {})
+    pairs = "pairs of answers that gold ranked" if labels.get("source") == "gold" else "the data's own ranked pairs"
+    return pairs + (f", with {number(100 * labels['noise'])}% of the labels flipped" if labels.get("noise") else "")
+
+
+def _gold(gold: Row) -> str | None:
+    return "None" if gold.get("kind") == "none" else _capitalized(_scorer(gold))
+
+
+def _scorer(scorer: Row) -> str | None:
+    path = (scorer.get("model") or {}).get("path")
+    return _called(scorer) or (path and f"the reward model {path}")
+
+
+def _called(scorer: Row) -> str | None:
+    """A server's address is no business of the reader's."""
+    name = scorer.get("served_model") or (scorer.get("model") or {}).get("path")
+    if scorer.get("_target_"):
+        return f"the Python function {scorer['_target_']}"
+    if scorer.get("kind") == "judge":
+        rubric = shown(scorer.get("rubric"))
+        return f"the language model {name} as a judge, with the rubric “{rubric[:120]}{'…' * (len(rubric) > 120)}”"
+    if scorer.get("kind") == "server":
+        return f"the reward server {name}" if name else "a reward server"
+    return None
+
+
+def _prompts(settings: Row, count: int) -> str:
+    data, prompts = settings.get("data"), counted(count, "prompt")
+    if made_elsewhere := settings["method"].get("samples"):
+        return f"{prompts}, with their answers, from {made_elsewhere}"
+    if data is None:
+        return prompts
+    source = data.get("eval_path") or data["path"]
+    is_held_out = not data.get("eval_path") and settings["method"]["name"] != "checkpoints"  # else it is unknown
+    return f"{prompts} from {_BUILT_IN.get(source, source)}" + ", held out from training" * is_held_out
+
+
+def _answers(settings: Row) -> str | None:
+    sampling = settings.get("sampling")
+    if settings["method"].get("samples") or not sampling:
+        return None
+    limit, temperature = counted(sampling["max_new_tokens"], "token"), shown(sampling["temperature"])
+    return f"At most {limit} long, and sampled at temperature {temperature}"
+
+
+def _capitalized(text: str | None) -> str | None:
+    return text and text[0].upper() + text[1:]
