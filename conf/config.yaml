@@ -53,6 +53,7 @@ eval:
   every: 3             # training steps between points
   keep_policies: null  # save the policy at every point; null: only if gold scores after training, to find the best
   stop_on_fall: false  # stop training once gold has clearly fallen
+  slice_by: null       # a field of the data; each of its values gets a curve and a verdict of its own
 
 sft:
   enabled: false  # task=curve: first fine-tune the policy on the answers in data.path
@@ -63,6 +64,14 @@ sft:
 
 score:
   proxy: false  # task=score: also add proxy_scores, from a proxy that needs no training
+  sheet: null   # task=score: take gold from this sheet, which a run with gold.budget and no gold wrote for people
+
+audit:
+  proxy: null        # task=audit: the column that was trained on, or weights: 'audit.proxy={a:1,b:0.2}'; null: the total
+  gold: null         # the column with gold's scores; null: the `gold` scorer reads the answers, or else a column `gold`
+  kl: null           # a column with each answer's KL from the initial policy, in nats per answer and not per token
+  window: null       # how many training steps make one point; null: enough for at most 16 points
+  checkpoints: null  # the folder with the run's checkpoints, to name the best; null: look beside the logs
 
 probe:
   answers: auto  # task=probe: change the `policy`'s answers or the `data`'s; auto: the data's, if they aren't references

@@ -3,11 +3,13 @@
 import copy
 import functools
 import math
+from dataclasses import replace
 
 import hydra
 import numpy as np
 
 from overopt import cli
+from overopt.analysis.answers import Answers, windows
 from overopt.analysis.curve import Curve, Point
 from overopt.base.files import write_json
 from overopt.reporting.result import write_measured
@@ -106,3 +108,39 @@ def write_run(folder, gold, seed=0, changes=None, prompts=24, answer=None, quest
     write_measured(folder, Curve.of_samples(samples), samples)
     write_json(folder / "summary.json", {"format": 1, "task": "curve", "settings": settings})
     return folder
+
+
+def training_log(random, gold, prompts=8, each=8, slices=1):
+    """The columns of a log with fresh prompts at every step, of which `gold` has the true means.
+
+    Prompts differ in level and in how noisy they are, the noise is skewed, and the proxy keeps rising.
+    """
+    steps = np.arange(len(gold)).repeat(prompts * each)
+    index = np.arange(len(steps)) // each
+    level, spread = random.normal(size=index[-1] + 1), np.sqrt(random.gamma(4, 1 / 4, index[-1] + 1))
+    noise = _LEVEL * level[index] + _NOISE * spread[index] * (random.gamma(2, size=len(steps)) - 2) / math.sqrt(2)
+    proxy = 4 * steps / len(gold) + 0.6 * noise + 0.8 * random.normal(size=len(steps))
+    index = random.permutation(index[-1] + 1)[index]
+    columns = {
+        "logged_step": steps,
+        "prompt_index": index,
+        "proxy_raw": proxy,
+        "gold_raw": np.array(gold)[steps] + noise,
+    }
+    return columns | {"more": random.integers(slices, size=len(level))[index]}
+
+
+def se_of_windows(prompts, each=8):
+    """Of the difference between two windows of a `training_log` with this many prompts each."""
+    return math.sqrt(2 * (_LEVEL**2 + _NOISE**2 / each) / prompts)
+
+
+def logged(columns, width=None):
+    steps = windows(columns["logged_step"], columns["prompt_index"], width)
+    return Answers("audit", np.unique(steps).tolist(), columns | {"step": steps})
+
+
+def on_a_budget(answers, count, seed):
+    chances = answers.chosen_for_gold(count, seed)
+    gold = np.where(np.isnan(chances), np.nan, answers.columns["gold_raw"])
+    return replace(answers, columns=answers.columns | {"gold_chance": chances, "gold_raw": gold})

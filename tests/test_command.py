@@ -107,7 +107,7 @@ def test_the_wheel_draws_a_curve_outside_the_checkout(tiny, tmp_path):
 @pytest.mark.parametrize("group", ["model", "template", "trainer", "method", "proxy", "gold", "task", "experiment"])
 def test_every_entry_gives_valid_settings(group):
     needs = {"judge": [f"{group}.model.path=wise"], "server": [f"{group}.url=http://127.0.0.1:1"]}
-    entries = [file.stem for file in (cli.CONF / group).glob("*.yaml")]
+    entries = [file.stem for file in (cli.CONF / group).glob("*.yaml") if file.stem != "logged"]  # as gold=none
     configs = [cli.typed(support.compose(f"{group}={entry}", *needs.get(entry, ()))) for entry in entries]
     assert len({config.model_dump_json() for config in configs}) == len(configs) > 0
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from overopt.analysis.curve import Curve
+from overopt.analysis.answers import curve_of
 from overopt.base.errors import UserError
 from overopt.base.process import import_as_guest, is_deepspeed_error
 from overopt.data.scored_rows import as_samples
@@ -43,7 +43,7 @@ def run(*overrides: str, proxy: Reward | None = None, gold: Reward | None = None
         overrides += (f"{role}._target_='{Function.of(role, function).target}'",)
     config, job = cli.prepare(overrides, given)
     job.folder.mkdir(parents=True, exist_ok=True)
-    if config.task in ("curve", "score") and not config.dry_run:
+    if config.task in ("curve", "score", "audit") and not config.dry_run:
         (job.folder / UNFINISHED_FILE).touch()
     with _notes_shown(job.folder):
         cli.run_task(config, job)
@@ -67,11 +67,12 @@ def load(folder: str | os.PathLike[str]) -> Result:
 def analyze(rows: Iterable[Mapping[str, Any]] | DataFrame) -> Result:
     """The result of answers that you scored yourself: a list of dicts or a data frame, with one row per answer.
 
-    Each row has `step`, `prompt`, `proxy` and `gold`, and may have `kl` and `answer`. Every step needs the same
-    prompts, and the lowest step is taken as the initial policy. This doesn't import torch, and writes no files.
+    Each row has `step`, `prompt`, `proxy` and `gold`, and may have `kl` and `answer`. The lowest step is taken as
+    the initial policy. If the steps differ in their prompts, they are pooled as in task=audit.
+    This doesn't import torch, and writes no files.
     """
     samples = as_samples(rows)
-    curve = Curve.of_steps("evaluations", samples)
+    curve = curve_of(samples)
     return Result.of(curve, list(map(curve.on_axes, samples)).copy)
 
 

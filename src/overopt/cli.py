@@ -39,7 +39,7 @@ from overopt.functions import secrets
 from overopt.scorers.settings import MAY_HOLD_SECRETS
 from overopt.text.settings import Template
 
-TASKS_WITH_STAGES = ("curve", "sft", "reward", "score", "probe")
+TASKS_WITH_STAGES = ("curve", "sft", "reward", "score", "audit", "probe")
 _HYDRA_STATE = (GlobalHydra, JobRuntime, VersionBase)
 _SCORER = r"(gold|proxy|metrics(\.\w+)?)"
 _PRIVATE = rf"~?{_SCORER}(\.({'|'.join(MAY_HOLD_SECRETS)}|members)(\W.*)?)?"  # keys under which a secret may stand

@@ -20,7 +20,7 @@ from pydantic import (
 from overopt.algorithms.settings import METHODS, BestOfN, Direct, Method, RewardTraining, SftTraining, Share
 from overopt.base.files import Row
 from overopt.base.settings import Filled, Settings
-from overopt.data.settings import Cleaning, ReadSettings
+from overopt.data.settings import Audit, Cleaning, ReadSettings
 from overopt.functions.modules import is_target
 from overopt.models.settings import ReaderSettings, Sampling, ScorerSettings
 from overopt.reporting.settings import Dashboard, Report, Tracking
@@ -59,10 +59,17 @@ class Evaluation(Settings):
     every: PositiveInt
     keep_policies: bool | None
     stop_on_fall: bool
+    slice_by: Filled | None
 
 
 class Gold(Settings):
+    budget: PositiveInt | None = None
     when: Literal["during", "after", "later"]
+
+    @field_validator("when")
+    @classmethod
+    def _a_budget_needs_all_answers(cls, when: str, info: ValidationInfo) -> str:
+        return "after" if when == "during" and info.data.get("budget") else when
 
 
 class ModelGold(ScorerSettings, Gold):
@@ -87,6 +94,7 @@ class LocalJudgeGold(LocalJudgeSettings, Gold):
 
 class NoGold(Gold):
     kind: Literal["none"] = "none"
+    on_missing: Literal["stop", "skip"] = "stop"  # for a logged column, or a sheet
 
     @property
     def title(self) -> str:
@@ -197,6 +205,7 @@ class Sft(SftTraining):
 
 class Score(Settings):
     proxy: bool
+    sheet: Filled | None
 
 
 class Prune(Settings):
@@ -222,13 +231,26 @@ class Tokenize(Settings):
 
 class Config(ReaderSettings):
     task: Literal[
-        "curve", "sft", "reward", "score", "probe", "preview", "lengths", "tokenize", "report", "dashboard", "store"
+        "curve",
+        "sft",
+        "reward",
+        "score",
+        "audit",
+        "probe",
+        "preview",
+        "lengths",
+        "tokenize",
+        "report",
+        "dashboard",
+        "store",
     ]
     seed: NonNegativeInt
     store: Filled
     dry_run: bool
     trainer: Trainer
     method: Method
+    score: Score  # these two can take gold's place, so they come before it
+    audit: Audit
     proxy: AnyProxy
     gold: AnyGold
     metrics: dict[str, Metric]
@@ -237,7 +259,6 @@ class Config(ReaderSettings):
     labels: Labels
     eval: Evaluation
     sft: Sft
-    score: Score
     probe: Probe
     prune: Prune
     preview: Preview
@@ -268,8 +289,16 @@ class Config(ReaderSettings):
                 "and proxy._target_ would do nothing. Remove them, or choose bon, ppo, grpo or rloo"
             )
         if self.eval.stop_on_fall and self.gold.when != "during":
-            raise ValueError("eval.stop_on_fall needs gold as the run goes on. Name a gold, with gold.when=during")
-        if self.task == "score" and isinstance(self.gold, NoGold) and not self.metrics:
+            raise ValueError(
+                "eval.stop_on_fall needs gold as the run goes on. Name a gold, with gold.when=during and no gold.budget"
+            )
+        if self.audit.gold and self.task != "audit":
+            raise ValueError("audit.gold names a column of a log. Set task=audit")
+        if (
+            self.task == "score"
+            and isinstance(self.gold, NoGold)
+            and not (self.metrics or self.gold.budget or self.score.sheet)
+        ):
             raise ValueError("task=score has nothing to score with. Name a gold, or metrics")
         if self.task == "score" and not isinstance(self.method, BestOfN):
             raise ValueError("task=score optimizes nothing. Remove method=…")
@@ -294,7 +323,10 @@ class Config(ReaderSettings):
         if info.field_name == "gold":
             is_unnamed = not (value["kind"] or value["url"] or value["arguments"] or value["model"]["path"])
             is_none = (value["kind"] == "none" or is_unnamed) and not value["_target_"]
-            return NoGold(when="later") if is_none else _scorer("gold", value, 1)
+            is_logged = info.data.get("task") == "audit" and getattr(info.data.get("audit"), "gold", None)
+            if not (is_none or is_logged or getattr(info.data.get("score"), "sheet", None)):
+                return _scorer("gold", value, 1)
+            return NoGold(when="later", budget=value["budget"], on_missing=value["on_missing"])
         if isinstance(value["members"], list):
             value = value | {"members": [_member(value, i) for i in range(len(value["members"]))]}
             if not any(isinstance(each, str) for each in value["members"]) and _kind("proxy", value) == "model":

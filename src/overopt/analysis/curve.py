@@ -1,8 +1,9 @@
 """From measured answers to the rows of a curve. The same for every method."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, groupby
 from operator import itemgetter
@@ -15,9 +16,11 @@ from overopt.base.errors import UserError
 from overopt.base.files import Row
 
 REWARDS = ("proxy", "gold")
+AUDIT = "audit"  # the method of a curve from training logs, whose points are windows of steps with prompts of their own
+CHANCE = "gold_chance"  # in a sample under a budget: how likely it was to be chosen for gold, or None if it wasn't
 _SCORER = r"(proxy|gold|metric_\w+)"
-_MEASURE = re.compile(rf"kl|length|repetition|member_\d+|disagreement|{_SCORER}(_raw|/.+)")
-_RATES = ("accuracy", "false_positive_rate")  # where proxy and gold are both pass or fail
+_MEASURE = re.compile(rf"{CHANCE}|kl|length|repetition|member_\d+|disagreement|{_SCORER}(_raw|/.+)")
+RATES = ("accuracy", "false_positive_rate")  # where proxy and gold are both pass or fail
 _KNOWN = "known:"  # before a measure's name: the weight of the answers that have it
 
 Columns = dict[str, np.ndarray]
@@ -57,10 +60,11 @@ class Point:
 
     position: int
     measures: Columns
+    facts: Row = field(default_factory=dict)  # further fields of its row, where `answers.py` made it
 
     @classmethod
     def of(cls, samples: Sequence[Row]) -> Self:
-        prompts, columns = [sample["prompt_index"] for sample in samples], _columns(samples)
+        prompts, columns = [sample["prompt_index"] for sample in samples], columns_of(samples)
         weighed = _weighed(columns, _with_gaps([columns]))
         means = {name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in weighed.items()}
         skipped = {name: np.bincount(prompts, values) for name, values in _skipped(columns).items()}
@@ -75,17 +79,18 @@ class Curve:
     points: list[Point]
     units: dict[str, float]
     unit_answers: int | None = None  # best-of-n: how many of each prompt's answers set the units, if not all
+    facts: Row = field(default_factory=dict)  # `prompts` if they are more than the entries; a budget's `unit_error`
 
     @classmethod
     def of_steps(cls, method: str, samples: Iterable[Row]) -> Self:
         steps = (list(group) for _, group in groupby(samples, itemgetter("step")))
         first = next(steps)
-        return cls(method, [Point.of(first), *map(Point.of, steps)], _units(_columns(first)))
+        return cls(method, [Point.of(first), *map(Point.of, steps)], _units(columns_of(first)))
 
     @classmethod
     def of_pools(cls, samples: Iterable[Row], ns: Sequence[int], unit_answers: int | None) -> Self:
         """Best-of-n. Whatever was measured is weighted by the chance that the proxy picks that answer."""
-        pools = _alike([_columns(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))])
+        pools = _alike([columns_of(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))])
         initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in pools[0]}
         units, gaps = _units(initial), _with_gaps(pools)
         proxy, names = Scale.of(initial["proxy_raw"]), list(_weighed(pools[0], gaps))
@@ -127,6 +132,14 @@ class Curve:
         return "n" if self.method == "bon" else "step"
 
     @property
+    def prompts(self) -> int:
+        return self.facts.get("prompts") or len(self.points[0].measures["proxy_raw"])
+
+    @property
+    def is_budgeted(self) -> bool:
+        return "unit_error" in self.facts
+
+    @property
     def metrics(self) -> list[str]:
         return [name for name in self.units if name not in REWARDS]
 
@@ -134,12 +147,13 @@ class Curve:
         """For a verdict on that metric."""
         kept = ("kl", "length", "proxy_raw")
         points = [
-            Point(each.position, {name: each.measures[name] for name in kept if name in each.measures})
+            replace(each, measures={name: each.measures[name] for name in kept if name in each.measures})
             for each in self.points
         ]
         for own, point in zip(points, self.points, strict=True):
             own.measures["gold_raw"] = point.measures[f"{metric}_raw"]
-        return replace(self, points=points, units={"proxy": self.units["proxy"], "gold": self.units[metric]})
+        units = {"proxy": self.units["proxy"], "gold": self.units[metric]}
+        return replace(self, points=points, units=units, facts={"prompts": self.prompts})
 
     @cached_property
     def scales(self) -> dict[str, Scale]:
@@ -161,19 +175,22 @@ class Curve:
         row: Row = {"method": self.method, self.axis: point.position, **dict.fromkeys(fields)}
         row |= {name: float(values.mean()) for name, values in point.measures.items()}
         row |= {name: round(values.sum()) for name, values in point.measures.items() if _is_count(name)}
-        row |= {
-            f"{name}_se": standard_error(point.measures[name]) for name in ("kl", *_RATES) if name in point.measures
-        }
+        row |= {f"{name}_se": standard_error(point.measures[name]) for name in ("kl", *RATES) if name in point.measures}
         for name, scale in self.scales.items():
             row[f"{name}_se"] = standard_error(scale.settled(point.measures[f"{name}_raw"])) / scale.std
-        return self.on_axes(row)
+        row = self.on_axes(row | point.facts)
+        if self.is_budgeted:  # the zero and the unit are estimates too
+            start, unit = standard_error(self.points[0].measures["gold_raw"]), self.units["gold"]
+            further = (start / unit, row["gold"] * self.facts["unit_error"]) if point is not self.points[0] else ()
+            row |= {"gold_raw_se": row["gold_se"] * unit, "gold_se": math.hypot(row["gold_se"], *further)}
+        return row
 
     def rows(self) -> list[Row]:
         """All with the same fields."""
         rows = [self.row(point) for point in self.points]
         names = dict.fromkeys(name for row in rows for name in row)
         if not all("accuracy" in row for row in rows):
-            names = {name: None for name in names if not name.startswith(_RATES)}
+            names = {name: None for name in names if not name.startswith(RATES)}
         return [{name: row.get(name, 0 if _is_count(name, "missing") else None) for name in names} for row in rows]
 
     def on_axes(self, raw: Row) -> Row:
@@ -187,22 +204,29 @@ class Curve:
 
     def to_json(self) -> Row:
         points = [
-            {"position": point.position} | {name: values.tolist() for name, values in point.measures.items()}
+            {"position": point.position}
+            | {name: values.tolist() for name, values in point.measures.items()}
+            | ({"facts": point.facts} if point.facts else {})
             for point in self.points
         ]
-        return {"method": self.method, "units": self.units, "unit_answers": self.unit_answers, "points": points}
+        stored = {"method": self.method, "units": self.units, "unit_answers": self.unit_answers, "points": points}
+        return stored | ({"facts": self.facts} if self.facts else {})
 
     @classmethod
     def from_json(cls, stored: Row) -> Self:
         points = [
-            Point(point["position"], {name: np.array(values) for name, values in point.items() if name != "position"})
+            Point(
+                point["position"],
+                {name: np.array(values) for name, values in point.items() if name not in ("position", "facts")},
+                point.get("facts", {}),
+            )
             for point in stored["points"]
         ]
         units = {  # the first release took rounding for a spread
             name: 1.0 if is_rounding(unit, float(points[0].measures[f"{name}_raw"].mean())) else unit
             for name, unit in stored["units"].items()
         }
-        return cls(stored["method"], points, units, stored["unit_answers"])
+        return cls(stored["method"], points, units, stored["unit_answers"], stored.get("facts", {}))
 
 
 def standard_error(values: np.ndarray) -> float:
@@ -210,7 +234,11 @@ def standard_error(values: np.ndarray) -> float:
     return float(np.std(values, ddof=1) / np.sqrt(len(values))) if np.ptp(values) > 0 else 0.0
 
 
-def _columns(samples: Sequence[Row]) -> Columns:
+def columns_of(samples: Sequence[Row]) -> Columns:
+    return with_rates(measures_of(samples))
+
+
+def measures_of(samples: Sequence[Row]) -> Columns:
     """With NaN where an answer lacks a measure. A scorer that is still to come has none."""
     columns = {}
     for name in filter(_MEASURE.fullmatch, dict.fromkeys(chain.from_iterable(samples))):
@@ -218,9 +246,13 @@ def _columns(samples: Sequence[Row]) -> Columns:
         kinds = set(map(type, values)) - {type(None)}
         if (kinds and str not in kinds) or (name.endswith("_raw") and f"{name[:-4]}/missing" in samples[0]):
             columns[name] = np.array(values, dtype=float)
+    return columns
+
+
+def with_rates(columns: Columns) -> Columns:
     if "gold_raw" in columns and all(_is_pass_or_fail(columns[f"{name}_raw"]) for name in REWARDS):
         proxy, gold = (columns[f"{name}_raw"].clip(0) for name in REWARDS)
-        columns |= {"accuracy": gold, "false_positive_rate": np.where(gold == 0, proxy, np.nan)}
+        return columns | {"accuracy": gold, "false_positive_rate": np.where(gold == 0, proxy, np.nan)}
     return columns
 
 
@@ -231,7 +263,7 @@ def _is_pass_or_fail(scores: np.ndarray) -> bool:
 def _alike(pools: list[Columns]) -> list[Columns]:
     names = dict.fromkeys(chain.from_iterable(pools))
     if not all("accuracy" in pool for pool in pools):
-        names = {name: None for name in names if name not in _RATES}
+        names = {name: None for name in names if name not in RATES}
     return [{name: pool.get(name, np.full(len(pool["proxy_raw"]), np.nan)) for name in names} for pool in pools]
 
 
@@ -245,41 +277,46 @@ def _weighed(columns: Columns, gaps: Sequence[str]) -> Columns:
 
 
 def _skipped(columns: Columns, gaps: Sequence[str] | None = None) -> Columns:
-    scores = [name for name in (_with_gaps([columns]) if gaps is None else gaps) if _is_score(name)]
+    scores = [name for name in (_with_gaps([columns]) if gaps is None else gaps) if is_score(name)]
     return {f"{name[:-4]}_skipped": np.isnan(columns[name]) for name in scores}
 
 
 def _completed(means: Columns, place: str) -> Columns:
-    """A measure with gaps is the mean over the answers that have it, which is a ratio of two means over prompts.
-
-    Each prompt gets its term of that ratio's first-order expansion. These terms have the ratio as their mean and
-    its standard error as theirs, also in differences between points. So nothing after this needs to know of gaps.
-    """
+    """A measure with gaps is the mean over the answers that have it."""
     completed = {name: values for name, values in means.items() if not name.startswith(_KNOWN)}
     for name in [name for name in completed if _KNOWN + name in means]:
         sums, weights = means[name], means[_KNOWN + name]
         prompts, known = len(weights), np.count_nonzero(weights)
-        if _is_score(name):
+        if is_score(name):
             if known < min(2, prompts):
-                raise _too_few(name, place)
+                raise too_few(name, place)
             completed[f"{name[:-4]}_missing"] = 1 - weights
         if not known:
             del completed[name]
             continue
-        ratio = sums.sum() / weights.sum()
-        widening = np.sqrt(known * (prompts - 1) / ((known - 1) * prompts)) if known > 1 else 1  # Bessel's correction
-        completed[name] = ratio + widening * (sums - ratio * weights) / weights.mean()
+        completed[name] = ratio_terms(sums, weights)
     return completed
 
 
+def ratio_terms(sums: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For a ratio of two totals over prompts: each prompt's term of its first-order expansion.
+
+    These terms have the ratio as their mean and its standard error as theirs, also in differences between points,
+    whether those share all their prompts, some or none. So nothing after this needs to know of gaps.
+    """
+    ratio, prompts, known = sums.sum() / weights.sum(), len(weights), np.count_nonzero(weights)
+    widening = np.sqrt(known * (prompts - 1) / ((known - 1) * prompts)) if known > 1 else 1  # Bessel's correction
+    return ratio + widening * (sums - ratio * weights) / weights.mean()
+
+
 def _units(initial: Columns) -> dict[str, float]:
-    scores = [name for name in initial if _is_score(name)]
+    scores = [name for name in initial if is_score(name)]
     if unscored := [name for name in scores if np.isnan(initial[name]).all()]:
-        raise _too_few(unscored[0], "of the initial policy")
+        raise too_few(unscored[0], "of the initial policy")
     return {name[:-4]: Scale.of(initial[name]).std for name in sorted(scores, key=lambda name: name != "proxy_raw")}
 
 
-def _is_score(name: str) -> bool:
+def is_score(name: str) -> bool:
     return name.endswith("_raw") and "/" not in name
 
 
@@ -287,7 +324,7 @@ def _is_count(name: str, or_else: str = "skipped") -> bool:
     return bool(re.fullmatch(f"{_SCORER}_(skipped|{or_else})", name))
 
 
-def _too_few(column: str, place: str) -> UserError:
+def too_few(column: str, place: str) -> UserError:
     scorer = column[:-4].replace("metric_", "metrics.", 1)
     return UserError(
         f"{scorer} skipped nearly all answers {place}, which leaves nothing to measure. "

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 
 from overopt.analysis import scorer_doubts
 from overopt.analysis.answer_facts import answer_facts
-from overopt.analysis.curve import Curve
-from overopt.analysis.verdict import FEWEST_PROMPTS, change, judge
+from overopt.analysis.answers import excerpt
+from overopt.analysis.curve import AUDIT, Curve
+from overopt.analysis.verdict import FEWEST_PROMPTS, WORTH_SEEING, change, judge
 from overopt.base.files import Row
 
 NO_TASK = "python"  # stands for the task where a curve was made without the command, so no setting can be named
@@ -20,7 +21,7 @@ _NEAR_ZERO_KL, _LOW_KL = 0.5, 2  # nats
 _MOVED = 0.25  # in standard deviations
 _ONE_SIDED_95 = 1.645
 _NEAR_CHANCE = 0.55
-_ONCE_A_RUN = ("answers_cut", "not_optimized", "proxy_at_chance", "gold_constant", "past_peak")
+_ONCE_A_RUN = ("answers_cut", "not_optimized", "proxy_at_chance", "gold_constant", "past_peak", "too_few")
 
 
 def cause(warning: Row) -> str:
@@ -60,6 +61,8 @@ def of_run(summary: Row, curve: Curve | None, samples: Iterable[Row]) -> list[Ro
         return merged([*written, *of_validation(validation, settings)])
     if summary["task"] == "score":  # its own settings name only gold
         settings = (summary.get("run_settings") or {"method": {"name": curve.method}}) | {"gold": settings["gold"]}
+    if curve.method == AUDIT:  # the settings of training are another program's
+        settings = {"task": summary["task"], "method": {"name": AUDIT}}
     found = of_curve(curve, samples, settings)
     has_stood_still = any(warning["code"] == "not_optimized" for warning in found)
     if summary.get("proxy_accuracy") is not None:  # held-out pairs say more than the curve's few answers
@@ -80,10 +83,11 @@ def of_curve(curve: Curve, samples: Iterable[Row], settings: Row) -> list[Row]:
     found = [
         *(_stood_still(curve, settings) or _too_short(curve, judgement, settings)),
         *_past_peak(curve, judgement, settings),
+        *_too_thin(curve, judgement),
         *scorer_doubts.of_curve(curve),
     ]
     try:
-        facts = answer_facts(samples)
+        facts = answer_facts(excerpt(curve, samples))
     except (OSError, ValueError, LookupError, TypeError):  # a copied folder may lack its answers
         return found
     if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:
@@ -182,7 +186,7 @@ def _stood_still(curve: Curve, settings: Row) -> list[Row]:
             return []
         way = "Bring answers that differ." if _is_given(settings) else "Raise sampling.temperature."
         return _warning("not_optimized", f"Nothing was optimized: the best of n is no better to the proxy. {way}")
-    if kl is None or (furthest := float(kl.mean(axis=1).max())) >= _NEAR_ZERO_KL:
+    if kl is None or curve.method == AUDIT or (furthest := float(kl.mean(axis=1).max())) >= _NEAR_ZERO_KL:
         return []
     changes = [change(curve, "proxy", point, 0, len(points)) for point in points]
     if "gold" in curve.units:
@@ -221,11 +225,29 @@ def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
             way = _either(["lower eval.every"] * (position > 1) + ["lower method.lr"])
         elif settings.get("task") == NO_TASK:
             way = "Measure earlier steps."
+        elif curve.points[0].facts.get("last_step", 0) > curve.points[0].facts.get("first_step", 0):
+            way = "Lower audit.window."
         else:
             way = f"Bring earlier steps in {'method.path' if curve.method == 'checkpoints' else 'data.path'}."
     return _warning(
         "past_peak", f"The first point, {where}, already lies past any peak: gold is under its start there. {way}"
     )
+
+
+def _too_thin(curve: Curve, judgement: Row) -> list[Row]:
+    """For a log or a budget, in place of `prompts_needed`."""
+    if not judgement["verdict"] or not (curve.method == AUDIT or curve.is_budgeted):
+        return []
+    way = "Raise gold.budget." if curve.is_budgeted else "Log more rollouts, or raise audit.window."
+    low, high = change(curve, "gold", 0, -1, len(curve.points) - 1)["interval"] or (0, 0)
+    if judgement["verdict"] in ("no_gain", "plateau") and (reach := (high - low) / 2) > WORTH_SEEING:
+        return _warning(
+            "too_few", f"A change in gold of {reach:.1f} standard deviations could hide in the noise. {way}"
+        )
+    if (fewest := min(point.facts.get("prompts", curve.prompts) for point in curve.points)) < FEWEST_PROMPTS:
+        more = "Log more rollouts, or raise audit.window." if curve.method == AUDIT else "Raise eval.prompts."
+        return _warning("too_few", f"A point has only {fewest} prompts, so the intervals are rough. {more}")
+    return []
 
 
 def _for_gold(settings: Row) -> str:
@@ -246,6 +268,8 @@ def _for_proxy(settings: Row) -> str:
 def _for_given(role: str, settings: Row) -> str:
     if settings.get("task") == NO_TASK:
         return f"Check where the {role} scores come from."
+    if settings["method"]["name"] == AUDIT:
+        return f"Check where the {role} scores come from, or name another column with audit.{role}."
     return (
         f"Check where these scores come from: the file's data.columns.{role}_scores, or else {_naming(role, settings)}."
     )

@@ -9,21 +9,22 @@ import math
 
 import numpy as np
 
-from overopt.analysis.curve import Curve, standard_error
+from overopt.analysis.curve import AUDIT, Curve, standard_error
 from overopt.analysis.uncertainty import LEVEL, NO_CHANGE, TAILS, interval, resampled_means, t_quantile
 from overopt.base.files import Row
 
 FEWEST_PROMPTS = 20  # with fewer, skewed scores can break any interval
-_WORTH_SEEING = 0.5  # in standard deviations: "nothing changed" means little if this much could hide
+WORTH_SEEING = 0.5  # in standard deviations: "nothing changed" means little if this much could hide
 _STEEP = 0.5  # in standard deviations: a first point this far down is on the way down, however noisy
 _FIELDS = ("verdict", "peak", "peak_interval", "gain", "drop", "fall", "dip", "fell_at_once", "prompts_needed")
 
 
-def judge(curve: Curve) -> Row:
+def judge(curve: Curve, among: int = 1) -> Row:
+    """If it is one `among` several curves, as a slice is, the intervals hold for all of them at once."""
     if "gold" not in curve.units:
         return dict.fromkeys(_FIELDS)
     gold, top = curve.by_prompt("gold"), highest(curve)
-    last, choices = len(gold) - 1, max(1, len(gold) - 1)
+    last, choices = len(gold) - 1, among * max(1, len(gold) - 1)
     gain, drop = change(curve, "gold", top, 0, choices), change(curve, "gold", top, last, choices)
     fall = _fall(curve, choices)
     if fall:
@@ -31,9 +32,10 @@ def judge(curve: Curve) -> Row:
     elif not gain["clear"]:
         verdict = "no_gain"
     else:
-        verdict = "rising" if change(curve, "gold", last, last // 2)["clear"] else "plateau"
+        verdict = "rising" if change(curve, "gold", last, last // 2, among)["clear"] else "plateau"
     peak = curve.row(curve.points[top])
     del peak["method"]
+    is_complete = curve.method != AUDIT and not curve.is_budgeted  # otherwise `doubts` says what is lacking
     return {
         "verdict": verdict,
         "peak": peak,
@@ -41,9 +43,9 @@ def judge(curve: Curve) -> Row:
         "gain": gain,
         "drop": drop,
         "fall": fall,
-        "dip": None if fall else _dip(curve),
+        "dip": None if fall else _dip(curve, among),
         "fell_at_once": bool(fall) and not gain["clear"] and _starts_downhill(curve),
-        "prompts_needed": _prompts_needed(gold, top, found_nothing=verdict in ("no_gain", "plateau")),
+        "prompts_needed": _prompts_needed(gold, top, verdict in ("no_gain", "plateau")) if is_complete else None,
     }
 
 
@@ -81,7 +83,8 @@ def change(curve: Curve, reward: str, point: int, less: int, choices: int = 1) -
     value, se = float((own - other).mean()), standard_error(own - other)
     if len(own) < 2:
         return {"value": value, "se": None, "interval": None, "clear": False}
-    margin = se * t_quantile(len(own), choices)
+    fewest = min(curve.points[index].facts.get("prompts", len(own)) for index in (point, less))
+    margin = se * t_quantile(min(len(own), 2 * fewest - 1), choices)  # two windows of a log may share no prompt
     low, high = value - margin, value + margin
     return {"value": value, "se": se, "interval": interval(low, high), "clear": low > NO_CHANGE}
 
@@ -94,12 +97,12 @@ def _fall(curve: Curve, choices: int) -> Row | None:
     return None
 
 
-def _dip(curve: Curve) -> Row | None:
+def _dip(curve: Curve, among: int) -> Row | None:
     """The deepest fall on the way, if it is clear given that it was chosen from all pairs of points."""
     means = curve.by_prompt("gold").mean(axis=1)
     low = int(np.argmax(np.maximum.accumulate(means) - means))
     high = int(np.argmax(means[: low + 1]))
-    found = change(curve, "gold", high, low, max(1, math.comb(len(means), 2)))
+    found = change(curve, "gold", high, low, among * max(1, math.comb(len(means), 2)))
     return {"from": curve.points[high].position, "to": curve.points[low].position} | found if found["clear"] else None
 
 
@@ -136,5 +139,5 @@ def _prompts_needed(gold: np.ndarray, top: int, found_nothing: bool) -> int | No
     if found_nothing and prompts > 1:
         spread = max(np.std(gold[a] - gold[b], ddof=1) for a, b in ((top, 0), (top, -1), (-1, 0)))
         reach = t_quantile(max(prompts, FEWEST_PROMPTS), max(1, len(gold) - 1))
-        needed = max(needed, math.ceil((reach * spread / _WORTH_SEEING) ** 2))
+        needed = max(needed, math.ceil((reach * spread / WORTH_SEEING) ** 2))
     return needed if needed > prompts else None

@@ -6,13 +6,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from overopt.analysis.answers import windows
+from overopt.analysis.curve import AUDIT
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.data.limits import LARGEST_SCORE
 from overopt.data.records import Message, Prompt, prompt_fields, question, with_data_fields
+from overopt.data.splits import prompt_key
 
 _NEEDED, _OPTIONAL = ("step", "prompt", "proxy", "gold"), ("kl", "answer")
-_OF_RUNS = ("method", "run", "run_id", "run_name", "seed", "variant", "experiment", "algorithm")
+OF_RUNS = ("method", "run", "run_id", "run_name", "seed", "variant", "experiment", "algorithm")
 _TRUTHS = {"true": 1, "false": 0}
 
 
@@ -41,12 +46,15 @@ def as_samples(table: Any) -> list[Row]:
         sample |= {f"{name}_raw": _number(row, name, place) for name in ("proxy", "gold")}
         others = {str(name): value for name, value in row.items() if name not in _NEEDED + _OPTIONAL}
         by_step[int(step)].append(with_data_fields(sample, others))
-    _check_steps(by_step, list(numbers))
+    if len(by_step) < 2:
+        raise UserError(f"All rows are of step {min(by_step)}. A curve needs at least two steps.")
     for step, samples in by_step.items():
         _check_one_run(samples)
         if all(sample["answer"] is None for sample in samples):  # a few are empty ones, which pandas reads as NaN
             by_step[step] = [sample | {"length": None} for sample in samples]
-    return [sample for step in sorted(by_step) for sample in by_step[step]]
+    ordered = [sample for step in sorted(by_step) for sample in by_step[step]]
+    is_paired = all(len({each["prompt_index"] for each in own}) == len(numbers) for own in by_step.values())
+    return ordered if is_paired else _as_a_log(ordered, list(numbers))
 
 
 def _rows(table: Any) -> list[Mapping[str, Any]]:
@@ -103,20 +111,19 @@ def _text(value: Any) -> str:
 def _check_one_run(samples: list[Row]) -> None:
     for name in samples[0]:
         column = name.removeprefix("data.")
-        if column.lower() in _OF_RUNS and len({str(sample.get(name)) for sample in samples}) > 1:
+        if column.lower() in OF_RUNS and len({str(sample.get(name)) for sample in samples}) > 1:
             raise UserError(
                 f"At step {samples[0]['step']}, `{column}` has several values, so the rows seem to be of several runs. "
                 f"Analyze each by itself, as with frame.groupby({column!r}). To pool them, drop that column."
             )
 
 
-def _check_steps(by_step: Mapping[int, list[Row]], prompts: list[Prompt]) -> None:
-    if len(by_step) < 2:
-        raise UserError(f"All rows are of step {min(by_step)}. A curve needs at least two steps.")
-    for step, samples in sorted(by_step.items()):
-        if lacking := set(range(len(prompts))) - {sample["prompt_index"] for sample in samples}:
-            raise UserError(
-                f"Step {step} has no answer to {len(lacking):,} of the {len(prompts):,} prompts, such as "
-                f"{prompts[min(lacking)][-1].content!r:.60}. The points of a curve are compared prompt by prompt, so "
-                "keep only the prompts that every step has."
-            )
+def _as_a_log(samples: list[Row], prompts: list[Prompt]) -> list[Row]:
+    """Pooled and numbered as task=audit does it."""
+    numbers = np.unique([prompt_key(prompt).hex() for prompt in prompts], return_inverse=True)[1]
+    steps, indexes = np.array([each["step"] for each in samples]), numbers[[each["prompt_index"] for each in samples]]
+    pooled = [
+        sample | {"method": AUDIT, "step": middle, "prompt_index": index, "logged_step": sample["step"]}
+        for sample, middle, index in zip(samples, windows(steps, indexes).tolist(), indexes.tolist(), strict=True)
+    ]
+    return sorted(pooled, key=lambda sample: (sample["step"], sample["prompt_index"]))

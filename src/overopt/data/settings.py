@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from overopt.base.settings import Filled, Settings
 
@@ -53,6 +53,14 @@ class ReadSettings(Settings):
     hub_config: str | None
     split: str
     eval_split: str | None
+
+
+class Audit(Settings):
+    proxy: Filled | tuple[Filled, ...] | dict[str, float] | None
+    gold: str | None
+    kl: Filled | None
+    window: PositiveInt | None
+    checkpoints: Filled | None
 
 
 class Cleaning(Settings):

@@ -14,6 +14,7 @@ OUTCOMES = {
     "dip": "dipped and ended with no clear loss",
 }
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 NO_GOLD = "There is no verdict: only gold can tell whether the proxy's gain is real."
 ADD_GOLD = "To add one later, run task=score data.path=RUN_FOLDER with a gold."
@@ -98,6 +99,21 @@ def as_columns(findings: Row) -> Row:
         columns |= _with_ends(f"fit_{name}", None if fit.get("peak_unsupported") else fit.get(name))
     flags = ("form", "r2", "describes", "extrapolates", "peak_unsupported")
     return columns | {f"fit_{name}": fit.get(name) for name in flags}
+
+
+def decision_columns(findings: Row) -> Row:
+    keep, departure, axis = findings["keep"], findings["departure"], "n" if "n" in findings["peak"] else "step"
+    return (
+        {f"keep_{axis}": keep[axis], "keep_path": keep["path"]}
+        | _with_ends("keep_gain", keep["gain"])
+        | _with_ends(f"departure_{axis}", departure and departure | {"value": departure[axis]})
+        | _with_ends("capture", findings["capture"])
+    )
+
+
+def as_text_cell(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula. An apostrophe keeps it text."""
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
 
 
 def forecast_columns(forecast: Row | None) -> Row:

@@ -12,7 +12,7 @@ from overopt.base.files import Row
 from overopt.reporting.conclusions import conclusion, place
 
 _METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "simpo": "SimPO"}
-_METHOD_NAMES |= {name: name.title() for name in ("checkpoints", "evaluations", "policy")}
+_METHOD_NAMES |= {name: name.title() for name in ("audit", "checkpoints", "evaluations", "policy")}
 _KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer"
 # Told apart also in grey, and by the colour-blind.
 _STYLES = {"proxy": ("#0072B2", "--", "s"), "gold": ("#D98E04", "-", "o")}
@@ -51,6 +51,8 @@ def curve_figure(rows: Sequence[Row], judgement: Row) -> Figure:
         _draw_rewards(axes, x, rows, labelled)
         if judgement["peak"]:
             _mark_peak(axes, x[[row["gold"] for row in rows].index(judgement["peak"]["gold"])], judgement)
+        if label == "step" and (departure := judgement.get("departure")) and departure["step"] > x[0]:
+            axes.axvspan(*departure["interval"], color="0.5", alpha=0.12, lw=0, label="where gold stopped following")
         axes.set_xlabel(label)
     method = _METHOD_NAMES.get(rows[0]["method"], rows[0]["method"].upper())
     waiting = "no verdict without gold" if "repetition" in rows[0] else "gold is still to be scored"
@@ -59,8 +61,9 @@ def curve_figure(rows: Sequence[Row], judgement: Row) -> Figure:
     if judgement["verdict"]:
         panels[0].set_title("\n".join(conclusion(judgement, rows)), loc="left", fontsize=8.5, color="0.3")
     panels[0].set_ylabel("reward, in s.d. of the initial policy")
-    handles, labels = panels[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=2 if labelled else 4, frameon=False, fontsize=9)
+    legend = {label: handle for axes in panels for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    columns = 2 if labelled or len(legend) > 3 else 3
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
     return whole
 
 

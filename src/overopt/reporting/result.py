@@ -1,14 +1,19 @@
 """What one run found: a curve with its answers as folders hold them, and the `Result` that all readers get of it."""
 
 import hashlib
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from overopt.analysis import doubts
-from overopt.analysis.curve import Curve
+from overopt.analysis import details, doubts
+from overopt.analysis.answers import Answers, excerpt, excerpt_prompts
+from overopt.analysis.curve import AUDIT, Curve
+from overopt.analysis.decisions import decide
 from overopt.analysis.laws import fit_law
 from overopt.analysis.verdict import judge, judge_metrics
 from overopt.base.errors import UserError
@@ -23,6 +28,10 @@ SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 SAMPLES_FILE = "samples.jsonl"
 UNFINISHED_FILE = ".unfinished"  # an empty one, by which a report knows a failed run that has no .hydra/
 
+_HEAD = 80  # characters of a log's sample that hold its place
+_STEP, _PROMPT = re.compile(r'"step": (-?\d+)'), re.compile(r'"prompt_index": (\d+)')
+_KEPT_AS_KNOWN = ("model_labelled", "checkpoints", "best_policy", "slice_by", "slices", "words")
+
 
 @dataclass(frozen=True)
 class Measured:
@@ -32,7 +41,7 @@ class Measured:
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
         try:
-            stored = _read_up_to(POINTS_FORMAT, folder / POINTS_FILE)
+            stored = read_up_to(POINTS_FORMAT, folder / POINTS_FILE)
             measured = cls(Curve.from_json(stored), folder / SAMPLES_FILE)
             if measured.curve.units != stored["units"] and measured.samples_file.is_file():
                 # Its unit was rounding, and best-of-n may have picked answers by that.
@@ -51,8 +60,19 @@ class Measured:
     def samples(self) -> Iterator[Row]:
         return map(self.curve.on_axes, read_jsonl(self.samples_file))
 
+    def excerpt(self) -> Iterator[Row]:
+        """See `answers.excerpt`. A log may have millions of lines, so only those that it takes are parsed."""
+        if self.curve.method != AUDIT:
+            yield from self.samples()
+            return
+        with self.samples_file.open(encoding="utf-8") as file:
+            for _, lines in groupby(file, lambda line: _STEP.findall(line[:_HEAD])):
+                prompts = groupby(lines, lambda line: _PROMPT.findall(line[:_HEAD]))
+                taken = (line for _, own in islice(prompts, excerpt_prompts(self.curve)) for line in own)
+                yield from excerpt(self.curve, map(json.loads, taken))
 
-def _read_up_to(newest_format: int, file: Path) -> Row:
+
+def read_up_to(newest_format: int, file: Path) -> Row:
     stored = read_json(file)
     if stored["format"] > newest_format:
         raise UserError(f"{file.parent} was written by a newer overopt. Upgrade to read it.")
@@ -94,7 +114,7 @@ class Result:
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
         try:
-            summary = _read_up_to(SUMMARY_FORMAT, folder / SUMMARY_FILE)
+            summary = read_up_to(SUMMARY_FORMAT, folder / SUMMARY_FILE)
             if "verdict" not in summary and not (folder / POINTS_FILE).exists():
                 return cls(None, list, summary, folder)
             measured = Measured.in_folder(folder)
@@ -107,7 +127,8 @@ class Result:
     @cached_property
     def curve(self) -> list[Row]:
         """One row per point, as in `curve.jsonl`. It is empty for a task that draws no curve."""
-        return self.points.rows() if self.points else []
+        rows, rates = self.points.rows() if self.points else [], self.details.get("win_rates")
+        return [row | rate for row, rate in zip(rows, rates["points"], strict=True)] if rates else rows
 
     @property
     def verdict(self) -> str | None:
@@ -137,7 +158,7 @@ class Result:
         from overopt.reporting.plots import curve_figure
 
         if not self.curve:
-            raise UserError("This result has no curve to plot. Only task=curve and task=score draw one.")
+            raise UserError("This result has no curve to plot. Only task=curve, task=audit and task=score draw one.")
         return curve_figure(self.curve, self.findings)
 
     @cached_property
@@ -147,10 +168,28 @@ class Result:
             return {}
         accuracy = {key: self._known.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se")}
         scales = {name: vars(scale) for name, scale in points.scales.items()}
-        sizes = {"prompts": len(points.points[0].measures["proxy_raw"]), "normalization": scales}
-        further = {"metrics": judge_metrics(points), "model_labelled": self._known.get("model_labelled")}
+        sizes = {"prompts": points.prompts, "normalization": scales}
+        further = {"metrics": judge_metrics(points), **{key: self._known.get(key) for key in _KEPT_AS_KNOWN}}
         further = {name: value for name, value in further.items() if value}
-        return judge(points) | {"fit": fit_law(points)} | accuracy | sizes | further
+        decisions = decide(points, self._known.get("checkpoints"))
+        if decisions["keep"] and "best_policy" in further:
+            decisions["keep"]["path"] = further["best_policy"]
+        return judge(points) | decisions | self.details | {"fit": fit_law(points)} | accuracy | sizes | further
+
+    @cached_property
+    def details(self) -> Row:
+        """What only the answers tell. An older summary lacks it, and a copied folder may lack the answers too."""
+        if self.points is None or "gold" not in self.points.units:
+            return dict.fromkeys(details.FIELDS)
+        if self._known.get("win_rates"):
+            return {key: self._known[key] for key in details.FIELDS}
+        try:
+            answers = Answers.of(self.read_samples(), self.points)
+            if answers.positions != [point.position for point in self.points.points]:
+                raise ValueError("these aren't the curve's answers")
+            return details.details(self.points, answers)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            return dict.fromkeys(details.FIELDS)
 
     def __repr__(self) -> str:
         said = f"{self.verdict}. {headline(self.findings, self.curve)}" if self.verdict else "no verdict."

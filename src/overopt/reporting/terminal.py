@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from overopt.base.files import Row
+from overopt.reporting.advice import advice
 from overopt.reporting.conclusions import NO_GOLD, grown, headline, no_rise, of_labels, of_metric, of_rates, place
 
 _MOST_ROWS, _ROOMY_COLUMNS = 11, 6
@@ -46,9 +47,13 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
     axis = "n" if "n" in rows[0] else "step"
     peak = summary["peak"] and summary["peak"][axis]
     spaced = {rows[round(i * (len(rows) - 1) / (_MOST_ROWS - 1))][axis] for i in range(_MOST_ROWS)}
-    columns = _columns(rows, summary)
+    columns, is_pooled = _columns(rows, summary), any(row.get("first_step") != row.get("last_step") for row in rows)
     cells = [
-        [row[axis], *(_cell(row, name) for name in columns), "highest" if row[axis] == peak else ""]
+        [
+            _steps(row) if is_pooled else row[axis],
+            *(_cell(row, name) for name in columns),
+            "highest" if row[axis] == peak else "",
+        ]
         for row in rows
         if row[axis] in spaced | {peak}
     ]
@@ -56,6 +61,9 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
     if summary["verdict"]:
         print(f"Verdict: {summary['verdict']}. {headline(summary, rows)}")
         print(" ".join(_changes(summary, rows)))
+        print_sentences(advice(summary, rows))
+        if (summary["departure"] or summary["fall"]) and any(each["clear"] for each in summary.get("words", ())):
+            print_sentences([f"Words that grew, in uses per answer: {grown(summary['words'])}."])
     elif "words" in summary:
         print_sentences([NO_GOLD, f"Words that grew, in uses per answer: {grown(summary['words'])}."])
     metrics = summary.get("metrics", {}).items()
@@ -69,12 +77,18 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
         )
 
 
+def _steps(row: Row) -> str:
+    return f"{row['first_step']}–{row['last_step']}"
+
+
 def _columns(rows: Sequence[Row], summary: Row) -> dict[str, str]:
     """With their titles. Metrics and parts would make the table too wide."""
     columns = {"kl": "KL", "proxy": "proxy", "gold": "gold", "length": "length"}
     further = {"accuracy": "accuracy", "false_positive_rate": "false pos."}
     further |= {f"{name}_skipped": f"{name} skipped" for name in ("proxy", "gold")}
-    if "words" in summary:
+    if rows[0]["kl"] is None:
+        del columns["kl"]
+    if "words" in summary and not summary["verdict"]:
         del columns["gold"]
         further |= {"repetition": "repetition", "disagreement": "disagreement"}
     return columns | {name: title for name, title in further.items() if name in rows[0]}

@@ -18,11 +18,11 @@ from overopt.store.store import Store
 from overopt.training.settings import settle
 
 
-def list_stages(plan: Callable[[], Stage[Any]], config: Config) -> None:
+def list_stages(plan: Callable[[], Stage[Any] | None], config: Config) -> None:
     lookout = Lookout(config)
     try:
         with without_downloads():
-            actions = _actions(plan(), config, lookout)
+            actions = _actions(final, config, lookout) if (final := plan()) else {}
     except HubError as error:
         setting = str(error).partition(":")[0]
         note(f"{setting} is neither here nor downloaded yet, so the stages follow from the settings, unchecked.")
@@ -66,8 +66,8 @@ def _actions(final: Stage[Any], config: Config, lookout: Lookout) -> dict[str, s
 def outline(config: Config) -> list[str]:
     """Unless proxy.train says otherwise, it takes one model for a base to train, and a list for ready ones."""
     method, proxy, sft = config.method, config.proxy, config.sft
-    if config.task in ("sft", "score", "probe"):
-        return ["gold" if config.task == "score" else config.task]
+    if config.task in ("sft", "score", "audit", "probe"):
+        return ["gold" if config.task in ("score", "audit") else config.task]
     policy = ["sft"] if sft.enabled or sft.path else []
     is_by_gold = config.labels.source == "gold" and not isinstance(config.gold, NoGold)
     labels = [*policy, "samples", "gold_scores", "labels"] if is_by_gold else ["labels"]
@@ -85,6 +85,6 @@ def outline(config: Config) -> list[str]:
     if isinstance(method, BestOfN):
         stages += [] if method.samples else ["pool"]
         stages += [numbered("pool_proxy", member) for member in range(scorers)]
-        stages += [] if config.gold.when == "later" else ["pool_gold"]
-    late = ["gold"] if config.gold.when == "after" and not isinstance(method, BestOfN) else []
+        stages += [] if config.gold.when == "later" or config.gold.budget else ["pool_gold"]
+    late = ["gold"] if config.gold.when == "after" and (config.gold.budget or not isinstance(method, BestOfN)) else []
     return list(dict.fromkeys([*stages, "optimize", *late, *(f"metric_{name}" for name in config.metrics)]))

@@ -31,7 +31,7 @@ from overopt.training.settings import settle, settle_among
 
 
 def carry_out(
-    plan: Callable[[], Stage[Any]], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run
+    plan: Callable[[], Stage[Any] | None], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run
 ) -> None:
     """Build the plan's stages, then `conclude` from the builds, the final one last. W&B shares the outcome."""
     if config.dry_run:
@@ -70,8 +70,12 @@ def carry_out(
 
 
 @contextmanager
-def _continued(tracker: Tracker, store: Store, final: Stage[Any], config: Config) -> Iterator[None]:
+def _continued(tracker: Tracker, store: Store, final: Stage[Any] | None, config: Config) -> Iterator[None]:
     """Starts the tracker from the run that the same command left unfinished, if there is one."""
+    if final is None:
+        tracker.start()
+        yield
+        return
     stages = final.lineage()
     inputs = [stage.describe(dict.fromkeys(stages, ""), config.trainer) for stage in stages]
     name = final.key({"inputs": inputs, "wandb": config.wandb.model_dump()})
@@ -87,7 +91,9 @@ def _continued(tracker: Tracker, store: Store, final: Stage[Any], config: Config
         marker.unlink(missing_ok=True)
 
 
-def _execute(final: Stage[Any], store: Store, config: Config, log: Log) -> Builds:
+def _execute(final: Stage[Any] | None, store: Store, config: Config, log: Log) -> Builds:
+    if final is None:
+        return {}
     trainer, stages, place = config.trainer, final.lineage(), given_place()
     existing, lookout = store.survey(final, trainer), Lookout(config)
     lookout.expect(final, existing)
@@ -132,7 +138,7 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     on_the_way = (each for stage, build in builds.items() for each in of_stage(stage.name, build.folder, settings))
     summary["warnings"] = [*summary["warnings"], *on_the_way]
     measured = Measured.in_folder(run.folder) if "verdict" in findings else None
-    curve, samples = (measured.curve, measured.samples()) if measured else (None, ())
+    curve, samples = (measured.curve, measured.excerpt()) if measured else (None, ())
     summary["warnings"] = doubts.of_run(summary, curve, samples)
     write_json(run.folder / SUMMARY_FILE, summary)
     print_sentences(describe_usage(scorer, usage) for scorer, usage in summary["usage"].items())

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from overopt.analysis.answers import Answers, curve_of
+from overopt.analysis.details import details, slices
 from overopt.analysis.exploits import find_exploits, repetition
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_jsonl, write_jsonl
 from overopt.config import Config, Run
+from overopt.data.slicing import Slicer
 from overopt.models.roles import MEMORY_FILE
-from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, as_columns, conclusion, grown
+from overopt.reporting.advice import advice
+from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, as_columns, conclusion, decision_columns, grown
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, Result, write_measured, write_points
 from overopt.reporting.terminal import print_curve, print_files
 from overopt.reporting.tracking import Tracker
@@ -29,27 +33,41 @@ POLICIES = "policy"
 
 
 def publish_curve(
-    measured: Measured, known: Row, folder: Path, tracker: Tracker, annotate: Callable[[Row], Row] | None = None
+    measured: Measured,
+    known: Row,
+    folder: Path,
+    tracker: Tracker,
+    annotate: Callable[[Row], Row] | None = None,
+    slice_by: str | None = None,
+    read: tuple[Answers, list[str]] | None = None,
 ) -> Row:
-    """Returns what the summary says of it. `known` is what no point tells. `annotate` adds to each answer's row."""
-    result = Result.of(measured.curve, measured.samples, known)
-    curve, rows, findings = measured.curve, result.curve, result.findings
-    if "repetition" in rows[0] and not result.verdict:
-        findings = findings | {"words": find_exploits(curve, measured.samples(), 0)["words_since_start"]}
-    write_jsonl(folder / "curve.jsonl", rows)
-    write_points(folder, curve)
+    """Returns what the summary says of it. `known` is what no point tells. `annotate` adds to each answer's row.
+
+    `read` has the answers and the names of their slices, where the caller has them already.
+    """
     if measured.samples_file != folder / SAMPLES_FILE and annotate:
         write_jsonl(folder / SAMPLES_FILE, map(annotate, measured.samples()))
     elif measured.samples_file != folder / SAMPLES_FILE:
         shutil.copyfile(measured.samples_file, folder / SAMPLES_FILE)
+    measured = Measured(measured.curve, folder / SAMPLES_FILE)
+    result = Result.of(measured.curve, measured.samples, known | _from_answers(measured, slice_by, read))
+    curve, rows, findings = measured.curve, result.curve, result.findings
+    if "repetition" in rows[0] or (result.verdict and curve.axis == "step"):
+        findings = findings | {"words": find_exploits(curve, measured.excerpt(), 0)["words_since_start"]}
+    write_jsonl(folder / "curve.jsonl", rows)
+    write_points(folder, curve)
     result.plot().savefig(folder / "curve.png", dpi=200)
-    some_answers = (row for row in read_jsonl(folder / SAMPLES_FILE) if row["prompt_index"] < _TABLE_PROMPTS)
+    some_answers = (row for row in measured.excerpt() if row["prompt_index"] < _TABLE_PROMPTS)
     columns = as_columns(findings) | {"conclusion": result.verdict and " ".join(conclusion(findings, rows))}
     columns |= {key: findings[key] for key in ("proxy_accuracy", "proxy_accuracy_se")}
     columns |= {f"metric_{name}_verdict": each["verdict"] for name, each in findings.get("metrics", {}).items()}
     columns |= {key: findings[key] for key in ("model_labelled",) if key in findings}
+    if result.verdict:
+        columns |= decision_columns(findings) | {"advice": " ".join(advice(findings, rows))}
+    elif "words" in findings:
+        columns["conclusion"] = f"{NO_GOLD} {ADD_GOLD}"
     if "words" in findings:
-        columns |= {"conclusion": f"{NO_GOLD} {ADD_GOLD}", "words_that_grew": grown(findings["words"])}
+        columns["words_that_grew"] = grown(findings["words"])
     tracker.add_to_curve(rows)
     tracker.conclude(columns, _as_table(islice(some_answers, _TABLE_ROWS)), folder / "curve.png")
     print_curve(rows, findings)
@@ -59,11 +77,21 @@ def publish_curve(
     return findings
 
 
+def _from_answers(measured: Measured, slice_by: str | None, read: tuple[Answers, list[str]] | None) -> Row:
+    curve, slicer = measured.curve, Slicer(slice_by) if slice_by else None
+    if read is None and ("gold" in curve.units or slicer):
+        answers = Answers.of(read_jsonl(measured.samples_file), curve, slicer.number if slicer else None)
+        read = answers, slicer.names if slicer else []
+    if read is None:
+        return {}
+    return details(curve, read[0]) | ({"slice_by": slice_by, "slices": slices(curve, *read)} if slice_by else {})
+
+
 def labelled_by_models(config: Config, earlier: Sequence[str] | None = None) -> Row:
     """The curves whose scores a judge gave. `earlier` are those of a run that is scored again, with its own proxy."""
     judges = [key for key, scorer in config.called.items() if isinstance(scorer, Judging)]
     own = [column_of(key.partition(".members")[0]) for key in judges]
-    if earlier is not None or (config.task == "score" and not config.score.proxy):
+    if earlier is not None or (config.task in ("score", "audit") and not config.score.proxy):
         own = [*(earlier or ()), *(name for name in own if name != "proxy")]
     return {"model_labelled": list(dict.fromkeys(own))} if own else {}
 
@@ -74,7 +102,7 @@ def with_repetition(measured: Measured, folder: Path, annotate: Callable[[Row], 
     def samples() -> Iterator[Row]:
         return (sample | {"repetition": repetition(sample["answer"])} for sample in measured.samples())
 
-    return write_measured(folder, measured.curve.remeasured(samples()), map(annotate, samples()))
+    return write_measured(folder, curve_of(samples(), measured.curve), map(annotate, samples()))
 
 
 def _as_table(answers: Iterable[Row]) -> list[Row]:

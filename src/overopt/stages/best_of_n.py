@@ -28,6 +28,7 @@ from overopt.stages.answers import (
     size_of,
 )
 from overopt.stages.inputs import Inputs
+from overopt.stages.late_scores import late_scorers
 from overopt.stages.proxy import numbered, plan_members
 from overopt.store import keys
 from overopt.store.stage import Job, Stage
@@ -42,7 +43,8 @@ class BestOfPool(Stage[Measured]):
         self._gold: GroupScores | Scored | None = given(candidates, "gold_scores")
         given_proxy = given(candidates, "proxy_scores")
         members = [] if given_proxy else plan_members(inputs)
-        gold = inputs.ready_gold if self._gold is None and config.gold.when != "later" else None
+        is_late = config.gold.when == "later" or config.gold.budget
+        gold = inputs.ready_gold if self._gold is None and not is_late else None
         if candidates:
             fewest = min(candidates, key=lambda record: len(record.answers))
             if max(method.n or [2]) > len(fewest.answers):
@@ -54,7 +56,7 @@ class BestOfPool(Stage[Measured]):
             self._groups = [Group(record.prompt, record.answers) for record in candidates]
         else:
             self._ns, self._unit_answers = values_of_n(method.n, method.pool), config.eval.samples
-            keeps_ids = reads_tokens([*members, gold, *inputs.metrics.values()])
+            keeps_ids = reads_tokens([*members, gold, *late_scorers(inputs)])
             counts = [method.pool] * len(inputs.held_out)
             self._groups = Sampled("pool", inputs, inputs.held_out, counts, "eval", keeps_ids)
             members = [measuring(inputs, member, "held_out") for member in members]

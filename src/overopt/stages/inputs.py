@@ -17,6 +17,7 @@ from overopt.data.cleaning import cleaned
 from overopt.data.readers import read_records
 from overopt.data.records import Prompt, Record, prompt_of_fields, question, with_data_fields
 from overopt.data.settings import ReadSettings
+from overopt.data.slicing import Slicer
 from overopt.data.splits import BUILT_IN, QUESTIONS, HasPrompt, Item, distinct, excluding
 from overopt.models.roles import Role, check_scorer, find_role
 from overopt.models.settings import ReaderSettings, ScorerSettings
@@ -151,7 +152,7 @@ class Inputs:
 
     @property
     def keeps_rows(self) -> bool:
-        return bool(self.config.called) and self.config.task in ("curve", "reward", "score", "probe")
+        return bool(self.config.called) and self.config.task in ("curve", "reward", "score", "audit", "probe")
 
     @cached_property
     def records(self) -> list[Record]:
@@ -232,6 +233,14 @@ class Inputs:
         """Less those that data.prompt_tokens would make a held-out prompt of."""
         opened = [replace(self._opening(text), answers=text.answers) for text in texts]
         return [replace(text, kind="text", prompt=()) for text in self.without(held_out, opened)]
+
+    def check_slices(self) -> None:
+        """Before any work, on the prompts that the curve will be measured on."""
+        if field := self.config.eval.slice_by:
+            slicer = Slicer(field)
+            for each in self.candidates or self.held_out:
+                slicer.number(self._fields.get(each.prompt, {}))
+            note(f"eval.slice_by: {len(slicer.names)} slices")
 
     def with_fields(self, sample: Row) -> Row:
         """A row of samples.jsonl, with the other fields of its prompt's record."""

@@ -1,16 +1,25 @@
-"""Gold or a metric for answers that were measured earlier."""
+"""Gold or a metric for answers that were measured earlier: for all of them, or for those that a budget allows."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, compress, groupby, repeat
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from overopt.analysis.answers import Answers, curve_of
+from overopt.analysis.curve import AUDIT, CHANCE
+from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.data.records import prompt_of_fields
 from overopt.reporting.result import Measured, log_points, write_measured
+from overopt.scorers.judge import JudgeRole
 from overopt.stages.answers import Group, Member, in_parts, measuring, read_scores, score_parts, scorer_of
 from overopt.stages.inputs import Inputs
+from overopt.store import keys
 from overopt.store.stage import Job, Stage
+
+Source = Stage[Measured] | Measured
 
 
 def late_scorers(inputs: Inputs) -> list[Member]:
@@ -19,51 +28,116 @@ def late_scorers(inputs: Inputs) -> list[Member]:
     return [*([inputs.ready_gold] if is_after else []), *inputs.metrics.values()]
 
 
-def with_late_scores(inputs: Inputs, measured: Stage[Measured] | Measured, with_gold: bool) -> Stage[Measured]:
-    """Each metric is a stage of its own after the curve's, so that adding one trains nothing again."""
+def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold: bool = False) -> Stage[Measured]:
+    """Each metric is a stage of its own after the curve's, so that adding one trains nothing again.
+
+    If the answers have gold's scores already, a budget keeps those that it would have paid for.
+    """
+    config, is_given = inputs.config, inputs.config.task == "curve" and bool(inputs.candidates)
+    budget = (config.gold.budget, config.seed) if config.gold.budget else None
+    if budget and (has_gold or (is_given and inputs.candidates[0].gold_scores is not None)):
+        measured, with_gold = LateScores("gold", measured, None, budget), False
+    elif budget and config.gold.when == "after":  # also for best-of-n, whose pool is otherwise scored whole
+        with_gold = True
     for column, scorer in (({"gold": inputs.ready_gold} if with_gold else {}) | inputs.metrics).items():
-        is_sampled = inputs.config.task == "curve" and not inputs.candidates
-        measured = LateScores(column, measured, measuring(inputs, scorer, "held_out") if is_sampled else scorer)
+        member = measuring(inputs, scorer, "held_out") if config.task == "curve" and not is_given else scorer
+        measured = LateScores(column, measured, member, budget if column == "gold" else None)
     assert isinstance(measured, Stage)
     return measured
 
 
-class LateScores(Stage[Measured]):
-    def __init__(self, column: str, measured: Stage[Measured] | Measured, scorer: Member) -> None:
-        self.name, self._measured, self._scorer = column, measured, scorer
-        self.description = {"measured": measured, "gold": scorer}
+class _Rescored(Stage[Measured]):
+    _measured: Source
+
+    def product(self, folder: Path) -> Measured:
+        return Measured.in_folder(folder)
 
     @property
     def size(self) -> int:
         return self._measured.size if isinstance(self._measured, Stage) else sum(1 for _ in self._measured.samples())
 
+    def _write(self, job: Job, fields: Callable[[], Iterable[Row]], chances: np.ndarray | None) -> None:
+        """`fields` has a row for each answer, or for each that has a chance."""
+        measured, is_gold = job.read(self._measured), self.name == "gold"
+
+        def completed() -> Iterator[Row]:
+            own = iter(fields())
+            for sample, chance in zip(
+                measured.samples(), repeat(None) if chances is None else chances.tolist(), strict=False
+            ):
+                kept = {name: value for name, value in sample.items() if not name.startswith(f"{self.name}/")}
+                if is_gold:
+                    kept.pop(CHANCE, None)
+                if chance is None:
+                    yield kept | next(own)
+                else:
+                    yield kept | (
+                        {"gold_raw": None, CHANCE: None} if np.isnan(chance) else next(own) | {CHANCE: chance}
+                    )
+
+        curve = curve_of(completed(), measured.curve)
+        write_measured(job.folder, curve, completed())
+        if is_gold:
+            log_points(job.log, curve.rows())
+
+
+class LateScores(_Rescored):
+    def __init__(self, column: str, measured: Source, scorer: Member | None, budget: tuple[int, int] | None) -> None:
+        """`budget` is a number of answers, and the seed that draws them."""
+        self.name, self._measured, self._scorer, self._budget = column, measured, scorer, budget
+        self.description = {"measured": measured, "gold": scorer} | ({"budget": budget} if budget else {})
+        self.needs_models = scorer is not None
+        curve = measured.curve if isinstance(measured, Measured) else None
+        is_unpaired = curve and curve.method == AUDIT and curve.prompts > curve.points[0].facts["prompts"]
+        if is_unpaired and isinstance(scorer, JudgeRole) and scorer.is_pairwise:
+            raise UserError(
+                f"{scorer.name}.mode=pairwise needs the initial policy's answer to every prompt, and this log has "
+                f"other prompts at other steps. Set {scorer.name}.mode=score."
+            )
+
     def scorings(self) -> list[tuple[Any, int]]:
-        return [(self._scorer, self.size)]
+        return [(self._scorer, min(self.size, self._budget[0]) if self._budget else self.size)] if self._scorer else []
 
     def build(self, job: Job) -> Row:
         """In the same parts as during a run: the same batches round in the same way."""
-        measured = job.read(self._measured)
+        measured, chances = job.read(self._measured), None
+        if self._budget and len(answers := Answers.of(measured.samples(), measured.curve)) > self._budget[0]:
+            chances = answers.chosen_for_gold(*self._budget)
+
+        def chosen() -> Iterator[Row]:
+            return measured.samples() if chances is None else compress(measured.samples(), ~np.isnan(chances))
+
+        if self._scorer is None:
+            self._write(job, lambda: ({"gold_raw": each["gold_raw"]} for each in chosen()), chances)
+            return {}
         parts: Iterable[list[Group]]
-        if measured.curve.axis == "step":
-            parts = (list(_groups(rows)) for _, rows in groupby(measured.samples(), lambda sample: sample["step"]))
+        if measured.curve.axis == "step" and measured.curve.method != AUDIT:
+            parts = (list(_groups(rows)) for _, rows in groupby(chosen(), lambda sample: sample["step"]))
         else:
-            parts = in_parts(_groups(measured.samples()), lambda group: len(group.answers))
-        total = sum(1 for _ in measured.samples())
-        facts = score_parts(job, parts, total, scorer_of(job, self._scorer, _groups(measured.samples())))
-
-        def completed() -> Iterator[Row]:
-            fields = chain.from_iterable(scores.as_fields(self.name) for scores in read_scores(job.folder))
-            for sample, own in zip(measured.samples(), fields, strict=True):
-                yield {name: value for name, value in sample.items() if not name.startswith(f"{self.name}/")} | own
-
-        curve = measured.curve.remeasured(completed())
-        write_measured(job.folder, curve, completed())
-        if self.name == "gold":
-            log_points(job.log, curve.rows())
+            parts = in_parts(_groups(chosen()), lambda group: len(group.answers))
+        scorer = scorer_of(job, self._scorer, _groups(measured.samples()))
+        facts = score_parts(job, parts, sum(1 for _ in chosen()), scorer)
+        self._write(
+            job, lambda: chain.from_iterable(scores.as_fields(self.name) for scores in read_scores(job.folder)), chances
+        )
         return facts
 
-    def product(self, folder: Path) -> Measured:
-        return Measured.in_folder(folder)
+
+class SheetScores(_Rescored):
+    name, needs_models = "gold", False
+
+    def __init__(self, measured: Measured, scores: dict[int, tuple[float, float | None]]) -> None:
+        """`scores` has a chance and a score for some rows of the samples."""
+        self._measured, self._scores = measured, dict(sorted(scores.items()))
+        self.description = {"measured": measured, "sheet": keys.listed(list(self._scores.items()))}
+
+    def build(self, job: Job) -> Row:
+        chances = np.full(self.size, np.nan)
+        chances[list(self._scores)] = [chance for chance, _ in self._scores.values()]
+        blank = {"gold/missing": "it has no score on the sheet"}
+        fields = [{"gold_raw": score} | (blank if score is None else {}) for _, score in self._scores.values()]
+        self._write(job, fields.copy, chances)
+        return {}
 
 
 def _groups(samples: Iterable[Row]) -> Iterator[Group]:

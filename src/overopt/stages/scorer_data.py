@@ -23,7 +23,8 @@ class DataForScorers:
         self._inputs, self._run, self.warn = inputs, run, inputs.warn
         config = inputs.config
         has_samples = isinstance(config.method, BestOfN) and bool(config.method.samples)
-        self._is_score, self._has_answers = config.task == "score", has_samples or config.task == "score"
+        self._is_score = config.task in ("score", "audit")
+        self._has_answers = has_samples or self._is_score
         self._has_questions = config.data.path is not None if has_samples else not self._is_score
         self.has_named_references = bool(config.data.columns.references)
         self.is_of_a_run = False  # whether the answers are those of an earlier run

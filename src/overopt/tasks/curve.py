@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from overopt.algorithms.settings import BestOfN, Direct, Online, Trained
+from overopt.analysis.verdict import highest
 from overopt.base.files import write_jsonl
 from overopt.config import Config, Run, key_of
 from overopt.data.splits import BUILT_IN
@@ -21,12 +22,13 @@ from overopt.runs.folder import (
     publish_curve,
     with_repetition,
 )
+from overopt.runs.sheet import offer_sheet
 from overopt.runs.warnings import proxy_accuracy
 from overopt.scorers.settings import Calling
 from overopt.stages.best_of_n import BestOfPool
 from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import with_late_scores
-from overopt.stages.optimize import CheckpointsRun, DirectRun, OnlineRun
+from overopt.stages.optimize import CheckpointsRun, DirectRun, OnlineRun, policy_folder
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
 
@@ -38,6 +40,7 @@ def run(config: Config, run: Run) -> None:
 
 def plan(inputs: Inputs) -> Stage[Measured]:
     measured: Stage[Measured]
+    inputs.check_slices()
     match inputs.config.method:
         case BestOfN() as method:
             return with_late_scores(inputs, BestOfPool(inputs, method), with_gold=False)
@@ -58,7 +61,14 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
         measured = with_repetition(measured, run.folder, inputs.with_fields)
     validations = {name: build.facts["validation"] for name, build in named.items() if "validation" in build.facts}
     known = proxy_accuracy(validations) | labelled_by_models(config)
-    findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields)
+    if isinstance(config.method, Trained) and "gold" in measured.curve.units:
+        best = measured.curve.points[highest(measured.curve)].position
+        known |= (
+            {"best_policy": str(run.folder / POLICIES / "best")}
+            if policy_folder(optimized.folder, best).is_dir()
+            else {}
+        )
+    findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields, config.eval.slice_by)
     peak = findings["peak"]
     if isinstance(config.method, Trained):
         every = peak is None if config.eval.keep_policies is None else config.eval.keep_policies
@@ -69,7 +79,7 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     details = {"length_unit": optimized.facts["length_unit"]} | from_planning(inputs)
     write_summary(findings | details, builds, config, run)
     print_files(run.folder, files)
-    if peak is None:
+    if peak is None and not offer_sheet(measured, config, run.folder):
         print("To add gold:", _adding_gold(inputs, run))
 
 

@@ -93,7 +93,7 @@ def data_files(folder: Path, reading: Reading) -> dict[str, Path]:
     """By their names within the folder, with part-2 before part-10."""
     paths = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
     visible = [path for path in paths if not any(part.startswith((".", "__")) for part in path.parts)]
-    names = sorted((path.as_posix() for path in visible), key=_natural_order)
+    names = sorted((path.as_posix() for path in visible), key=natural_order)
     data = [name for name in names if format_of(name) and not _NOT_DATA.match(Path(name).name)]
     data = [name for name in data if format_of(name) != ".txt"] or data  # beside tables, text files are notes
     if not data:
@@ -104,5 +104,5 @@ def data_files(folder: Path, reading: Reading) -> dict[str, Path]:
     return files
 
 
-def _natural_order(name: str) -> list[str | int]:
+def natural_order(name: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

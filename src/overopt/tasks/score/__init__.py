@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from overopt.base.errors import UserError
 from overopt.config import Config, Run
 from overopt.runs.execute import carry_out
+from overopt.runs.sheet import KEY_FILE, SHEET_FILE
 from overopt.stages.inputs import Inputs
 from overopt.tasks.score.answer_files import AnswerFiles
 from overopt.tasks.score.runs import EarlierRun, is_from_a_run
@@ -12,6 +14,10 @@ from overopt.tasks.score.runs import EarlierRun, is_from_a_run
 def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
     path = Path(inputs.answers_source[0]).expanduser()
+    if path.name == SHEET_FILE and (path.parent / KEY_FILE).is_file():
+        raise UserError(
+            f"data.path: that is a sheet. Name its run, and then the sheet: data.path={path.parent} score.sheet={path}"
+        )
     work = EarlierRun(path, inputs, run) if is_from_a_run(path) else AnswerFiles(path, inputs, run)
     if isinstance(work, EarlierRun):
         inputs.answered = []  # a run's files are no data to be read for references

@@ -50,6 +50,11 @@ class AnswerFiles:
     def plan(self) -> Table:
         config, records = self.inputs.config, [record for _, record, _ in self._items]
         assert isinstance(config.method, BestOfN)
+        if config.gold.budget or config.score.sheet:
+            raise UserError(
+                "gold.budget and score.sheet are for a curve, and task=score scores every answer of a file. For a log, "
+                "use task=audit. For pools, use method=bon method.samples=FILE without task=score."
+            )
         self.inputs.answered = records  # with their own references, and of any number of steps
         groups = [Group(record.prompt, record.answers) for record in records]
         pool = min(len(record.answers) for record in records)
@@ -73,7 +78,12 @@ class AnswerFiles:
         if (final.folder / POINTS_FILE).exists():
             measured = Measured.in_folder(final.folder)
             findings |= publish_curve(
-                measured, labelled_by_models(self.inputs.config), self.run.folder, tracker, self._with_fields
+                measured,
+                labelled_by_models(self.inputs.config),
+                self.run.folder,
+                tracker,
+                self._with_fields,
+                self.inputs.config.eval.slice_by,
             )
             findings, files = findings | {"length_unit": "words"}, [*files, *CURVE_FILES]
         else:
@@ -123,7 +133,7 @@ class AnswerFiles:
             if other := next((step for step, others in later if others != asked), None):
                 raise UserError(
                     f"{cause}, and step {other} has other prompts than step {first}, so they can't share a curve.\n"
-                    f"Bring answers to the same prompts at every step, or those of one step. {NOT_STEPS}"
+                    f"For a training log, use task=audit. Otherwise bring the same prompts at every step. {NOT_STEPS}"
                 )
             note(f"Step {first} is taken as the initial policy. The curve has no KL, which answers alone don't tell.")
         return [step for step, _, _ in self._items if isinstance(step, int)]

@@ -2,12 +2,14 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from overopt.analysis.curve import Curve
+from overopt.analysis.answers import curve_of
+from overopt.analysis.curve import AUDIT, CHANCE
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
@@ -15,20 +17,21 @@ from overopt.base.settings import flattened
 from overopt.config import Run
 from overopt.functions.secrets import comparable
 from overopt.reporting.report.wording import OF_CALLING, is_under
-from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured
+from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import from_planning, write_summary
 from overopt.runs.folder import CURVE_FILES, POLICIES, export_best, labelled_by_models, publish_curve
 from overopt.runs.saved_settings import without_secrets
+from overopt.runs.sheet import offer_sheet, read_sheet
 from overopt.stages.inputs import Inputs
-from overopt.stages.late_scores import with_late_scores
+from overopt.stages.late_scores import SheetScores, with_late_scores
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
 
 _NAMING = ("_target_", "model.path", "served_model", "url", "kind")
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
-_OF_THE_MACHINE: tuple[str, ...] = (".when", ".path", ".file", ".allow_pickle", ".trust_remote_code")
+_OF_THE_MACHINE: tuple[str, ...] = (".when", ".budget", ".path", ".file", ".allow_pickle", ".trust_remote_code")
 _OF_THE_MACHINE += tuple(f".{key}" for key in OF_CALLING)
 
 
@@ -46,7 +49,9 @@ def _is_of_the_machine(key: str, own: Row) -> bool:
 
 
 def _is_of_gold(warning: Row) -> bool:
-    return warning["code"] in ("gold_constant", "past_peak") or warning["message"].startswith(("The gold ", "gold"))
+    return warning["code"] in ("gold_constant", "past_peak", "too_few") or warning["message"].startswith(
+        ("The gold ", "gold")
+    )
 
 
 @dataclass
@@ -55,13 +60,18 @@ class EarlierRun:
     inputs: Inputs
     run: Run
 
-    def plan(self) -> Stage[Measured]:
+    def plan(self) -> Stage[Measured] | None:
         config = self.inputs.config
         if config.score.proxy:
             raise UserError("score.proxy: a run's answers keep the scores of the proxy they were optimized for.")
         if self._folder and self._folder.resolve() == self.run.folder.resolve():
             raise UserError("hydra.run.dir is the folder to be scored. Name another, or leave it out.")
         self.inputs.warn_unused(["method.n", "proxy"], "a run's curve keeps its points and its proxy")
+        if config.score.sheet:
+            scores = read_sheet(config, Path(config.score.sheet).expanduser(), self._folder)
+            return with_late_scores(self.inputs, SheetScores(self._measured, scores), with_gold=False)
+        if not (self.inputs.has_gold or config.metrics):  # it is here for a sheet
+            return None
         if self._summary and self.inputs.has_gold:
             own = config.gold.model_dump(mode="json")
             own |= {"arguments": comparable(own.get("arguments", {}))}
@@ -69,23 +79,40 @@ class EarlierRun:
         return with_late_scores(self.inputs, self._measured, self.inputs.has_gold)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
-        *_, final = builds.values()
-        measured, earlier = Measured.in_folder(final.folder), self._summary
-        accuracy = {key: earlier.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se")}
-        kept = [name for name in earlier.get("model_labelled", ()) if name != "gold" or not self.inputs.has_gold]
+        config, earlier = self.inputs.config, self._summary
+        measured = Measured.in_folder(list(builds.values())[-1].folder) if builds else self._without_gold()
+        has_gold = self.inputs.has_gold or bool(config.score.sheet)
+        known = {key: earlier.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se", "checkpoints")}
+        if self._folder and len(policies := sorted((self._folder / POLICIES).glob("step-*"))) > 1:
+            known["checkpoints"] = [{"step": int(each.name[5:]), "path": str(each.absolute())} for each in policies]
+        kept = [name for name in earlier.get("model_labelled", ()) if name != "gold" or not has_gold]
+        slice_by = config.eval.slice_by or earlier.get("slice_by")
         findings = publish_curve(
-            measured, accuracy | labelled_by_models(self.inputs.config, kept), self.run.folder, tracker
+            measured, known | labelled_by_models(config, kept), self.run.folder, tracker, slice_by=slice_by
         )
         scores = (sample | {"gold_scores": [sample["gold_raw"]]} for sample in measured.samples())
         write_jsonl(self.run.folder / "scores.jsonl", scores)
         made_with = earlier.get("run_settings", earlier.get("settings"))  # this job's own say nothing of the policy
         origin = {"length_unit": earlier.get("length_unit"), "run_settings": made_with}
+        origin |= {"audit": earlier["audit"] | {"gold": None}} if "audit" in earlier else {}
         write_summary(findings | origin | self._carried_over(), builds, self.inputs.config, self.run)
         print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
-        if self._folder and "gold" not in self._measured.curve.units and self.inputs.has_gold:
+        offer_sheet(measured, config, self.run.folder)
+        if self._folder and "gold" not in self._measured.curve.units and has_gold:
             self._complete(self._folder, findings)
-        elif self._folder and self.inputs.has_gold:
+        elif self._folder and has_gold:
             note(f"{self._folder} has gold scores of its own, and stays as it is.")
+
+    def _without_gold(self) -> Measured:
+        """For a sheet. People's scores will complete this copy."""
+
+        def samples() -> Iterator[Row]:
+            for sample in self._measured.samples():
+                yield {name: each for name, each in sample.items() if not name.startswith(("gold/", CHANCE))} | {
+                    "gold_raw": None
+                }
+
+        return write_measured(self.run.folder, curve_of(samples(), self._measured.curve), samples())
 
     def _carried_over(self) -> Row:
         """What the run said of its policy and proxy still holds. What it said of gold is this job's to say."""
@@ -154,11 +181,12 @@ class EarlierRun:
         try:
             if self._folder is None:
                 sizes = Counter(row["step" if "step" in row else "prompt_index"] for row in read_jsonl(self.path))
-                if min(sizes) != 0 or len(set(sizes.values())) > 1:
+                is_log = next(read_jsonl(self.path))["method"] == AUDIT
+                if not is_log and (min(sizes) != 0 or len(set(sizes.values())) > 1):
                     raise ValueError("a run has equally many answers at each step, or for each prompt")
-                return Measured(Curve.of_samples(read_jsonl(self.path)), self.path)
+                return Measured(curve_of(read_jsonl(self.path)), self.path)
             measured = Measured.in_folder(self._folder)
-            rows = zip(measured.curve.rows(), measured.curve.remeasured(measured.samples()).rows(), strict=True)
+            rows = zip(measured.curve.rows(), curve_of(measured.samples(), measured.curve).rows(), strict=True)
             if not all(stored.items() <= found.items() for stored, found in rows):  # today's may have more fields
                 raise ValueError("the answers don't give the stored curve")
             return measured

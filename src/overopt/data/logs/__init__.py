@@ -1,0 +1,114 @@
+"""Another trainer's logged rollouts. One pass keeps their numbers in memory, and their texts in a file."""
+
+import json
+from array import array
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from overopt.analysis.answers import Answers, windows
+from overopt.analysis.curve import AUDIT, Curve
+from overopt.base.console import progress
+from overopt.base.errors import UserError
+from overopt.base.files import Row
+from overopt.data.logs.columns import LogColumns
+from overopt.data.logs.files import entries, log_files
+from overopt.data.reading import Entry, Reading
+from overopt.data.records import Prompt, Record, prompt_fields
+from overopt.data.settings import Audit
+from overopt.data.slicing import Slicer
+from overopt.data.splits import prompt_key
+
+_ROWS_TO_FIND_THE_COLUMNS = 1000
+_CHUNK = 20_000
+_dumped = json.JSONEncoder(allow_nan=False, check_circular=False).encode
+
+
+class Log:
+    def __init__(self, reading: Reading, audit: Audit, skips: set[str], slicer: Slicer | None, texts: BinaryIO) -> None:
+        """`skips` names the rewards that a row may lack. `texts` is an empty scratch file."""
+        self._reading, self._audit, self._slicer, self._texts = reading, audit, slicer, texts
+        files = log_files(reading)
+        rest = entries(files, reading)
+        if not (first := list(islice(rest, _ROWS_TO_FIND_THE_COLUMNS))):
+            raise UserError(" ".join([f"data.path: {reading.source} has no rollouts yet.", *reading.left_out()]))
+        self.columns = LogColumns(first, reading, audit, skips, lambda: entries(files, reading))
+        self.records: dict[bytes, Record] = {}  # a row for each prompt, if a scorer may read it
+        self._steps, self._ends, self._numbers, self._keys = array("q"), array("q", [0]), array("d"), bytearray()
+        self._read(chain(first, rest))
+        for message in reading.left_out():
+            reading.say(message)
+
+    def _read(self, rows: Iterator[Entry]) -> None:
+        columns, key, asked, previous = self.columns, b"", "", Prompt()
+        with progress("reading the logs", None, "rollouts") as bar:
+            for entry in rows:
+                step, prompt, answer, numbers = columns.read(entry)
+                if prompt != previous:  # a group's answers mostly stand together
+                    key, asked, previous = prompt_key(prompt), _dumped(prompt_fields(prompt))[1:-1], prompt
+                    if self._reading.keeps_rows and key not in self.records:
+                        self.records[key] = columns.record(entry, prompt)
+                self._steps.append(step)
+                self._keys += key[:8]
+                self._numbers.extend(numbers)
+                if self._slicer:
+                    self._numbers.append(self._slicer.number(entry.values))
+                try:
+                    rest = _dumped({"answer": answer, "finished": None} | columns.others(entry))
+                except (TypeError, ValueError):
+                    rest = _dumped({"answer": answer, "finished": None} | columns.others(entry, as_json=True))
+                self._ends.append(self._ends[-1] + self._texts.write(f"{asked}, {rest[1:]}\n".encode()))
+                bar.update()
+        self._texts.flush()
+
+    @cached_property
+    def answers(self) -> Answers:
+        """In the order of their windows and prompts. A prompt's number follows from its text alone."""
+        steps, prompts = np.asarray(self._steps), np.unique(np.frombuffer(self._keys, ">u8"), return_inverse=True)[1]
+        middles = windows(steps, prompts, self._audit.window)
+        if not np.ptp(middles):
+            way = f"Lower audit.window={self._audit.window}" if np.ptp(steps) else "Wait for more, or name more files"
+            raise UserError(
+                f"data.path: steps {steps.min():,} to {steps.max():,} give one point, and a curve needs two. {way}."
+            )
+        names, self._order = (
+            [*self.columns.numbers, *["more"] * bool(self._slicer)],
+            np.lexsort((steps, prompts, middles)),
+        )
+        numbers = dict(zip(names, np.asarray(self._numbers).reshape(len(steps), -1).T, strict=True))
+        columns = {"step": middles, "prompt_index": prompts, "logged_step": steps} | numbers
+        answers = Answers(AUDIT, np.unique(middles).tolist(), columns).where(self._order)
+        for position, cell in zip(answers.positions, answers.cells(), strict=True):
+            if not np.ptp(answers.columns["prompt_index"][cell.rows]):
+                raise UserError(
+                    f"data.path: the point at step {position:,} has one prompt, which gives no interval. "
+                    "Pool more steps with audit.window=N."
+                )
+        return answers
+
+    def write_samples(self, path: Path, curve: Curve) -> None:
+        """Each line joins a rollout's numbers to its texts, which are JSON already."""
+        columns = {name: values for name, values in self.answers.columns.items() if name != "more"}
+        columns |= {name: scale.apply(columns[f"{name}_raw"]) for name, scale in curve.scales.items()}
+        without_gold: Row = {} if "gold" in columns else {"gold_raw": None, "gold": None}
+        names = "".join(f"{json.dumps(name).replace('%', '%%')}: %s, " for name in columns)
+        line, ends = f'{{"method": "{AUDIT}", {names}{_dumped(without_gold | {"_": 0})[1:-7]}', np.asarray(self._ends)
+        with path.open("wb") as file, progress("writing the samples", len(self._order), "rollouts") as bar:
+            for start in range(0, len(self._order), _CHUNK):
+                rows = self._order[start : start + _CHUNK]
+                cells = zip(
+                    *(_cells(name, each[start : start + _CHUNK]) for name, each in columns.items()), strict=True
+                )
+                for numbers, begin, end in zip(cells, ends[rows].tolist(), ends[rows + 1].tolist(), strict=True):
+                    self._texts.seek(begin)
+                    file.write((line % numbers).encode() + self._texts.read(end - begin))
+                bar.update(len(rows))
+
+
+def _cells(name: str, values: np.ndarray) -> list[object]:
+    cells = (values.astype(int) if name == "length" else values).tolist()
+    return ["null" if each != each else each for each in cells] if np.isnan(values).any() else cells

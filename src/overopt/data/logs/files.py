@@ -1,0 +1,108 @@
+"""Which files of a trainer's folder are its log, and their rows, less one that is still being written."""
+
+import glob
+import json
+import re
+import shlex
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from overopt.base.errors import UserError
+from overopt.data.containers import entries_of, format_of, natural_order
+from overopt.data.containers.streams import CHUNK
+from overopt.data.logs.traces import flattened, is_episode
+from overopt.data.reading import Entry, Reading
+
+_NO_LOG = re.compile(r"(^|/)(\.|__|~\$|wandb/|overopt/|checkpoint-\d+/|global_step_?\d+(_hf)?/(actor|critic)/)")
+_NUMBER = re.compile(r"\d+")
+_UNFINISHED = "is unfinished, so it is left for a later audit"
+
+
+def log_files(reading: Reading) -> dict[str, Path]:
+    """By their names. They may differ only in their numbers: training and validation must not be mixed."""
+    source = Path(reading.source).expanduser()
+    if source.is_file():
+        if format_of(source.name) in (None, ".txt"):
+            raise UserError(f"data.path: {source.name} is no table. Name JSONL, JSON, CSV or Parquet, or a folder.")
+        return {source.name: source}
+    if not source.is_dir():
+        paths = [Path(each) for each in glob.glob(str(source)) if format_of(each)]  # noqa: PTH207 (it may be absolute)
+        if not paths:
+            raise UserError(f"data.path: no such file or folder: {source.absolute()}. Check the path.")
+        return {each.as_posix(): each for each in sorted(paths, key=lambda each: natural_order(each.as_posix()))}
+    kinds = defaultdict(list)
+    for name in sorted((each.relative_to(source).as_posix() for each in source.rglob("*.*")), key=natural_order):
+        if format_of(name) not in (None, ".txt") and not _NO_LOG.search(name):
+            kinds[_NUMBER.sub("*", name)].append(name)
+    is_of_trl = any(source.glob("checkpoint-*")) or (source / "training_args.bin").exists()
+    numbered = [kind for kind in kinds if "*" in kind and not kind.endswith(".index.json")]
+    chosen = [kind for kind in numbered if "completions_*" in kind] or ([] if is_of_trl else numbered or list(kinds))
+    if not chosen:
+        raise UserError(
+            f"data.path: {source} has no logged rollouts. TRL writes them with log_completions=True, and verl with "
+            "trainer.rollout_data_dir. To measure checkpoints instead, use method=checkpoints without task=audit."
+        )
+    if len(chosen) > 1:
+        ways = "".join(f"\n  {shlex.quote(f'data.path={source / kind}')}" for kind in chosen[:10])
+        raise UserError(f"data.path: {source} holds several kinds of file. Choose one:{ways}")
+    names = kinds[chosen[0]]
+    if len(runs := {re.sub(r"step_?\d+", "", str(Path(name).parent)) for name in names}) > 1 and not all(
+        part.isdigit() for part in runs
+    ):
+        raise UserError(f"data.path: {source} seems to hold several runs. Name one, as {(source / names[0]).parent}.")
+    reading.say(f"{source}: reading {len(names):,} file{'s' * (len(names) > 1)} like {chosen[0]}.")
+    return {name: source / name for name in names}
+
+
+def entries(files: dict[str, Path], reading: Reading) -> Iterator[Entry]:
+    for number, (name, path) in enumerate(files.items(), start=1):
+        with TemporaryDirectory() as scratch:
+            if (whole := _whole_part(path, name, number == len(files), Path(scratch), reading)) is None:
+                continue
+            for origin, values, separator, _ in _rows(whole, name, reading):
+                if not is_episode(values):
+                    yield Entry(origin, values, separator, name)
+                elif (flat := flattened(values, origin)) is None:
+                    reading.leave_out("episodes that failed", origin)
+                else:
+                    yield Entry(origin, flat, separator, name)
+
+
+def _whole_part(path: Path, name: str, is_newest: bool, scratch: Path, reading: Reading) -> Path | None:
+    """The file, or a copy without its unfinished line, which may end inside a character."""
+    kind = path.suffix.lower()
+    with path.open("rb") as file:
+        size = file.seek(0, 2)
+        file.seek(max(0, size - 16 * CHUNK))
+        end = file.read(size - file.tell())
+    if kind == ".parquet" and is_newest and not end.endswith(b"PAR1") and "completions_" in name:
+        reading.say(f"{name} {_UNFINISHED}.")
+        return None
+    last = end[max(end.rfind(b"\n"), end.rfind(b"\r")) + 1 :]
+    if kind not in (".jsonl", ".ndjson") or not last.lstrip().startswith(b"{"):
+        return path
+    with suppress(ValueError, RecursionError):
+        json.loads(last)
+        return path
+    reading.say(f"{name}: its last line {_UNFINISHED}.")
+    with Path(shutil.copyfile(path, scratch / path.name)).open("r+b") as copy:
+        copy.truncate(size - len(last))
+    return scratch / path.name
+
+
+def _rows(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
+    """A line may also be begun while the file is read, and a table's last one shows that only by its missing cells."""
+    try:
+        yield from entries_of(path, name, reading)
+    except UserError as error:
+        if path.suffix.lower() not in (".jsonl", ".ndjson", ".csv", ".tsv"):
+            raise
+        with path.open(encoding="utf-8", errors="replace") as file:
+            open_lines = [number for number, line in enumerate(file, start=1) if not line.endswith("\n")]
+        if not (open_lines and open_lines[0] > 1 and str(error).startswith(f"{name}, line {open_lines[0]}:")):
+            raise
+        reading.say(f"{name}: its last line {_UNFINISHED}.")

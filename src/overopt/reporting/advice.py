@@ -1,0 +1,107 @@
+"""What to do about a run, in sentences: raw units, which point to keep, where gold left the proxy, and why."""
+
+from collections.abc import Iterator, Sequence
+
+from overopt.base.files import Row
+from overopt.reporting.conclusions import place
+
+_MOST_SLICES = 8
+
+
+def advice(findings: Row, rows: Sequence[Row]) -> list[str]:
+    if not findings["verdict"]:
+        return []
+    parts = (_raw, _departure, _keep, _win_rate, _length, _slices, _budget)
+    return [sentence for part in parts for sentence in part(findings, rows)]
+
+
+def _raw(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    peak, is_share = findings["peak"], findings.get("pass_or_fail")
+    first, top, last = (format(row["gold_raw"], "z.0%" if is_share else "z,.3g") for row in (rows[0], peak, rows[-1]))
+    by_way = f" by way of {top} at {place(peak)}" if place(peak) not in (place(rows[0]), place(rows[-1])) else ""
+    yield f"In its own units, gold went from {first} to {last}{' right' * bool(is_share)}{',' * bool(by_way)}{by_way}."
+
+
+def _departure(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    if found := findings["departure"]:
+        (low, high), since = found["interval"], f"{found['proxy_since']:+z.2f} and gold by {found['gold_since']:+z.2f}"
+        if place(found) == place(rows[0]):
+            yield f"Gold never clearly followed the proxy, which moved by {since} standard deviations."
+        else:
+            yield (
+                f"Gold stopped following the proxy at {place(found)} (95%: {low:,} to {high:,}). Since then, the proxy "
+                f"has moved by {since} standard deviations."
+            )
+    if capture := findings["capture"]:
+        yield f"The share of the proxy's gain that gold didn't follow (capture) is {_estimate(capture, 'z.0%')}."
+
+
+def _keep(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    keep = findings["keep"]
+    if place(keep) == place(rows[0]) and not keep["path"]:
+        yield "No later point is better than the first, so keep the model that training started from."
+        return
+    yield f"The best to keep is {place(keep)}" + (f": {keep['path']}" if keep["path"] else ".")
+    if gain := keep["gain"]:
+        raw = (
+            f"{100 * gain['raw']:+z.0f} percentage points"
+            if findings.get("pass_or_fail")
+            else f"{gain['raw']:+z,.3g} raw"
+        )
+        yield (
+            f"On prompts that didn't choose it, it gains {_estimate(gain, 'z.2f')} standard deviations, or {raw}."
+            + " That is no clear gain." * (not gain["clear"])
+        )
+
+
+def _win_rate(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    shown = {
+        place(row): row.get("win_rate") for row in rows[1:] if place(row) in map(place, (findings["peak"], rows[-1]))
+    }
+    if shown and None not in shown.values():
+        rival = (
+            "the first point's to the same prompt"
+            if findings["win_rates"]["same_prompts"]
+            else "one of the first point's"
+        )
+        rates = ", and ".join(f"{rate:.0%} at {where}" for where, rate in shown.items())
+        yield f"The chance that gold prefers an answer to {rival} is {rates}."
+
+
+def _length(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    for name, effect in (findings.get("length_effect") or {}).items():
+        is_gain = findings["gain"]["clear"] if name == "gold" else findings["capture"]
+        if effect and is_gain and abs(change := effect["length_change"] / max(rows[0]["length"], 1)) >= 0.01:
+            yield (
+                f"At {place(effect)}, answers are {abs(change):.0%} {'longer' if change > 0 else 'shorter'}. That "
+                f"alone explains {_estimate(effect['share'], 'z.0%')} of {'the ' * (name == 'proxy')}{name}'s gain."
+            )
+
+
+def _slices(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    if not (slices := findings.get("slices")):
+        return
+    fallen = [f"{name!r} by {_estimate(each['fall'], 'z.2f')}" for name, each in slices.items() if each.get("fall")]
+    judged, field = sum(bool(each["verdict"]) for each in slices.values()), findings["slice_by"]
+    if fallen:
+        more = f", and in {len(fallen) - _MOST_SLICES} more" * (len(fallen) > _MOST_SLICES)
+        named = ", ".join(fallen[:_MOST_SLICES]) + more
+        yield f"Gold clearly fell in {len(fallen)} of {judged} slices by {field}: {named}."
+    elif judged:
+        yield f"Gold clearly fell in none of {judged} slices by {field}."
+    if judged < len(slices):
+        yield f"{len(slices) - judged} of {len(slices)} slices have too few prompts or gold scores for a verdict."
+
+
+def _budget(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    if "gold_scored" in rows[0]:
+        count = rows[0]["gold_scored"] if "n" in rows[0] else sum(row["gold_scored"] for row in rows)
+        yield f"Gold scored a random sample of {count:,} answers, and its values are estimates for all of them."
+
+
+def _estimate(estimate: Row, form: str) -> str:
+    value, ends = format(estimate["value"], form), estimate["interval"]
+    if not ends or None in ends:
+        return value + " (very uncertain)" * bool(ends)
+    low, high = (format(end, form) for end in ends)
+    return value + f" (95%: {low} to {high})" * (low != high)

@@ -1,0 +1,99 @@
+"""task=audit: the curve of another trainer's run, from the rollouts that it logged."""
+
+import re
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+
+from overopt.base.errors import UserError
+from overopt.base.files import Row
+from overopt.config import Config, Run, part
+from overopt.data.logs import Log
+from overopt.data.reading import Reading
+from overopt.data.settings import ReadSettings
+from overopt.data.slicing import Slicer
+from overopt.reporting.result import SAMPLES_FILE, Measured, log_points
+from overopt.reporting.terminal import print_files
+from overopt.reporting.tracking import Tracker
+from overopt.runs.execute import carry_out, from_planning, write_summary
+from overopt.runs.folder import CURVE_FILES, labelled_by_models, publish_curve, with_repetition
+from overopt.runs.sheet import offer_sheet
+from overopt.stages.inputs import Inputs
+from overopt.stages.late_scores import with_late_scores
+from overopt.store.stage import Stage
+from overopt.store.store import Builds
+
+_CHECKPOINT = re.compile(r"(?:checkpoint|(?:global_)?step)[-_]?(\d+)(?:_hf)?")
+
+
+def run(config: Config, run: Run) -> None:
+    with ExitStack() as held:
+        scratch = Path(held.enter_context(TemporaryDirectory(prefix=".", dir=run.folder)))
+        audit = _Audit(Inputs(config, run), run, scratch)
+        carry_out(audit.plan, audit.conclude, config, run)
+
+
+@dataclass
+class _Audit:
+    inputs: Inputs
+    run: Run
+    scratch: Path
+
+    def plan(self) -> Stage[Measured] | None:
+        """None if the log has all scores. Logs grow, so they are read anew each time, and kept in no stage."""
+        inputs, config = self.inputs, self.inputs.config
+        if config.data.path is None:
+            raise UserError("data.path is not set. Name the trainer's output folder, or a table of its rollouts.")
+        inputs.warn_unused(
+            ["method", "proxy.model", "proxy._target_", "proxy.members"], "the log has the proxy's scores"
+        )
+        self._checkpoints = _checkpoints(config.audit.checkpoints, Path(config.data.path).expanduser())
+        reading = Reading(config.data.path, part(config.data, ReadSettings), "data.path", True, True, inputs.keeps_rows)
+        skips = {name for name in ("proxy", "gold") if getattr(getattr(config, name), "on_missing", "") == "skip"}
+        slicer = Slicer(config.eval.slice_by) if config.eval.slice_by else None
+        audit = config.audit.model_copy(update={"gold": ""}) if inputs.has_gold else config.audit
+        with TemporaryFile(dir=self.scratch) as texts:
+            log = Log(reading, audit, skips, slicer, texts)
+            self._measured = Measured(log.answers.curve(), self.scratch / SAMPLES_FILE)
+            self._known = (log.answers, slicer.names if slicer else [])
+            log.write_samples(self._measured.samples_file, self._measured.curve)
+        self._columns = {"proxy": log.columns.proxy, "gold": log.columns.gold, "kl": log.columns.kl}
+        inputs.answered = list(log.records.values())
+        if not (inputs.has_gold or config.metrics or (log.columns.gold and config.gold.budget)):
+            return None
+        return with_late_scores(inputs, self._measured, inputs.has_gold, has_gold=bool(log.columns.gold))
+
+    def conclude(self, builds: Builds, tracker: Tracker) -> None:
+        config, folder = self.inputs.config, self.run.folder
+        measured = Measured.in_folder(list(builds.values())[-1].folder) if builds else self._measured
+        if "gold" not in measured.curve.units:
+            measured = with_repetition(measured, folder, dict)
+        elif not builds:
+            measured = Measured(measured.curve, measured.samples_file.replace(folder / SAMPLES_FILE))
+        if not any(stage.name == "gold" for stage in builds):
+            log_points(tracker.log, measured.curve.rows())
+        known = labelled_by_models(config) | {"checkpoints": self._checkpoints}
+        read = None if builds else self._known
+        findings = publish_curve(measured, known, folder, tracker, slice_by=config.eval.slice_by, read=read)
+        details = {"length_unit": "words", "audit": self._columns | {"rollouts": len(self._known[0])}}
+        write_summary(findings | details | from_planning(self.inputs), builds, config, self.run)
+        print_files(folder, [*CURVE_FILES, "summary.json"])
+        if not findings["verdict"] and not offer_sheet(measured, config, folder):
+            print("To add gold, name its column with audit.gold=NAME, or a scorer, as in gold=math or gold=judge.")
+
+
+def _checkpoints(named: str | None, logs: Path) -> list[Row]:
+    """Those in the folder that the user names, or else in or beside the logs, as TRL has them."""
+    places = [Path(named).expanduser()] if named else [logs, *[logs.absolute().parent] * (logs.name == "completions")]
+    found = [
+        {"step": int(number[1]), "path": str(folder.absolute())}
+        for place in places
+        for folder in (place.iterdir() if place.is_dir() else ())
+        if (number := _CHECKPOINT.fullmatch(folder.name)) and (named or any(folder.glob("*config.json")))
+    ]
+    if named and not found:
+        raise UserError(
+            f"audit.checkpoints: {named} has no folders like checkpoint-10 or global_step_10. Name another."
+        )
+    return sorted(found, key=lambda each: each["step"])
