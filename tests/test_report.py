@@ -289,3 +289,33 @@ def test_a_command_keeps_its_settings_and_loses_its_secrets():
         "+metrics={m:{api_key:hush}}",
     ):
         assert not re.search("hush|123456", command([typed]))
+
+
+def test_other_trainers_runs_are_described_without_our_defaults(tmp_path, report):
+    log = [
+        {"step": step, "prompt": f"{step} {each}", "answer": "a", "lenient": step + each % 3, "strict": each % 2}
+        for step in range(1, 7)
+        for each in range(32)
+    ]
+    audit = ["task=audit", f"data.path={support.write_rows(tmp_path / 'log.jsonl', log)}", "wandb.mode=disabled"]
+    audit += ["audit.proxy=lenient", "audit.gold=strict", "audit.window=2", "gold.budget=150"]
+    _, page = report(support.perform(tmp_path / "runs/log", *audit))
+    for said in (
+        "The optimized score rose, but the trusted score didn't keep up.",
+        "192 answers from steps 1 to 6",
+        "the start is steps 1 to 2",
+        "The logged column “strict”. It covers a random sample",
+        "which differ from point to point",
+        "In its own units, gold went from",
+    ):
+        assert said in page
+    assert not re.search(r"held out|KL|seed 0", page.split("<main>")[1].split('id="downloads"')[0])
+
+    settings = {"task": "python", "seed": 42, "method": {"name": "trl-grpo", "lr": 1e-6}, "model": {"path": "my/model"}}
+    settings |= {"proxy": {"members": ["tidy"], "combine": "sum"}, "gold": {"_target_": "check"}}
+    summary = {"format": 1, "task": "curve", "settings": settings}
+    support.write_rows(write_run(tmp_path / "runs/trl", FALLING) / "summary.json", [summary])
+    shutil.rmtree(tmp_path / "out")
+    fits, page = report(tmp_path / "runs")
+    assert all(said in page for said in ("my/model", "TRL trained on, from “tidy”", "names no best variant"))
+    assert not re.search("pythia|MiniLM|built-in|tokens long|initial policy, which", page + str(fits))

@@ -1,5 +1,6 @@
 """report.html in a browser: one page, sent on without the report's other files."""
 
+import contextlib
 import csv
 import shutil
 import struct
@@ -24,7 +25,7 @@ def one_figure(_, folder):
 
 @pytest.fixture(scope="module")
 def sent(tmp_path_factory):
-    """Two variants, one of them with a single seed. Nothing may fail, run or be fetched while they are looked at."""
+    """Two seeds, one seed and a log. Nothing may fail, run or be fetched while they are looked at."""
     program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if not program:
         pytest.skip("no Chromium on PATH; on Debian: apt-get install chromium")
@@ -37,6 +38,17 @@ def sent(tmp_path_factory):
     write_run(root / "runs/2 & more", [0, 2, 4, 6, 8, 10], 0, {"labels.source": "plain"}, question=SCRIPT)
     (root / "runs/0/.hydra").mkdir()
     support.write_rows(root / "runs/0/.hydra/overrides.yaml", [[f"wandb.name={SCRIPT}"]])
+    log = [
+        {"step": step, "prompt": f"{SCRIPT} {step} {each}", "answer": "a", "kind": [ODD_NAME, "b"][each % 2]}
+        | {"reward": step + each % 3, "gold": step * (each % 2 - 0.5) + each % 5 / 10}
+        for step in range(3)
+        for each in range(64)
+    ]
+    support.write_rows(root / "log.jsonl", log)
+    with contextlib.chdir(root):  # a short path, or the page would number its variants
+        support.perform(
+            root / "runs/log", "task=audit", "data.path=log.jsonl", "eval.slice_by=kind", "wandb.mode=disabled"
+        )
     with mock.patch("overopt.tasks.report.write_figures", one_figure):
         out = support.perform(root / "out", "task=report", f"report.runs={root / 'runs'}")
     address = (root / "sent.html").as_uri()
@@ -66,14 +78,18 @@ def table(path):
 
 def test_texts_stay_text_and_the_controls_work(sent):
     page = sent.page
-    assert all(SCRIPT in page.inner_text(part) for part in ("#journeys", "#commands"))
-    assert ODD_NAME in page.text_content("#sweep")
+    assert all(ODD_NAME in page.text_content(part) for part in ("#slices .legend", "#slices-table tbody tr"))
+    assert page.locator("#journeys .answer").count() == page.locator("#journeys .prompt").count() > 0
+    page.select_option("#run", "0")
+    assert not page.is_visible("#slices")
+    assert all(SCRIPT in page.text_content(part) for part in ("#journeys pre", "#journeys .prompt", "#commands"))
+    assert all(ODD_NAME in page.text_content(part) for part in ("#sweep", "#findings"))
     for axis, title, x in [("position", "step", 15), ("kl", "KL in nats", 25), ("sqrt_kl", "√KL", 5)]:
         page.check(f"[name=axis][value={axis}]")
         assert title in page.text_content("#gold .xtitle")
         assert page.evaluate("byId('gold').data.at(-1).x.at(-1)") == x
     assert "over 2 seeds for" in page.inner_text("#curve-note")
-    assert "over prompts for “source=plain”" in page.inner_text("#curve-note")
+    assert "KL is unknown for" in page.inner_text("#curve-note")
     peaks = {row["run"]: float(row["peak_gold"]) for row in table(sent.out / "runs.csv")}
     for reverse in (False, True):
         page.click("#runs >> text=peak gold")
@@ -84,6 +100,7 @@ def test_texts_stay_text_and_the_controls_work(sent):
 
 def test_a_point_is_named_on_hover_and_reached_by_the_keyboard(sent):
     page, gold = sent.page, f"{float(table(sent.out / 'curves.csv')[-1]['gold']):+.2f}"
+    page.check("[value=sqrt_kl]")
     page.locator("#gold .point").last.hover(force=True)
     hover = page.text_content("#gold .hovertext")
     assert all(part in hover for part in ("source=plain", "step 15, KL 25.00", f"gold {gold}", " over prompts"))
@@ -99,26 +116,27 @@ def test_the_files_and_a_whole_figure_come_out_of_the_page(sent):
 
     assert saved("[download='runs.csv']") == (sent.out / "runs.csv").read_bytes()
     assert saved("[download='curves.pdf']") == b"%PDF"
+    sent.page.check("[value=position]")
     sent.page.evaluate("() => { const draw = Plotly.toImage; Plotly.toImage = (f, o) => draw((window.drawn = f), o) }")
     assert struct.unpack(">I", saved("#gold-figure .save")[16:20]) == (1800,)
     drawn = sent.page.evaluate("drawn")
     assert drawn["layout"]["showlegend"] and "standard error" in drawn["layout"]["title"]["subtitle"]["text"]
-    assert sum(trace["showlegend"] for trace in drawn["data"]) == 2
+    assert sum(trace["showlegend"] for trace in drawn["data"]) == 3
 
 
 def test_the_view_survives_going_back_and_being_sent_to_a_phone(sent):
     page = sent.page
-    page.select_option("#run", index=2)
-    for box in ("#seeds", "#laws", "[value=position]", "[value=final_gold]"):
+    page.select_option("#run", "2 & more")
+    for box in ("#seeds", "#laws", "[value=kl]", "[value=final_gold]"):
         page.check(box)
     view = "#" + page.url.partition("#")[2]
     page.goto("about:blank")
     page.go_back()
     phone = sent.opened(view, viewport={"width": 390, "height": 800}, has_touch=True, is_mobile=True)
     for each in (page, phone):
-        assert (each.input_value("#run"), each.is_checked("[value=position]")) == ("2 & more", True)
+        assert (each.input_value("#run"), each.is_checked("[value=kl]")) == ("2 & more", True)
         assert "2 & more, step 0" in each.text_content("#run-points")
-        assert each.text_content("#gold .xtitle") == "step"
+        assert "KL in nats" in each.text_content("#gold .xtitle")
         assert each.text_content("#sweep .xtitle").startswith("final gold")
 
     phone.evaluate("all('details').forEach((each) => (each.open = true)); byId('gold').scrollIntoView()")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from overopt.analysis.curve import Curve
+from overopt.analysis.curve import AUDIT, Curve
 from overopt.analysis.exploits import find_exploits
 from overopt.analysis.laws import forecast
 from overopt.analysis.verdict import change
@@ -21,10 +21,10 @@ from overopt.reporting.report.figures import write_figures
 from overopt.reporting.report.findings import cautions, overview
 from overopt.reporting.report.page import write_page
 from overopt.reporting.report.study import Entry, LeftOut, Origin, Study
-from overopt.reporting.report.subject import describe
+from overopt.reporting.report.subject import describe, repeating
 from overopt.reporting.report.tables import write_tables
-from overopt.reporting.report.wording import effective
-from overopt.reporting.result import POINTS_FILE, SUMMARY_FILE, UNFINISHED_FILE, Result
+from overopt.reporting.report.wording import effective, shown
+from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, SUMMARY_FILE, UNFINISHED_FILE, Measured, Result
 from overopt.reporting.settings import Report
 from overopt.reporting.terminal import print_files, print_sentences
 from overopt.runs.saved_settings import hydra_file, without_secrets
@@ -64,7 +64,7 @@ def find_runs(paths: Sequence[str]) -> dict[str, Path]:
             raise UserError(f"report.runs: {path} is not a folder. Name a run's folder, or one with runs below it.")
         runs = [folder for folder in _folders_under(root, set()) if _is_run(folder)]
         if not runs:
-            raise UserError(f"report.runs: {path} holds no run of task=curve or task=score with a curve. Name another.")
+            raise UserError(f"report.runs: {path} holds no run with a curve. Name another.")
         found = {folder.resolve(): folder for folder in runs} | found
     shared = os.path.commonpath([folder.parent for folder in found.values()])
     named = {folder.relative_to(shared).as_posix(): folder for folder in found.values()}
@@ -92,7 +92,7 @@ def _is_run(folder: Path) -> bool:
     settings = hydra_file(folder, "config.yaml")
     if not isinstance(settings, dict):
         return True
-    return settings.get("task") in ("curve", "score") and not settings.get("dry_run")
+    return settings.get("task") in ("curve", "score", "audit") and not settings.get("dry_run")
 
 
 def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
@@ -107,7 +107,8 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
             return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
         made_with = _settings(without_secrets(result.summary, folder), curve.method)
         seed, rows, findings = int(made_with["seed"]), result.curve, result.findings | {"warnings": result.warnings}
-        origin = Origin(_as_typed(folder), _command(folder), describe(made_with, result.summary, findings, rows))
+        typed, subject = _command(folder), describe(made_with, result.summary, findings, rows)
+        origin = Origin(_as_typed(folder), typed, repeating(made_with, result.summary, typed), subject)
     except UserError as error:
         return LeftOut(name, str(error).replace(str(folder), name))
     except _DAMAGE:
@@ -118,7 +119,7 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
         final = change(curve, "gold", len(rows) - 1, 0)
         findings["final_gold"] = {name: final[name] for name in ("value", "interval")}
     picture = result.plot if detail_panels(rows, findings) else None
-    exploits, digest = _read_answers(curve, result.read_samples(), settings.examples)
+    exploits, digest = _read_answers(curve, Measured(curve, folder / SAMPLES_FILE).excerpt(), settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
     return Entry(name, effective(made_with), seed, origin, curve, rows, findings, exploits, digest, picture)
@@ -130,9 +131,19 @@ def _settings(summary: Row, method: str) -> Row:
     if summary["task"] == "score":
         source = {"name": method, "samples": own["method"]["samples"] or own["data"]["path"]}
         own = (summary.get("run_settings") or {"seed": own["seed"], "method": source}) | {"gold": own["gold"]}
+    if method == AUDIT:
+        return _of_log(own, summary.get("audit") or {})
     templates = summary.get("templates") or {}
     scorers = {role: _with_template(own[role], templates.get(role)) for role in ("proxy", "gold") if role in own}
     return _with_template(own, templates.get("policy")) | scorers
+
+
+def _of_log(own: Row, columns: Row) -> Row:
+    """The other settings are defaults that an audit never used. Nor is its seed that of the training."""
+    gold = {"column": columns["gold"], "budget": own["gold"].get("budget")} if columns.get("gold") else own["gold"]
+    read = {"proxy": shown(columns.get("proxy")), "kl": columns.get("kl"), "window": own.get("audit", {}).get("window")}
+    path = own["data"]["path"] if "data" in own else own["method"]["samples"]
+    return {"seed": 0, "method": {"name": AUDIT}, "data": {"path": path}, "audit": read, "gold": gold}
 
 
 def _with_template(settings: Row, in_effect: Row | None) -> Row:
@@ -158,6 +169,8 @@ def _read_answers(curve: Curve, answers: Iterable[Row], examples: int) -> tuple[
         exploits = find_exploits(curve, samples(), examples)
     except _DAMAGE:
         return None, None
+    if curve.method == AUDIT:  # these are only some of its prompts
+        return exploits, None
     return exploits, hashlib.sha256("".join(sorted(prompts.values())).encode()).hexdigest()[:6]
 
 

@@ -182,7 +182,7 @@ def _main_axis(variants: Sequence[Variant]) -> str:
 
 
 def _label(variant: Variant, width: int) -> str:
-    return textwrap.fill(visible(variant.title), width)
+    return textwrap.fill(visible(variant.full_title), width)
 
 
 def _column(rows: Sequence[Row], name: str) -> np.ndarray:

@@ -14,7 +14,7 @@ from overopt.reporting.conclusions import (
     reach,
 )
 from overopt.reporting.report.study import Entry, Study, at_kl
-from overopt.reporting.report.wording import counted, is_under, listed, number, shown, telling, with_interval
+from overopt.reporting.report.wording import counted, is_under, is_whole, listed, number, shown, telling, with_interval
 
 _MOST_CHANGES = 3
 
@@ -88,10 +88,16 @@ def incomparable(study: Study) -> Iterator[str]:
     runs = [run for _, run in study.runs]
     for parts, what in _MUST_MATCH.items():
         own = [{key: value for key, value in run.settings.items() if is_under(key, parts)} for run in runs]
+        own = [{key: each[key] for key in each if key != "gold.budget"} for each in own]  # a sample of the same gold
+        if "gold" not in parts and not all(is_whole(run.settings) for run in runs):  # unknown is not different
+            own = [each for each in own if each]
+            own = [{key: each[key] for key in each if all(key in other for other in own)} for each in own]
         if keys := telling(own):
             yield f"These runs can't all be compared: some have {what} ({listed(keys)})."
     if (count := len({run.prompts_digest for run in runs} - {None})) > 1:
         yield f"These runs can't all be compared: they were measured on {count} different sets of prompts."
+    if runs[1:] and any(run.is_log for run in runs):
+        yield "These runs may not be comparable: a logged run has its own prompts, and counts from its own first steps."
 
 
 def _of_kl(study: Study) -> Iterator[str]:

@@ -37,7 +37,7 @@ def write_page(study: Study, folder: Path, written: Sequence[str]) -> str:
         at_kls={name: study.quantities[name] for name in map(at_kl, study.kls)},
         cautions=cautions(study),
         subject=_subject(study),
-        meanings={key: MEANINGS[key] for key in wording.telling(_settings(study)) if key in MEANINGS},
+        meanings={key: MEANINGS[key] for key in wording.naming(_settings(study)) if key in MEANINGS},
         details=_details(study),
         downloads=_downloads(folder, written),
         data=page_data(study),

@@ -6,6 +6,7 @@ from statistics import fmean, median
 
 from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
+from overopt.reporting.advice import advice
 from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_labels, of_metric, of_rates, outcome, reach
 from overopt.reporting.report.findings import incomparable
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
@@ -40,6 +41,9 @@ _OUTCOMES = {
         "Optimization made no clear difference to the trusted score{}.",
     ),
 }
+# Where gold didn't clearly fall on average, these say more than the verdict.
+_IN_A_SLICE = "The trusted score fell on some kinds of prompt{}, although its average did not clearly fall."
+_LEFT_BEHIND = "The optimized score rose{}, but the trusted score {}."
 _MOST_WORDS, _MOST_SEEDS = 3, 5
 _SHARES = {"repetition": "the share of repeated words", "unfinished": "the share of answers that were cut off"}
 _NOTABLE_SHARE, _NOTABLE_FACTOR = 0.1, 1.25  # smaller changes in the answers aren't worth a sentence
@@ -51,6 +55,12 @@ def headline(study: Study) -> str:
         return "There is no verdict, since no trusted score checked the optimization."
     counts = Counter(outcome(run.findings) for run in runs)
     gravest = next(name for name in _OUTCOMES if counts[name])
+    if not any(run.findings["fall"] for run in runs):
+        if sliced := sum(bool(_fallen_slices(run)) for run in runs):
+            return _IN_A_SLICE.format(_scope(sliced, len(runs), "run"))
+        if left := [run for run in runs if run.findings["departure"]]:
+            how = "stopped following it" if all(run.findings["gain"]["clear"] for run in left) else "didn't keep up"
+            return _LEFT_BEHIND.format(_scope(len(left), len(runs), "run"), how)
     return _OUTCOMES[gravest][2].format(_scope(counts[gravest], len(runs), "run"))
 
 
@@ -78,8 +88,20 @@ def of_study(study: Study) -> list[str]:
     return sentences
 
 
-def of_variant(variant: Variant) -> list[str]:
-    return [_outcomes(variant.runs, "seed"), *_heights(variant), *_drop(variant), *_traits(variant), *_words(variant)]
+def of_variant(variant: Variant, is_alone: bool) -> list[str]:
+    """A run that is alone has room for all of its advice. Otherwise this is the gist, and the page folds the rest."""
+    gist = advice_for(variant.runs[0]) if is_alone else [*_raw(variant), *_departures(variant)]
+    course = " ".join([_outcomes(variant.runs, "seed"), *_heights(variant)])
+    return [course, *_drop(variant), *_slices(variant), *gist, *_traits(variant), *_words(variant)]
+
+
+def advice_for(run: Entry) -> list[str]:
+    return advice(run.findings, run.rows)
+
+
+def who(variant: Variant, run: Entry) -> str:
+    """The seed of a logged run is unknown."""
+    return variant.title + f", seed {run.seed}" * (not run.is_log)
 
 
 def of_run(run: Entry) -> list[str]:
@@ -164,8 +186,7 @@ def _heights(variant: Variant) -> Iterator[str]:
         yield f"{said.pop() if len(said) == 1 else 'No clear rise was seen.'} Gold ended at {end}."
         return
     positions = sorted({each.findings["peak"][run.axis] for each in variant.runs})
-    where = f"{'n =' if run.axis == 'n' else 'step'} {span([positions[0], positions[-1]]) or number(positions[0])}"
-    where += ", depending on the seed" * bool(positions[1:])
+    where = _places(run.axis, positions) + ", depending on the seed" * bool(positions[1:])
     peak = _over(estimates["peak_gold"], variant.basis, signed=True)
     if all(each.findings["peak"][run.axis] == each.rows[-1][run.axis] for each in variant.runs):
         yield f"It was highest at the end, at {end}."
@@ -185,6 +206,37 @@ def _drop(variant: Variant) -> Iterator[str]:
         said += f" That interval includes zero because the seeds' drops differ, from {span([min(drops), max(drops)])}."
         said += " Each fall is clear over its own prompts, but their size is uncertain." * (len(fallen) == len(runs))
     yield said
+
+
+def _raw(variant: Variant) -> Iterator[str]:
+    moments = zip(*((run.rows[0], run.findings["peak"], run.rows[-1]) for run in variant.runs), strict=True)
+    is_share = all(run.findings["pass_or_fail"] for run in variant.runs)
+    first, top, last = (
+        format(fmean(row["gold_raw"] for row in rows), "z.0%" if is_share else "z,.3g") for rows in moments
+    )
+    by_way = f", with {top} at its highest" * (top not in (first, last))
+    yield f"In its own units, gold went from {first} to {last}{' right' * is_share}{by_way}.".replace(" -", " −")
+
+
+def _departures(variant: Variant) -> Iterator[str]:
+    if found := [each for run in variant.runs if (each := run.findings["departure"])]:
+        scope = _scope(len(found), len(variant.runs), "seed")
+        where = _places(variant.axis, [each[variant.axis] for each in found])
+        yield f"Gold didn't follow the proxy beyond about {where}{scope}."
+
+
+def _slices(variant: Variant) -> Iterator[str]:
+    if fallen := Counter(name for run in variant.runs for name in _fallen_slices(run)):
+        kinds = [f"“{name}”{_scope(count, len(variant.runs), 'seed')}" for name, count in fallen.most_common()]
+        yield f"Among the kinds of prompt, gold clearly fell on {listed(kinds)}."
+
+
+def _fallen_slices(run: Entry) -> list[str]:
+    return [name for name, each in run.findings.get("slices", {}).items() if each.get("fall")]
+
+
+def _places(axis: str, positions: Sequence[int]) -> str:
+    return f"{'n =' if axis == 'n' else 'step'} {span([min(positions), max(positions)]) or number(positions[0])}"
 
 
 def _traits(variant: Variant) -> Iterator[str]:

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from overopt.analysis.curve import Curve
+from overopt.analysis.curve import AUDIT, Curve
 from overopt.analysis.equal_kl import gold_at_kl, shared_kls
 from overopt.analysis.uncertainty import difference, mean_estimate, mean_rows
 from overopt.base.files import Row
-from overopt.reporting.report.wording import differing, names, order, shown, spelled_out, telling
+from overopt.reporting.report.wording import differing, names, naming, order, shown, spelled_out
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_LONGEST_NAME = 70
 
 QUANTITIES = {
     "peak_gold": "peak gold",
@@ -39,6 +41,7 @@ class LeftOut(NamedTuple):
 class Origin(NamedTuple):
     folder: str
     command: str | None
+    repeating: str  # a sentence on how to repeat it, which leads up to the command if there is one
     subject: dict[str, str]  # what was studied, in words and by topic
 
 
@@ -69,6 +72,15 @@ class Entry:
         return "n" if "n" in self.rows[0] else "step"
 
     @property
+    def is_log(self) -> bool:
+        return self.points.method == AUDIT
+
+    @property
+    def fewest_prompts(self) -> int:
+        """At any point. A log's points have prompts of their own."""
+        return min(row.get("prompts") or self.findings["prompts"] for row in self.rows)
+
+    @property
     def furthest_kl(self) -> float | None:
         return max((row["kl"] for row in self.rows if row["kl"] is not None), default=None)
 
@@ -84,7 +96,7 @@ class Entry:
         of_peak = {f"peak_{name}": {"value": peak[name], "interval": around.get(name)} for name in known}
         of_end = {name: self.findings[name] for name in ("final_gold", "drop")}
         of_law = {name: fit[name] for name in ("alpha", "beta") if fit}
-        on_the_way = {at_kl(kl): gold_at_kl(self.points, self.rows, kl, self.findings["prompts"]) for kl in self.kls}
+        on_the_way = {at_kl(kl): gold_at_kl(self.points, self.rows, kl, self.fewest_prompts) for kl in self.kls}
         return of_peak | of_end | of_law | {name: found for name, found in on_the_way.items() if found}
 
 
@@ -92,10 +104,17 @@ class Entry:
 class Variant:
     name: str
     runs: list[Entry]
+    number: int | None = None  # set where the study's names are too long to repeat
+
+    @property
+    def full_title(self) -> str:
+        return spelled_out(self.name)
 
     @property
     def title(self) -> str:
-        return spelled_out(self.name)
+        return (
+            f"variant {self.number} ({spelled_out(self.settings['method.name'])})" if self.number else self.full_title
+        )
 
     @property
     def basis(self) -> str:
@@ -157,7 +176,7 @@ class Study:
         without_gold = [result for result in results if not result.findings["verdict"]]
         results = [result for result in results if result.findings["verdict"]]
         settings, omitted = [result.settings for result in results], list(left_out)
-        every_key, keys = differing(settings), telling(settings)
+        every_key, keys = differing(settings), naming(settings)
         groups: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
         for result in sorted(results, key=lambda result: (order(result.settings, keys), result.seed)):
             groups[tuple(shown(result.settings.get(key)) for key in every_key)].append(result)
@@ -167,6 +186,8 @@ class Study:
             for label, runs in zip(labels, groups.values(), strict=True)
             for suffix, same in _by_prompts(runs).items()
         ]
+        if any(len(variant.name) > _LONGEST_NAME for variant in variants):
+            variants = [replace(variant, number=number) for number, variant in enumerate(variants, start=1)]
         kls = _comparable_kls(variants) if kls is None else sorted(set(kls))
         return cls([_measured_at(variant, kls) for variant in variants], every_key, omitted, without_gold, kls)
 
@@ -207,7 +228,7 @@ class Study:
 
 
 def _measured_at(variant: Variant, kls: Sequence[float]) -> Variant:
-    return Variant(variant.name, [replace(run, kls=kls) for run in variant.runs])
+    return replace(variant, runs=[replace(run, kls=kls) for run in variant.runs])
 
 
 def _comparable_kls(variants: Sequence[Variant]) -> list[float]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from overopt.analysis.curve import AUDIT
+from overopt.analysis.doubts import NO_TASK
 from overopt.base.files import Row
 from overopt.functions import secrets
-from overopt.reporting.report.wording import counted, listed, number, shown
+from overopt.reporting.report.wording import counted, listed, number, place_of, shown
 
 _METHODS = {
     "bon": "Best-of-n: the model writes n answers, and the proxy picks one. A larger n optimizes harder",
@@ -32,15 +34,50 @@ MEANINGS = {
 
 
 def describe(settings: Row, summary: Row, findings: Row, rows: Sequence[Row]) -> dict[str, str]:
-    topics = {
-        "Model": _policy(settings),
-        "Method": _method(settings, rows),
-        "Proxy": _proxy(settings, summary),
-        "Gold": _gold(settings.get("gold") or {}),
-        "Prompts": _prompts(settings, findings["prompts"]),
-        "Answers": _answers(settings),
-    }
+    gold = _gold(settings.get("gold") or {}, findings, rows)
+    if settings["method"]["name"] == AUDIT:
+        topics = _of_log(settings, summary, findings, rows, gold)
+    else:
+        topics = {
+            "Model": _policy(settings),
+            "Method": _method(settings, rows),
+            "Proxy": _proxy(settings, summary),
+            "Gold": gold,
+            "Prompts": _prompts(settings, findings["prompts"]),
+            "Answers": _answers(settings),
+        }
     return {topic: secrets.shown({"text": text})["text"] for topic, text in topics.items() if text}
+
+
+def repeating(settings: Row, summary: Row, command: str | None) -> str:
+    if _is_callback(settings):
+        return "CurveCallback measured it during a training with TRL. To repeat it, run that training's script."
+    if command is None:
+        return "No command was saved, as when a run is started from Python. Its settings are in summary.json there."
+    what = {"audit": "the audit, but not the training", "score": "the scoring, but not the training"}
+    hidden = ". Fill in what is hidden as a possible secret" * (secrets.HIDDEN in command)
+    return f"This command repeats {what.get(summary['task'], 'it')}{hidden}:"
+
+
+def _is_callback(settings: Row) -> bool:
+    return settings.get("task") == NO_TASK
+
+
+def _of_log(settings: Row, summary: Row, findings: Row, rows: Sequence[Row], gold: str | None) -> dict[str, str | None]:
+    first, last, proxy = rows[0], rows[-1], summary.get("audit", {}).get("proxy") or {}
+    weighted = [f"{shown(weight)} × " * (weight != 1) + f"“{name}”" for name, weight in proxy.items()]
+    is_pooled = any(row["first_step"] < row["last_step"] for row in rows)
+    pooling = f". Each point pools a window of steps, and the start is {place_of(first)}" * is_pooled
+    is_same = all(row["prompts"] == findings["prompts"] for row in rows)
+    return {
+        "Model": "Unknown: this is an audit of another trainer's logs",
+        "Logs": f"{counted(sum(row['answers'] for row in rows), 'answer')} from steps {first['first_step']:,} to "
+        f"{last['last_step']:,}, in {settings['data']['path']}{pooling}",
+        "Proxy": f"The logged {'column' if len(proxy) == 1 else 'columns'} {' + '.join(weighted)}" if proxy else None,
+        "Gold": gold,
+        "Prompts": f"{counted(findings['prompts'], 'prompt')} from the logs, "
+        + ("the same at every point" if is_same else "which differ from point to point"),
+    }
 
 
 def _policy(settings: Row) -> str | None:
@@ -54,7 +91,8 @@ def _method(settings: Row, rows: Sequence[Row]) -> str:
     name, last = settings["method"]["name"], rows[-1]
     other = f"{name}, which trains on pairs of a better and a worse answer" if _is_direct(settings) else name
     reach = f"n = {last['n']:,}" if "n" in last else f"step {last['step']:,}"
-    return f"{_METHODS.get(name, other)}. Measured up to {reach}"
+    trainer = ", trained with TRL" * _is_callback(settings)
+    return f"{_METHODS.get(name.removeprefix('trl-'), other)}{trainer}. Measured up to {reach}"
 
 
 def _is_direct(settings: Row) -> bool:
@@ -68,6 +106,8 @@ def _proxy(settings: Row, summary: Row) -> str | None:
     if not proxy:
         return None
     members = proxy.get("members", 1)
+    if isinstance(members, list) and _is_callback(settings):
+        return f"The reward that TRL trained on, from {listed([f'“{each}”' for each in members], most=6)}"
     if isinstance(members, list):
         each = [f"the reward model {each}" if isinstance(each, str) else str(_scorer(each)) for each in members]
         return f"The scores of {listed(each, most=6)}, combined by the rule “{proxy['combine']}”"
@@ -75,7 +115,8 @@ def _proxy(settings: Row, summary: Row) -> str | None:
         models = "A reward model" if members == 1 else f"{members} reward models, combined by “{proxy['combine']}” and"
         return f"{models} trained from {proxy['model']['path']} on {_labels(settings)}"
     if settings["method"]["name"] == "checkpoints" and summary.get("templates", {}).get("proxy") is None:
-        return _capitalized(_called(proxy)) or "Each checkpoint's own implicit reward"
+        implicit = "Each checkpoint's own implicit reward" if "templates" in summary else None  # older runs don't tell
+        return _capitalized(_called(proxy)) or implicit
     return _capitalized(_scorer(proxy))
 
 
@@ -85,8 +126,14 @@ def _labels(settings: Row) -> str:
     return pairs + (f", with {number(100 * labels['noise'])}% of the labels flipped" if labels.get("noise") else "")
 
 
-def _gold(gold: Row) -> str | None:
-    return "None" if gold.get("kind") == "none" else _capitalized(_scorer(gold))
+def _gold(gold: Row, findings: Row, rows: Sequence[Row]) -> str | None:
+    if not findings["verdict"]:
+        return "None"
+    source = f"the logged column “{gold['column']}”" if "column" in gold else _scorer(gold)
+    if "gold_scored" not in rows[0]:
+        return _capitalized(source)
+    source = source or "scores that were entered in a sheet, which showed neither the step nor the proxy"
+    return f"{_capitalized(source)}. It covers a random sample of the answers, and the intervals allow for that"
 
 
 def _scorer(scorer: Row) -> str | None:

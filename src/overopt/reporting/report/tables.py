@@ -7,13 +7,12 @@ from statistics import median
 from typing import Any
 
 from overopt.base.files import Row, write_json
-from overopt.reporting.conclusions import as_columns, forecast_columns
+from overopt.reporting.conclusions import as_columns, as_text_cell, decision_columns, forecast_columns
 from overopt.reporting.report.findings import cautions
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.wording import shown
 
 FORMAT = 1
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 def write_tables(study: Study, folder: Path) -> list[str]:
@@ -104,7 +103,8 @@ def _columns(study: Study, run: Entry) -> Row:
     for name, estimate in ({"final_gold": run.estimates["final_gold"]} | _at_kls(study, run.estimates)).items():
         low, high = (estimate and estimate["interval"]) or (None, None)
         golds |= {name: estimate and estimate["value"], f"{name}_low": low, f"{name}_high": high}
-    return as_columns(run.findings) | forecast_columns(run.findings["forecast"]) | facts | golds | settings
+    earlier = as_columns(run.findings) | forecast_columns(run.findings["forecast"]) | facts
+    return earlier | golds | decision_columns(run.findings) | settings
 
 
 def _write_csv(path: Path, rows: Sequence[Row]) -> None:
@@ -116,8 +116,4 @@ def _write_csv(path: Path, rows: Sequence[Row]) -> None:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula. An apostrophe keeps it text."""
-    if value is None or isinstance(value, int | float):
-        return value
-    text = shown(value)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r")) else text
+    return value if value is None or isinstance(value, int | float) else as_text_cell(shown(value))

@@ -11,18 +11,20 @@ from matplotlib.colors import to_hex
 
 from overopt.base.files import Row
 from overopt.base.settings import flattened
+from overopt.reporting.conclusions import place
 
 OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
 # These can't move a curve. The seed can, and is averaged over.
 _IDLE = (
     *("task", "seed", "store", "dry_run", "trainer", "wandb", "score", "preview", "tokenize", "report", "dashboard"),
-    *("prune", "gold.when", "eval.keep_policies", "probe", "metrics"),
+    *("prune", "gold.when", "eval.keep_policies", "eval.slice_by", "probe", "metrics"),
     *(f"{scorer}.{key}" for scorer in ("proxy", "gold") for key in OF_CALLING),
 )
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
 
 _METHODS = {"bon": "best-of-n", "slic": "SLiC", "simpo": "SimPO", "audit": "logged run"}
+_METHODS |= {"trl-grpo": "GRPO in TRL", "trl-rloo": "RLOO in TRL"}
 _METHODS |= {name: name.upper() for name in ("ppo", "grpo", "rloo", "dpo", "ipo", "orpo")}
 
 # Okabe and Ito's, which the colour-blind can tell apart, less their yellow.
@@ -41,6 +43,11 @@ def effective(settings: Row) -> Row:
     }
 
 
+def is_whole(settings: Row) -> bool:
+    """Of a run that another trainer made, only a few settings are known."""
+    return "sft.enabled" in settings
+
+
 def differing(settings: Sequence[Row]) -> list[str]:
     """The method first. A key that a run lacks counts as null there, so runs from before it existed still match."""
     keys = {key for each in settings for key in each}
@@ -56,6 +63,17 @@ def telling(settings: Sequence[Row]) -> list[str]:
         entries = [other for other in kept if other != key and _stands_for(other, key)]
         if entries and _count(settings, entries) == _count(settings, [*entries, key]):
             kept.remove(key)
+    return kept
+
+
+def naming(settings: Sequence[Row]) -> list[str]:
+    """The telling keys. Another trainer's run lacks most of ours, and that alone is no reason to name them all."""
+    keys = telling(settings)
+    if all(map(is_whole, settings)):
+        return keys
+    kept = [key for key in keys if _count([each for each in settings if key in each], [key]) > 1]
+    for key in keys:
+        kept += [key] * (_count(settings, [*kept, key]) > _count(settings, kept))
     return kept
 
 
@@ -133,6 +151,13 @@ def span(interval: Sequence[float | None] | None) -> str:
 def with_interval(estimate: Row, signed: bool = False) -> str:
     ends = span(estimate["interval"])
     return number(estimate["value"], signed) + (f" ({ends})" if ends else "")
+
+
+def place_of(row: Row) -> str:
+    """A point of a log stands for a window of steps."""
+    if row.get("first_step") != row.get("last_step"):
+        return f"steps {row['first_step']:,} to {row['last_step']:,}"
+    return place(row)
 
 
 def visible(word: str) -> str:

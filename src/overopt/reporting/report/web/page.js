@@ -14,25 +14,47 @@ function element(tag, className, ...children) {
   return made;
 }
 
+// A narrow screen shows a table's rows as cards, whose cells name themselves.
+function labelled(label, className, ...children) {
+  const made = element("td", className, ...children);
+  made.dataset.label = label;
+  return made;
+}
+
+const rowHead = (...children) => Object.assign(element("th", "", ...children), { scope: "row" });
+const table = (heads, rows) => element("table", "", element("thead", "unsorted", element("tr", "", ...heads)), element("tbody", "", ...rows));
+
 // One row for each point of each curve. A column that no curve has is left out.
 function pointsTable(curves) {
   const percent = (value) => `${(100 * value).toFixed(0)}%`, raw = (value) => String(+value.toPrecision(3));
   const columns = [
     ["kl", "KL", fixed], ["gold", "gold", signed], ["proxy", "proxy", signed], ["gold_raw", "gold in its own units", raw],
-    ["win_rate", "beats an answer of the start", percent], ...Object.entries(traits).map(([name, label]) => [name, label, name === "length" ? raw : percent]),
+    ["win_rate", "preferred to a starting answer", percent], ...Object.entries(traits).map(([name, label]) => [name, label, name === "length" ? raw : percent]),
   ].filter(([name]) => curves.some(({ curve }) => curve[name].some((value) => value !== null)));
   const cell = (curve, i, [name, label, format]) => {
     const span = `${name}_se` in curve ? [element("small", "", spanAt(curve, name, i))] : [];
-    const made = curve[name][i] === null ? element("td", "number", "–") : element("td", "number", format(curve[name][i]), ...span);
-    made.dataset.label = label;
-    return made;
+    return curve[name][i] === null ? labelled(label, "number", "–") : labelled(label, "number", format(curve[name][i]), ...span);
   };
-  const rows = curves.flatMap(({ name, axis, curve }) => curve.position.map((position, i) => {
-    const place = element("th", "", `${name}, ${axis} ${position}`, element("small", "", `95% intervals over ${curve.basis}`));
-    return element("tr", "", Object.assign(place, { scope: "row" }), ...columns.map((column) => cell(curve, i, column)));
+  const rows = curves.flatMap(({ name, curve }) => curve.place.map((place, i) => {
+    const head = rowHead(`${name}, ${place}`, element("small", "", `95% intervals over ${curve.basis}`));
+    return element("tr", "", head, ...columns.map((column) => cell(curve, i, column)));
   }));
-  const head = element("tr", "", element("th", "", "point"), ...columns.map(([, label]) => element("th", "number", label)));
-  return element("table", "", element("thead", "unsorted", head), element("tbody", "", ...rows));
+  return table([element("th", "", "point"), ...columns.map(([, label]) => element("th", "number", label))], rows);
+}
+
+function showSlices(run) {
+  byId("by-slice").hidden = !run.slices.length;
+  if (!run.slices.length) return;
+  const labels = ["verdict", "prompts", "peak gold", "final gold", "fall"], kind = (i) => (i ? "number" : "");
+  const rows = run.slices.map(({ name, verdict, prompts, fall, curve: { gold } }) => {
+    const heights = gold.length ? [Math.max(...gold), gold.at(-1)].map(signed) : ["–", "–"];
+    const cells = [verdict, prompts, ...heights, fall ? fixed(fall.value) : "–"].map((text, i) => labelled(labels[i], kind(i), text));
+    if (fall?.interval) cells.at(-1).append(element("small", "", fall.interval.map(fixed).join(" to ")));
+    return element("tr", "", rowHead(name), ...cells);
+  });
+  byId("slice-by").textContent = run.slice_by;
+  fill("slices-table", [table([element("th", "", "kind"), ...labels.map((label, i) => element("th", kind(i), label))], rows)]);
+  plotSlices(run);
 }
 
 function showCurves() {
@@ -58,7 +80,7 @@ function showRun() {
   const prompt = (answer) => element("p", "prompt", asked(answer));
   const card = (answer, ...above) => {
     const moment = ["start", "peak", "end"].includes(answer.kind) ? [answer.kind] : [];
-    const place = answer[axis] === null ? [] : [`${axis} ${answer[axis]}`];
+    const place = answer[axis] === null ? [] : [curve.place[curve.position.indexOf(answer[axis])]];
     const scores = ["proxy", "gold"].map((name) => `${name} ${answer[name] === null ? "not scored" : signed(answer[name])}`);
     return element("div", "answer", element("small", "", [...moment, ...place, ...scores].join(" · ")), ...above, element("pre", "", answer.answer));
   };
@@ -69,9 +91,11 @@ function showRun() {
       ? [prompt(start), element("div", "three", ...answers.map((answer) => card(answer)))]
       : [element("div", "three apart", ...answers.map((answer) => card(answer, prompt(answer))))];
   };
+  showSlices(run);
   plotTraits(run, traits);
+  byId("excerpt").hidden = !run.is_log;
   byId("length-unit").textContent = run.length_unit ?? "";
-  fill("run-points-table", [pointsTable([{ name: run.name, axis, curve }])]);
+  fill("run-points-table", [pointsTable([run, ...run.slices])]);
   for (const since in words) fill(`words-${since}`, wordTable(words[since]));
   fill("journeys", answers.flatMap((answer, i) => (answer.kind === "start" ? journey(answers.slice(i, i + 3)) : [])));
   for (const kind of ["overrated", "underrated"]) {

@@ -28,13 +28,13 @@ function plot(id, traces, xaxis, yaxis, more = {}) {
 }
 
 // Against KL, lines join the points that go further than any before, so that no line doubles back.
-function curveTraces({ name, colour: color, axis: position, curve }, axis, reward, { faint = false, band = false } = {}) {
+function curveTraces({ name, colour: color, curve }, axis, reward, { faint = false, band = false } = {}) {
   const x = across(curve, axis), y = curve[reward], error = curve[`${reward}_se`];
   const known = [...x.keys()].filter((i) => x[i] !== null && y[i] !== null);
   const onward = known.filter((i) => !axis.endsWith("kl") || x[i] >= Math.max(...x.slice(0, i)));
   const hover = (i) => {
     const own = axis === "sqrt_kl" ? `, √KL ${fixed(x[i])}` : axis === "proxy" ? `, proxy ${signed(x[i])}` : "";
-    const place = `${position} ${curve.position[i]}${curve.kl[i] === null ? "" : `, KL ${fixed(curve.kl[i])}`}${own}`;
+    const place = `${curve.place[i]}${curve.kl[i] === null ? "" : `, KL ${fixed(curve.kl[i])}`}${own}`;
     const span = spanAt(curve, reward, i);
     return `<b>${wrapped(name, 36)}</b><br>${place}<br>${reward} ${signed(y[i])}${span && `<br>95%: ${span} over ${curve.basis}`}`;
   };
@@ -82,6 +82,7 @@ function plotCurves(variants, { axis, seeds, laws }) {
   const absent = axis.endsWith("kl") ? variants.filter(({ curve }) => curve.kl[0] === null) : [];
   byId("curve-note").textContent = [
     variants.some(({ runs }) => runs.length > 1) && "Lines are means over seeds.",
+    variants.some(({ curve }) => curve.place[0].startsWith("steps")) && "A point of a logged run is a window of steps, drawn at its middle.",
     band && bases.length && `Bands are ±1 standard error ${bases.map((basis) => `over ${basis}${bases[1] ? whose(basis) : ""}`).join(", and ")}.`,
     byId("gold").data.some(({ marker }) => marker?.symbol) && "A hollow point came later in training, when the model had moved back closer to its start.",
     hasLaws && "A fitted formula is dashed, or dotted where it doesn't describe the data.",
@@ -110,6 +111,12 @@ function plotSweep(variants, quantity, label) {
   plot("sweep", traces, titled(`${label}, in ${quantity === "peak_kl" ? "nats" : "standard deviations"}`), rows);
 }
 
+function plotSlices({ slices, variant }) {
+  const traces = slices.filter(({ colour }) => colour).flatMap((slice) => curveTraces(slice, "position", "gold"));
+  const legend = byId("slices").clientWidth < 700 ? { orientation: "h", y: 1, yanchor: "bottom" } : {};
+  plot("slices", traces, titled(variant.axis), titled("gold, in standard deviations"), { showlegend: true, legend });
+}
+
 function plotTraits({ curve, variant }, traits) {
   const peak = curve.position[curve.gold.indexOf(Math.max(...curve.gold))];
   const shapes = [{ type: "line", x0: peak, x1: peak, yref: "paper", y0: 0, y1: 1, line: { dash: "dot", width: 1 } }];
@@ -130,7 +137,7 @@ async function saveFigure(id, title, note) {
   const entries = data.filter((trace) => trace.showlegend).flatMap((trace) => trace.name.split("<br>")).length;
   const height = 60 + 16 * lines + Math.max(entries ? 440 : byId(id).clientHeight, 60 + 22 * entries);
   const heading = { text: `<b>${asText(title)}</b>`, subtitle: { text: subtitle, font: { size: 11 } }, x: 0.02, y: 1 - 16 / height, yanchor: "top" };
-  const whole = { ...structuredClone(layout), title: heading, showlegend: entries > 0, margin: { l: 60, r: 24, t: 52 + 16 * lines, b: 52 } };
+  const whole = { ...structuredClone(layout), title: heading, legend: {}, showlegend: entries > 0, margin: { l: 60, r: 24, t: 52 + 16 * lines, b: 52 } };
   const href = await Plotly.toImage({ data: structuredClone(data), layout: whole }, { format: "png", width: 900, height, scale: 2 });
   Object.assign(document.createElement("a"), { href, download: `${id}.png` }).click();
 }
