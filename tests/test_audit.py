@@ -165,7 +165,7 @@ def test_a_scorer_reads_the_logged_answers_and_their_references(audit, tmp_path,
 
 
 def test_several_rewards_are_a_question(audit, tmp_path):
-    with pytest.raises(UserError, match="several rewards.*: reward, tidy, strict") as error:
+    with pytest.raises(UserError, match=r"several rewards.*: reward, tidy, strict") as error:
         audit(place := as_trl(tmp_path / "log")[0])
     run = audit(
         place, shlex.split(str(error.value).rpartition("weight: ")[2])[0], "audit.gold=strict", "audit.window=12"
