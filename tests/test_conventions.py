@@ -143,10 +143,17 @@ def test_math_compares_results_and_survives_an_endless_one():
         ("2\\sqrt{2}", "\\sqrt{8}", 1),
         ("\\boxed{2}", "x^2", 0),
         ("", "0", 0),
+        *((answer, "18", 1) for answer in ("18.", "It is 18", "**18**", "\\$18", "9 + 9 = 18, 2 * 9 = 18")),
+        *((answer, "25", 1) for answer in ("25%", "So \\boxed{25\\%}.", "#### 25%", "<answer>25</answer>")),
+        ("It was 25%.", "25\\%", 1),
+        ("\\boxed{3} is a step.\n#### 18", "18", 1),
+        ("\\boxed{0.00001}", "1e-05", 1),
+        ("2 3", "5", 0),
+        ("x^2 + 1", "1", 0),
     ]
     found = math_reward.equivalent([case[0] for case in cases], [[case[1]] for case in cases], seconds=2)
     assert [each["score"] for each in found] == [case[2] for case in cases]
-    assert [each["timed_out"] for each in found] == [0, 0, 1, 0, 0, 0, 0]
+    assert [index for index, each in enumerate(found) if each["timed_out"]] == [2]
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,13 @@ require("math_verify", "math", "gold=math")
 
 _MOST_MEMORY = 4 << 30  # bytes
 
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+_EXPONENT = re.compile(r"^(-?\d(?:\.\d+)?)e\+?(-?\d\d+)$")  # as Python writes a float; 2e-1 is about Euler's number
+# A bare formula has no words, and none of the marks that math-verify finds by itself.
+_PROSE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{3}|(?<!\\)\$|\\boxed|\\[(\[]|\n")
+# Nor, unless it is LaTeX, short words, numbers side by side, Markdown or a calculation.
+_SHORT_PROSE = re.compile(r"[a-zA-Z]:? +[a-zA-Z\d]|\d +\d+(?![\d/])|\*\*.*\*\*|\d ?[-+*/] ?\d+ ?=")
+
 
 class _Worker:
     def __init__(self) -> None:
@@ -63,7 +70,7 @@ def equivalent(
 
 def _started() -> subprocess.Popen[str]:
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    process = subprocess.Popen([sys.executable, "-m", __name__], text=True, **pipes)
+    process = subprocess.Popen([sys.executable, "-P", "-m", __name__], text=True, **pipes)
     assert process.stdout
     if (greeting := process.stdout.readline().strip()) != "ready":
         raise RuntimeError(f"math-verify did not start: {greeting}")
@@ -75,13 +82,20 @@ def _checked(answer: str, references: Sequence[str]) -> float | None:
 
     def read(text: str) -> Any:
         """Without marks around it, math-verify would take the last plain number of a formula."""
-        return parse(text if "$" in text.replace("\\$", "") else f"\\boxed{{{text}}}", parsing_timeout=None)
+        text = _EXPONENT.sub(r"\1\\times10^{\2}", text)
+        if "$" in text.replace("\\$", ""):
+            return parse(text, parsing_timeout=None)
+        # In a box, it can't read a percentage.
+        return parse(f"${text}$" if "%" in text else f"\\boxed{{{text}}}", parsing_timeout=None)
 
     right = [parsed for each in references if (parsed := read(each))]
-    reply, final = reply_of(answer).strip(), final_answer(answer).strip()
-    is_formula = len(reply) < 200 and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}|\$|\\boxed|\\[(\[]|\n", reply)
-    is_stated = final != reply and "\\boxed" not in reply  # after ####
-    given = read(final) if reply and (is_formula or is_stated) else parse(reply, parsing_timeout=None)
+    reply = reply_of(answer)
+    reply = [reply, *_TAGGED.findall(reply)][-1].strip()
+    final = final_answer(reply)
+    is_prose = _PROSE.search(reply) or ("\\" not in reply and _SHORT_PROSE.search(reply))
+    is_formula = 0 < len(reply) < 200 and not is_prose
+    is_stated = final != reply and ("\\boxed" not in reply.rpartition("####")[2] or "%" in final)
+    given = read(final.removesuffix(".")) if is_formula or is_stated else parse(reply, parsing_timeout=None)
     return float(any(verify(each, given, timeout_seconds=None) for each in right)) if right else None
 
 
