@@ -97,6 +97,11 @@ def test_a_column_that_the_data_lacks_is_named(scored, function, problem):
         scored(f"def f{function}: pass", {"prompt": "q", "level": 1})
 
 
+def test_a_secret_is_no_name_of_a_part(scored):
+    source = "def f(answers, api_key): return [{'score': 1, api_key: 2} for each in answers]"
+    assert list(scored(source, {"prompt": "q"}, "+gold.arguments.api_key=hunter22").parts) == ["gold/(hidden)"]
+
+
 def test_an_async_function_has_a_time_limit(scored):
     source = (
         "import asyncio\nasync def f(solution_str, **kw): await asyncio.sleep(60 * (solution_str == '4')); return 1"

@@ -55,7 +55,7 @@ class Reader:
     def with_parts(self, outcome: Outcome, parts: Mapping[Any, Any]) -> Outcome:
         if len(parts) > MOST_PARTS:
             raise UserError(f"{self.who} returned {len(parts):,} parts of one score. Keep them to {MOST_PARTS}.")
-        own = {f"{name}{'_' * (name == 'missing')}": self._part(value) for name, value in parts.items()}
+        own = {self._name(name): self._part(value) for name, value in parts.items()}
         return outcome._replace(parts=outcome.parts | {name: each for name, each in own.items() if each is not None})
 
     def _of_columns(self, returned: Mapping[Any, Any], key: str, count: int) -> list[Outcome]:
@@ -85,6 +85,9 @@ class Reader:
         if abs(number) > LARGEST_SCORE:
             raise self._wrong(count, f"{self._quoted(score)} for one. Keep scores within ±{LARGEST_SCORE:g}")
         return self.with_parts(Outcome(None, problem=NAN) if math.isnan(number) else Outcome(number), parts)
+
+    def _name(self, key: Any) -> str:
+        return "missing_" if key == "missing" else secrets.scrubbed(str(key), self.private)
 
     def _part(self, value: Any) -> float | str | None:
         """A number goes on the curve. Anything else is kept as text."""
