@@ -102,6 +102,13 @@ def test_a_secret_is_no_name_of_a_part(scored):
     assert list(scored(source, {"prompt": "q"}, "+gold.arguments.api_key=hunter22").parts) == ["gold/(hidden)"]
 
 
+def test_a_members_name_keeps_its_dots_and_drops_its_query():
+    judge = "{kind:judge,url:'http://127.0.0.1:1/v1',served_model:Qwen/Qwen2.5-7B}"
+    server = "{kind:server,url:'http://127.0.0.1:1/get_reward?v=1.2'}"
+    inputs = support.inputs(f"proxy.members=[a/b.py:tidy,{judge},{server}]", "proxy.combine=sum")
+    assert inputs.rule.names == ("tidy", "Qwen2.5-7B", "get_reward")
+
+
 def test_an_async_function_has_a_time_limit(scored):
     source = (
         "import asyncio\nasync def f(solution_str, **kw): await asyncio.sleep(60 * (solution_str == '4')); return 1"

@@ -353,7 +353,13 @@ class Inputs:
 
 def _names(members: Sequence[str | Calling]) -> tuple[str, ...]:
     """A function's own name, or the last part of a model's. Those that several share are numbered."""
-    titles = [Path(each).name if isinstance(each, str) else re.split(r"[.:/]", each.title)[-1] for each in members]
+
+    def short(member: str | Calling) -> str:
+        if isinstance(member, FunctionSettings):
+            return re.split(r"[.:]", member.title)[-1]
+        return Path(member if isinstance(member, str) else member.title.partition("?")[0]).name
+
+    titles = list(map(short, members))
     return tuple(
         f"{title}_{number}" if titles.count(title) > 1 or title in ("", "missing") else title
         for number, title in enumerate(titles, start=1)
