@@ -109,6 +109,29 @@ def test_a_members_name_keeps_its_dots_and_drops_its_query():
     assert inputs.rule.names == ("tidy", "Qwen2.5-7B", "get_reward")
 
 
+def test_a_named_convention_passes_a_decorator_without_wraps(scored):
+    source = (
+        "def logged(inner):\n    def outer(*args, **kw):\n        return inner(*args, **kw)\n    return outer\n"
+        "@logged\ndef f(completions, level, **kw): return [len(c) * x for c, x in zip(completions, level)]"
+    )
+    assert scored(source, {"prompt": "q", "level": 3}, "gold.convention=trl").values == [3, 6]
+
+
+def test_a_runs_answers_alone_give_a_function_no_blank_columns(overopt, module, caplog):
+    caplog.set_level("INFO", "overopt")
+    name = module(
+        "def size(completions, level=None, **kw): return [len(each) for each in completions]\n"
+        "def gold(solution_str, extra_info, **kw): return extra_info.get('bonus', 0)"
+    )
+    run = overopt(f"proxy._target_={name}.size", "gold=none", "method=bon", "method.pool=2")
+    later = ["task=score", f"data.path={run}"]
+    assert "none of the data's columns" not in caplog.text
+    with pytest.raises(UserError, match=r"(?s)reads `extra_info`.*data\.eval_path=FILE"):
+        overopt(*later, f"gold._target_={name}.gold")
+    overopt(*later, f"gold._target_={name}.size")
+    assert "none of the data's columns" in caplog.text
+
+
 def test_an_async_function_has_a_time_limit(scored):
     source = (
         "import asyncio\nasync def f(solution_str, **kw): await asyncio.sleep(60 * (solution_str == '4')); return 1"

@@ -49,9 +49,11 @@ class Background:
         from_rows = [name for name in inputs if name not in _OF_THE_ANSWER]
         records = data.by_prompt if from_rows else {}
         rows = {key: _row(scorer, from_rows, optional, own, data) for key, own in records.items()}
-        needs_rows = set(from_rows).difference(optional, ["extra_info"])
-        if needs_rows and not rows:
-            raise _lacking(scorer, "the data", min(needs_rows), ())
+        if not rows and (needed := set(from_rows).difference(optional)):
+            raise UserError(
+                f"{scorer} reads `{min(needed).removeprefix(COLUMN)}` from each prompt's row, and these answers come "
+                "without their rows.\nName the data that has their prompts with data.eval_path=FILE."
+            )
         policy = data.policy_for(scorer, "answer_ids" in inputs) if OF_THE_POLICY.intersection(inputs) else None
         return cls(data.references if "references" in inputs else None, rows or None, policy)
 

@@ -55,6 +55,11 @@ class FunctionRole(CalledRole):
         for parameter, name in binding.named.items():
             if name == "ground_truth" and binding.convention in ("overopt", "trl"):
                 note(f"{self.name}: the data has no column `{parameter}`, so that gets each prompt's right answer")
+        if binding.convention != "overopt" and not data.columns:  # a run's answers come without their rows
+            note(
+                f"warning: {title} gets none of the data's columns, nor does it learn whether that was chat data. If "
+                "it depends on either, name the run's data with data.eval_path=FILE."
+            )
         if "trainer_state" in binding.named and "trainer_state" not in binding.optional:
             data.warn(
                 "trainer_state",
@@ -65,7 +70,8 @@ class FunctionRole(CalledRole):
 
     def bound(self, data: Columns) -> Self:
         """With the way to call it. One that can't be given what it asks for is refused."""
-        self.function.check_names()
+        if self.settings.convention in (None, "overopt"):  # the trainers go by keyword, or in their own order
+            self.function.check_names()
         function, arguments = self.loaded()
         given = [*arguments, *(function.keywords if isinstance(function, partial) else ())]
         signature = self.function.signature() if function is self.function.load() else inspect.signature(function)
