@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test quick check bench compare
+.PHONY: run test quick check bench compare judge
 
 run: $(INSTALLED)
 	$(BIN)/overopt $(ARGS)
@@ -22,11 +22,20 @@ check: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed/run.py $(ARGS)
 
-# TRL goes into a folder of its own, so that nothing else can come to depend on it.
+# TRL and verl go into folders of their own, so that nothing else can come to depend on them.
+# verl gets only what `import verl` needs.
+VERL := verl==0.9.1 ray==2.61.0 msgpack tensordict==0.16.2 pyvers orjson importlib_metadata zipp
 compare: $(INSTALLED)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/trl trl==1.20.0
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/verl $(VERL)
+	PYTHONPATH=.venv/trl:.venv/verl $(BIN)/python benchmarks/their_rewards.py
 	PYTHONPATH=.venv/trl $(BIN)/python benchmarks/trl_losses.py
 	PYTHONPATH=.venv/trl $(BIN)/python benchmarks/trl_checkpoints.py
+
+# It needs micromamba, with which it installs llama.cpp.
+judge: $(INSTALLED)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/gguf gguf==0.19.0
+	PYTHONPATH=.venv/gguf $(BIN)/python benchmarks/llama_judge.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('overopt needs Python 3.11 or later: make PYTHON=python3.11')"
