@@ -8,7 +8,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Coroutine, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -106,11 +106,13 @@ class CalledScorer(ABC):
     """A subclass says what each answer's calls are given, and makes a batch of them."""
 
     batch_size, concurrency = 1, 1
+    owns_its_client = False  # then every call is a coroutine, and no user's code depends on its event loop
 
     def __init__(self, role: CalledRole, ledger: Ledger, conditions: Row | None = None) -> None:
         """`conditions` are those of this machine that change a result."""
         self.name, self.tally, self.spent = role.name, Tally(), Counter[str]()
         self._role, self._usage = role, ledger.usage[role.name]
+        self._runner = _InThisThread() if self.owns_its_client and not _is_in_a_loop() else _InTheBackground()
         source = role.source | (conditions or {})
         self._kept = ledger.kept(source) if role.settings.keep_scores and "once" not in source else None
 
@@ -187,18 +189,18 @@ class CalledScorer(ABC):
         self, waiting: Iterator[list[bytes]], calls: Mapping[bytes, "_Call"]
     ) -> Iterable[dict[bytes, Outcome]]:
         """No call starts before the results so far are kept. After a failure, those in flight still finish."""
-        running: dict[Future[list[Outcome]], tuple[list[bytes], float]] = {}
+        running: dict[Any, tuple[list[bytes], float]] = {}
         at_once, failure = max(1, self.concurrency // ranks.count()), None
         try:
             while True:
                 for batch in () if failure else islice(waiting, at_once - len(running)):
                     started = time.monotonic()
-                    running[_started(self.ask([calls[key].given for key in batch]))] = batch, started
+                    running[self._runner.started(self.ask([calls[key].given for key in batch]))] = batch, started
                     self.spent["calls"] += 1
                 if not running:
                     break
                 arrived, seconds = dict[bytes, Outcome](), 0.0
-                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                for future in self._runner.first_done(running):
                     batch, started = running.pop(future)
                     failure, seconds = failure or future.exception(), max(seconds, time.monotonic() - started)
                     arrived |= {} if future.exception() else dict(zip(batch, future.result(), strict=True))
@@ -211,8 +213,7 @@ class CalledScorer(ABC):
                 failure = failure or next(stopping, None)
                 yield arrived
         finally:
-            for future in running:
-                future.cancel()
+            self._runner.cancel(running)
         if failure:
             raise failure
 
@@ -249,12 +250,53 @@ def _without_reasoning(answer: Answered) -> Answered:
     return answer if reply == answer.text else Written(answer.prompt, reply, None, answer.finished)
 
 
-def _started(asked: Asked) -> Future[list[Outcome]]:
-    if not isinstance(asked, list):
-        return asyncio.run_coroutine_threadsafe(asked, _loop(os.getpid()))
-    future: Future[list[Outcome]] = Future()
-    future.set_result(asked)
-    return future
+class _InTheBackground:
+    def started(self, asked: Asked) -> Future[list[Outcome]]:
+        if not isinstance(asked, list):
+            return asyncio.run_coroutine_threadsafe(asked, _loop(os.getpid()))
+        future: Future[list[Outcome]] = Future()
+        future.set_result(asked)
+        return future
+
+    def first_done(self, running: Collection[Any]) -> Iterable[Any]:
+        return wait(running, return_when=FIRST_COMPLETED).done
+
+    def cancel(self, running: Collection[Any]) -> None:
+        for future in running:
+            future.cancel()
+
+
+class _InThisThread:
+    """At hundreds of requests a second, two threads lose much of their time in waiting for the interpreter's lock."""
+
+    def __init__(self) -> None:
+        self._loop = _idle_loop(os.getpid(), threading.get_ident())
+
+    def started(self, asked: Asked) -> asyncio.Task[list[Outcome]]:
+        assert not isinstance(asked, list)
+        return self._loop.create_task(asked)
+
+    def first_done(self, running: Collection[Any]) -> Iterable[Any]:
+        return self._loop.run_until_complete(asyncio.wait(running, return_when=FIRST_COMPLETED))[0]
+
+    def cancel(self, running: Collection[Any]) -> None:
+        for task in running:
+            task.cancel()
+        if running:
+            self._loop.run_until_complete(asyncio.gather(*running, return_exceptions=True))
+
+
+def _is_in_a_loop() -> bool:
+    """As in a notebook, where a second one can't run."""
+    try:
+        return asyncio.get_running_loop().is_running()
+    except RuntimeError:
+        return False
+
+
+@cache
+def _idle_loop(process: int, thread: int) -> asyncio.AbstractEventLoop:
+    return asyncio.new_event_loop()
 
 
 @cache

@@ -37,6 +37,8 @@ class ServerRole(CalledRole):
 
 
 class ServerScorer(CalledScorer):
+    owns_its_client = True
+
     def __init__(self, role: ServerRole, ledger: Ledger) -> None:
         super().__init__(role, ledger)
         self._background, self._arguments = role.background, secrets.revealed(role.settings.arguments)

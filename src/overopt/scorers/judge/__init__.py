@@ -101,6 +101,8 @@ class Judge(CalledScorer):
 
 
 class RemoteJudge(Judge):
+    owns_its_client = True
+
     def __init__(self, role: JudgeRole, ledger: Ledger) -> None:
         super().__init__(role, ledger)
         settings = role.settings
