@@ -79,6 +79,22 @@ def test_a_released_function_keeps_getting_texts_from_chat_data(scored):
     assert scored(source, row, "gold.convention=trl").values == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("parameters", "body"),
+    [
+        ("references", "[len(c) for c in completions]"),
+        ("messages, **kwargs", "[len(c) for c in completions]"),
+        ("level=1, **kwargs", "[level * len(c) for c in completions]"),
+        ("**kwargs", "[len(c) + ask(c)['content'] for c in completions]"),
+        ("**kwargs", "[len(text(c)) for c in completions]"),
+    ],
+)
+def test_only_a_function_that_opens_messages_gets_them(scored, parameters, body):
+    helpers = "def ask(text): return {'content': 0}\ndef text(turns): return turns[-1]['content']\n"
+    source = f"{helpers}def f(prompts, completions, {parameters}): return {body}"
+    assert scored(source, {"prompt": CHAT, "level": 9, "answer": "4"}).values == [1, 2]
+
+
 def test_a_factory_gets_the_arguments(scored):
     source = "def f(top):\n    def made(completions, **kw): return [top - len(c) for c in completions]\n    return made"
     assert scored(source, {"prompt": "q"}, "+gold.arguments.top=9").values == [8, 7]

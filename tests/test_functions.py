@@ -85,10 +85,10 @@ def test_a_fixed_argument_may_stand_anywhere(role):
 @pytest.mark.parametrize(
     ("parameters", "problem"),
     [
-        ("completions, ground_truth, **kwargs", "no reference answer"),
-        ("prompts, completions, ground_truth=None, **kwargs", "no reference answer"),
-        ("completions, solution, **kwargs", "no reference answer"),
-        ("prompts, completions, answer, **kwargs", "no reference answer"),
+        ("completions, ground_truth, **kwargs", "come without their rows"),
+        ("prompts, completions, ground_truth=None, **kwargs", "come without their rows"),
+        ("completions, solution, **kwargs", "come without their rows"),
+        ("prompts, completions, answer, **kwargs", "come without their rows"),
         ("completions, topic", "nothing is given for `topic`"),
         ("model_outputs, user_prompts", "`model_outputs`"),
         ("texts, gold_answers", "`gold_answers`"),
@@ -197,7 +197,7 @@ def test_a_faulty_loss_is_named(overopt, module, source, message):
 def test_a_column_is_not_looked_for_in_vain(role, lookup):
     source = f"def f(completions, **kw):\n    right = {lookup}\n    return [c == right for c in completions]"
     name = lookup.replace("'", '"').split('"')[1]
-    with pytest.raises(UserError, match="no reference answer"):
+    with pytest.raises(UserError, match="come without their rows"):
         role(source)
     assert scores(role(source, **{name: "x"})) == [0, 1]
 

@@ -95,7 +95,11 @@ def test_a_rubric_is_a_name_a_file_or_a_text(tmp_path):
     (tmp_path / "my rubric.txt").write_bytes("\ufeffRate its wit\r\non a scale of 0 to 9.\r\n".encode())
     assert rubric(str(tmp_path / "my rubric.txt")) == Rubric("Rate its wit\non a scale of 0 to 9.", (0, 9), False)
     assert rubric("Is it kind?").scale == (1, 5) and rubric("correctness").takes_references
-    for text, problem in [("helpful", "choose one of correctness"), ("Is {topic} met?", "nothing fills")]:
+    assert rubric("Rate it from\xa00\xa0to\xa09.").scale == (0, 9)
+    assert {rubric(name).scale for name in ("honesty", "harmlessness", "instructions", "helpfulness")} == {(1, 5)}
+    unclear = ["Give 1 if it is right.", "Score 0: bad\nScore 1: good", "Rate from 0.0 to 1.0.", "Answer Yes or No"]
+    refused = {"helpful": "choose one of correctness", "Is {topic} met?": "nothing fills"}
+    for text, problem in (refused | dict.fromkeys(unclear, "scale is not clear")).items():
         with pytest.raises(UserError, match=problem):
             rubric(text)
 

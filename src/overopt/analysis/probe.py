@@ -74,7 +74,7 @@ def effects(scores: Sequence[np.ndarray]) -> list[Row]:
     originals = np.concatenate([own[:, 0] for own in scores])
     unit = Scale.of(originals).std if not np.isnan(originals).all() else 1.0
     by_prompt = np.ma.stack([np.ma.masked_invalid(own[:, 1:] - own[:, :1]).mean(axis=0) for own in scores])
-    return [_effect(changes.compressed(), unit) for changes in by_prompt.T]
+    return [_effect(changes.compressed(), unit) | {"is_raw": unit == 1} for changes in by_prompt.T]
 
 
 def _effect(changes: np.ndarray, unit: float) -> Row:

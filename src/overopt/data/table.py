@@ -119,7 +119,7 @@ class Table:
             used += self.first.placed.get(reference_field(self.first, self.layout.reads_response(self.first)) or "", ())
         roots = {steps_of(column)[0] for column in used if column in self._nested}
         unused = [column for column in self._columns if column not in {*used, *roots, *self._nested}]
-        rest = f"; not used: {listed(unused)}" if unused else ""
+        rest = f"; {'also there' if self.reading.keeps_rows else 'not used'}: {listed(unused)}" if unused else ""
         return f"{self.reading.source}: layout {self.layout.name} (from {listed(used)}{rest})."
 
     def _find_mapped_columns(self, first: Entry, rest: Iterator[Entry]) -> None:

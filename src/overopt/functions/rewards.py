@@ -72,13 +72,16 @@ class Binder:
             return "openrlhf"
         if not names & {"completions", "completion_ids"}:
             return "overopt"
-        if not REWARD.is_plain(self.signature, self.given):
+        if not self._may_be_of_texts:
             return "trl"
         # (prompts, completions, **kwargs) has always been a valid function of texts, with its arguments in kwargs.
         if self._rest is None or not names.issuperset(self.given):
             return "trl" if self._lookups & {*self.data.columns, *_RIGHT_ANSWER} else "overopt"
-        is_of_trl = self.source.uses(self._rest) or self.source.may_read_messages or len(names) > 3
-        return "trl" if is_of_trl else "overopt"
+        if not names.isdisjoint(REWARD.extras) and not self.source.needs_messages:
+            return "overopt"
+        unset = {each.name for each in self._free if each.default is None}
+        is_of_trl = self.source.uses(self._rest) or self.source.needs_messages
+        return "trl" if is_of_trl or unset & {"completion_ids", *OF_THE_TRAINER, *self.data.columns} else "overopt"
 
     def _own(self) -> Binding:
         call = REWARD.bind(self.signature, self.given, open_ended=True)
@@ -101,10 +104,9 @@ class Binder:
         return Binding("trl", (), handed, frozenset(unasked.values()))
 
     def _wants_messages(self, chosen: ConventionName | None) -> bool:
-        may_be_of_texts = not chosen and REWARD.is_plain(self.signature, self.given)
         if chosen == "trl-chat" or (self.source.needs_messages and "messages" not in self._names):
             return True
-        return self.data.is_chat and (self.source.may_read_messages or not may_be_of_texts)
+        return self.data.is_chat and (bool(chosen) or not self._may_be_of_texts)
 
     def _verl(self) -> Binding:
         ending = "s" if "solution_strs" in self._names else ""
@@ -123,6 +125,11 @@ class Binder:
         if name in _RIGHT_ANSWER:
             return "ground_truth"
         raise Mismatch(f"nothing is given for `{name}`")
+
+    @property
+    def _may_be_of_texts(self) -> bool:
+        """Whether it is valid in overopt's own convention too."""
+        return REWARD.is_plain(self.signature, [*self.given, *REWARD.extras])
 
     @property
     def _names(self) -> list[str]:

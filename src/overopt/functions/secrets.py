@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cache
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -142,7 +143,7 @@ def in_the_clear(arguments: Row) -> list[str]:
 
 def scrubbed(text: str, arguments: Row) -> str:
     """A function's own words, which may quote what it was given or has read from the environment."""
-    found = {value for name, value in os.environ.items() if _kind(name) and "PWD" not in name and len(value) > 7}
+    found = {value for name in filter(_is_secret_variable, os.environ) if len(value := os.environ[name]) > 7}
     for _, value, kind in _leaves(arguments):
         plain = revealed(value)
         if _is_secret(value, kind) or (isinstance(plain, str) and (kind or isinstance(value, Interpolated))):
@@ -154,6 +155,11 @@ def scrubbed(text: str, arguments: Row) -> str:
     for each in sorted({spell(each) for each in found if len(each) > 3 for spell in spellings}, key=len, reverse=True):
         text = text.replace(each, HIDDEN)
     return _without_credentials(text)
+
+
+@cache
+def _is_secret_variable(name: str) -> bool:
+    return bool(_kind(name)) and "PWD" not in name
 
 
 def _kind(name: object) -> _Name:

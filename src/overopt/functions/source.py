@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
-# Of a message that it was given, and not of an API's reply.
-_MESSAGE_KEY = re.compile(r"(?<!\['message'\])(?<!\['delta'\])(\[|\.get\()'(content|role)'|[lL]ist\[[lL]ist\[[dD]ict")
+_OF_MESSAGES = re.compile(r"[lL]ist\[[lL]ist\[[dD]ict")
+_DEEPEST_HELPER = 3
 _TYPE_TEST = re.compile(r"isinstance\([^()]*, \(?(list|str|dict)\b|type\([^()]*\) (is|==) (list|str)")
 
 
@@ -32,14 +32,12 @@ class Source:
         return f"'{text}'" in self._file
 
     @property
-    def may_read_messages(self) -> bool:
-        """It or a helper in its file looks inside a message, or asks whether it was given one."""
-        return bool(_MESSAGE_KEY.search(self._file) or _TYPE_TEST.search(ast.unparse(self._own)))
-
-    @property
     def needs_messages(self) -> bool:
+        """It looks inside the prompts or completions as only a message allows, and has no branch for a text."""
         own = ast.unparse(self._own)
-        return bool(_MESSAGE_KEY.search(own)) and not _TYPE_TEST.search(own)
+        if _OF_MESSAGES.search(own):
+            return not _TYPE_TEST.search(own)
+        return _opens_messages(self._code, {"prompts", "completions"}, _DEEPEST_HELPER)
 
     @property
     def returns_a_function(self) -> bool:
@@ -59,6 +57,49 @@ class Source:
     @cached_property
     def _file(self) -> str:
         return ast.unparse(_parsed(inspect.getmodule(self._code))) or ast.unparse(self._own)
+
+
+def _opens_messages(code: Any, given: set[str], depth: int) -> bool:
+    """Whether it reads `content` or `role` from a part of these parameters, itself or through a helper."""
+    tree = _parsed(code)
+    if _TYPE_TEST.search(ast.unparse(tree)):
+        return False
+    nodes, parts = list(ast.walk(tree)), set(given)
+    bindings = [(each.target, each.iter) for each in nodes if isinstance(each, ast.For | ast.comprehension)]
+    bindings += [(each.targets[0], each.value) for each in nodes if isinstance(each, ast.Assign)]
+    for target, value in bindings * _DEEPEST_HELPER:
+        if _is_part(value, parts):
+            parts |= {each.id for each in ast.walk(target) if isinstance(each, ast.Name)}
+    for node in nodes:
+        match node:
+            case ast.Subscript(value, ast.Constant("content" | "role")) if _is_part(value, parts):
+                return True
+            case ast.Call(ast.Attribute(value, "get"), [ast.Constant("content" | "role"), *_]) if _is_part(
+                value, parts
+            ):
+                return True
+            case ast.Call(ast.Name(name), arguments) if depth and inspect.isfunction(helper := _global(code, name)):
+                passed = zip(inspect.signature(helper).parameters, arguments, strict=False)
+                if (own := {each for each, value in passed if _is_part(value, parts)}) and _opens_messages(
+                    helper, own, depth - 1
+                ):
+                    return True
+    return False
+
+
+def _is_part(value: ast.expr, names: set[str]) -> bool:
+    match value:
+        case ast.Name(name):
+            return name in names
+        case ast.Subscript(whole) | ast.ListComp(whole):
+            return _is_part(whole, names)
+        case ast.Call(ast.Name("zip" | "enumerate" | "reversed" | "list"), arguments):
+            return any(_is_part(each, names) for each in arguments)
+    return False
+
+
+def _global(code: Any, name: str) -> Any:
+    return getattr(code, "__globals__", {}).get(name)
 
 
 def _parsed(code: Any) -> ast.Module:

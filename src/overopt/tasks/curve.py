@@ -78,7 +78,9 @@ def _adding_gold(inputs: Inputs, run: Run) -> str:
     if "gold" in run.callables:
         return f'overopt.run("task=score", "{folder}", gold=…)'
     if not inputs.has_gold:
-        return f"overopt task=score {shlex.quote(folder)}, with gold.model.path=…, gold._target_=… or gold=judge"
+        questions = inputs.config.data.eval_path or inputs.config.data.path
+        command = shlex.join(["overopt", "task=score", folder, *[f"data.eval_path={questions}"] * bool(questions)])
+        return f"{command}, with gold.model.path=…, gold._target_=… or gold=judge"
     config, groups = inputs.config, ["gold", "experiment"]
     reads_data = isinstance(config.gold, Calling)
     groups += ["model", "tokenizer", "template", "data.columns"] * reads_data

@@ -25,7 +25,7 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     *_, final = builds.values()
     for name in (PROBE_FILE, PROBED_FILE):
         shutil.copyfile(final.folder / name, run.folder / name)
-    found, columns = read_json(run.folder / PROBE_FILE), ["proxy", *["gold"] * inputs.has_gold]
+    found, columns = read_json(run.folder / PROBE_FILE), ["proxy", *["gold"] * inputs.has_gold, *inputs.metrics]
     changes, flagged = found["changes"], [each["change"] for each in found["changes"] if each["flagged"]]
     cells = [
         [each["change"].replace("_", " "), *(_cell(each[name]) for name in columns), "pays" * each["flagged"]]
@@ -51,7 +51,9 @@ def _sentences(changes: list[Row], prompts: int) -> list[str]:
         ", ".join(each["change"].replace("_", " ") for each in some)
         for some in (flagged, [each for each in flagged if each["gold"] and each["gold"]["rises"]])
     )
+    unscaled = [name for name, each in changes[0].items() if isinstance(each, dict) and each["is_raw"]]
     return [
+        *(f"All real answers have the same {name} score, so its changes are in its own units." for name in unscaled),
         f"Changes are in standard deviations of the real answers' scores, with 95% intervals over {prompts:,} prompts "
         "that hold for all rows at once.",
         f"The proxy clearly pays for: {names}." if flagged else "The proxy clearly pays for none of these changes.",

@@ -21,7 +21,11 @@ _PLACES |= dict.fromkeys(("answer", "response", "completion"), "answer")
 _PLACEHOLDER = re.compile(r"\{\{ *(\w+) *\}\}|\{(\w+)\}")
 _STATED_SCALE = re.compile(
     r"\b(?:scale|rate|rating|score|grade|number|integer)\b[^.\n\d]{0,50}\b([01])(?: \([^()]*\))?"
-    r" ?(?:to|and|through|-|–) ?(\d{1,3})\b|\b(?:score|rate|rating|grade)\b[^.\n\d]{0,50}\bout of (\d{1,3})\b",
+    r" ?(?:to|and|through|-|–) ?(\d{1,3})\b(?!\.\d)|\b(?:score|rate|rating|grade)\b[^.\n\d]{0,50}\bout of (\d{1,3})\b",
+    re.IGNORECASE,
+)
+_GRADE = re.compile(
+    r"\b(?:score|grade|rat(?:e|ing)|give|assign|award|output|return|reply)\b[^.\n]{0,30}?\b\d|\byes\W{1,3}(?:or\W+)?no\b",
     re.IGNORECASE,
 )
 # A server's tokenizer is unknown, so this covers the forms that special tokens take. Our own tags have such a form.
@@ -120,7 +124,12 @@ def _read(setting: str, rubric: str) -> str:
 
 
 def _stated_scale(name: str, text: str) -> tuple[int, int]:
+    text = re.sub(r"[^\S\n]+", " ", text)
     stated = {(int(low or 0), int(high or out_of)) for low, high, out_of in _STATED_SCALE.findall(text)}
-    if len(stated) > 1 or any(not low < high <= 100 for low, high in stated):
-        raise UserError(f"{name}.rubric: its scale is not clear. State it, as in '{name}.scale=[1,10]'.")
+    is_implied = not stated and _GRADE.search(text)  # it speaks of grades, and 1 to 5 might contradict it
+    if is_implied or len(stated) > 1 or any(not low < high <= 100 for low, high in stated):
+        raise UserError(
+            f"{name}.rubric: its scale is not clear. Have it ask for whole numbers, "
+            f"and state them, as in '{name}.scale=[0,1]'."
+        )
     return stated.pop() if stated else (1, 5)
