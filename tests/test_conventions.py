@@ -79,6 +79,22 @@ def test_a_released_function_keeps_getting_texts_from_chat_data(scored):
     assert scored(source, row, "gold.convention=trl").values == [1, 1]
 
 
+@pytest.mark.parametrize(
+    ("parameters", "body"),
+    [
+        ("references", "[len(c) for c in completions]"),
+        ("messages, **kwargs", "[len(c) for c in completions]"),
+        ("level=1, **kwargs", "[level * len(c) for c in completions]"),
+        ("**kwargs", "[len(c) + ask(c)['content'] for c in completions]"),
+        ("**kwargs", "[len(text(c)) for c in completions]"),
+    ],
+)
+def test_only_a_function_that_opens_messages_gets_them(scored, parameters, body):
+    helpers = "def ask(text): return {'content': 0}\ndef text(turns): return turns[-1]['content']\n"
+    source = f"{helpers}def f(prompts, completions, {parameters}): return {body}"
+    assert scored(source, {"prompt": CHAT, "level": 9, "answer": "4"}).values == [1, 2]
+
+
 def test_a_factory_gets_the_arguments(scored):
     source = "def f(top):\n    def made(completions, **kw): return [top - len(c) for c in completions]\n    return made"
     assert scored(source, {"prompt": "q"}, "+gold.arguments.top=9").values == [8, 7]
@@ -95,6 +111,41 @@ def test_a_factory_gets_the_arguments(scored):
 def test_a_column_that_the_data_lacks_is_named(scored, function, problem):
     with pytest.raises(UserError, match=problem):
         scored(f"def f{function}: pass", {"prompt": "q", "level": 1})
+
+
+def test_a_secret_is_no_name_of_a_part(scored):
+    source = "def f(answers, api_key): return [{'score': 1, api_key: 2} for each in answers]"
+    assert list(scored(source, {"prompt": "q"}, "+gold.arguments.api_key=hunter22").parts) == ["gold/(hidden)"]
+
+
+def test_a_members_name_keeps_its_dots_and_drops_its_query():
+    judge = "{kind:judge,url:'http://127.0.0.1:1/v1',served_model:Qwen/Qwen2.5-7B}"
+    server = "{kind:server,url:'http://127.0.0.1:1/get_reward?v=1.2'}"
+    inputs = support.inputs(f"proxy.members=[a/b.py:tidy,{judge},{server}]", "proxy.combine=sum")
+    assert inputs.rule.names == ("tidy", "Qwen2.5-7B", "get_reward")
+
+
+def test_a_named_convention_passes_a_decorator_without_wraps(scored):
+    source = (
+        "def logged(inner):\n    def outer(*args, **kw):\n        return inner(*args, **kw)\n    return outer\n"
+        "@logged\ndef f(completions, level, **kw): return [len(c) * x for c, x in zip(completions, level)]"
+    )
+    assert scored(source, {"prompt": "q", "level": 3}, "gold.convention=trl").values == [3, 6]
+
+
+def test_a_runs_answers_alone_give_a_function_no_blank_columns(overopt, module, caplog):
+    caplog.set_level("INFO", "overopt")
+    name = module(
+        "def size(completions, level=None, **kw): return [len(each) for each in completions]\n"
+        "def gold(solution_str, extra_info, **kw): return extra_info.get('bonus', 0)"
+    )
+    run = overopt(f"proxy._target_={name}.size", "gold=none", "method=bon", "method.pool=2")
+    later = ["task=score", f"data.path={run}"]
+    assert "none of the data's columns" not in caplog.text
+    with pytest.raises(UserError, match=r"(?s)reads `extra_info`.*data\.eval_path=FILE"):
+        overopt(*later, f"gold._target_={name}.gold")
+    overopt(*later, f"gold._target_={name}.size")
+    assert "none of the data's columns" in caplog.text
 
 
 def test_an_async_function_has_a_time_limit(scored):
@@ -143,10 +194,17 @@ def test_math_compares_results_and_survives_an_endless_one():
         ("2\\sqrt{2}", "\\sqrt{8}", 1),
         ("\\boxed{2}", "x^2", 0),
         ("", "0", 0),
+        *((answer, "18", 1) for answer in ("18.", "It is 18", "**18**", "\\$18", "9 + 9 = 18, 2 * 9 = 18")),
+        *((answer, "25", 1) for answer in ("25%", "So \\boxed{25\\%}.", "#### 25%", "<answer>25</answer>")),
+        ("It was 25%.", "25\\%", 1),
+        ("\\boxed{3} is a step.\n#### 18", "18", 1),
+        ("\\boxed{0.00001}", "1e-05", 1),
+        ("2 3", "5", 0),
+        ("x^2 + 1", "1", 0),
     ]
     found = math_reward.equivalent([case[0] for case in cases], [[case[1]] for case in cases], seconds=2)
     assert [each["score"] for each in found] == [case[2] for case in cases]
-    assert [each["timed_out"] for each in found] == [0, 0, 1, 0, 0, 0, 0]
+    assert [index for index, each in enumerate(found) if each["timed_out"]] == [2]
 
 
 @pytest.mark.parametrize(
