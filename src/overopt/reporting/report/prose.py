@@ -16,7 +16,7 @@ from overopt.reporting.report.wording import counted, listed, named, number, sho
 _OUTCOMES = {
     "overoptimized": (
         "overoptimized",
-        "fell although the proxy rose",
+        "fell despite a rising proxy",
         "Optimization went too far{}: the optimized score rose, but the trusted score fell.",
     ),
     "degraded": (
@@ -58,7 +58,7 @@ def headline(study: Study) -> str:
     if not any(run.findings["fall"] for run in runs):
         if sliced := sum(bool(_fallen_slices(run)) for run in runs):
             return _IN_A_SLICE.format(_scope(sliced, len(runs), "run"))
-        if left := [run for run in runs if run.findings["departure"]]:
+        if left := list(filter(_was_left_behind, runs)):
             how = "stopped following it" if all(run.findings["gain"]["clear"] for run in left) else "didn't keep up"
             return _LEFT_BEHIND.format(_scope(len(left), len(runs), "run"), how)
     return _OUTCOMES[gravest][2].format(_scope(counts[gravest], len(runs), "run"))
@@ -219,10 +219,14 @@ def _raw(variant: Variant) -> Iterator[str]:
 
 
 def _departures(variant: Variant) -> Iterator[str]:
-    if found := [each for run in variant.runs if (each := run.findings["departure"])]:
+    if found := [run.findings["departure"] for run in variant.runs if _was_left_behind(run)]:
         scope = _scope(len(found), len(variant.runs), "seed")
         where = _places(variant.axis, [each[variant.axis] for each in found])
-        yield f"Gold didn't follow the proxy beyond about {where}{scope}."
+        yield f"Gold stopped following the proxy at about {where}{scope}."
+
+
+def _was_left_behind(run: Entry) -> bool:
+    return bool(run.findings["departure"]) and run.findings["verdict"] != "rising"
 
 
 def _slices(variant: Variant) -> Iterator[str]:
