@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,8 +27,6 @@ SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 SAMPLES_FILE = "samples.jsonl"
 UNFINISHED_FILE = ".unfinished"  # an empty one, by which a report knows a failed run that has no .hydra/
 
-_HEAD = 80  # characters of a log's sample that hold its place
-_STEP, _PROMPT = re.compile(r'"step": (-?\d+)'), re.compile(r'"prompt_index": (\d+)')
 _KEPT_AS_KNOWN = ("model_labelled", "checkpoints", "best_policy", "slice_by", "slices", "words")
 
 
@@ -65,9 +62,9 @@ class Measured:
         if self.curve.method != AUDIT:
             yield from self.samples()
             return
-        with self.samples_file.open(encoding="utf-8") as file:
-            for _, lines in groupby(file, lambda line: _STEP.findall(line[:_HEAD])):
-                prompts = groupby(lines, lambda line: _PROMPT.findall(line[:_HEAD]))
+        with self.samples_file.open("rb") as file:  # a line begins with its step, and then its prompt's number
+            for _, lines in groupby(file, lambda line: line[: line.find(b'"prompt_index"')]):
+                prompts = groupby(lines, lambda line: line[: line.find(b",", line.find(b'"prompt_index"'))])
                 taken = (line for _, own in islice(prompts, excerpt_prompts(self.curve)) for line in own)
                 yield from excerpt(self.curve, map(json.loads, taken))
 

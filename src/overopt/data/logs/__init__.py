@@ -3,7 +3,7 @@
 import json
 from array import array
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import BinaryIO
@@ -24,7 +24,7 @@ from overopt.data.slicing import Slicer
 from overopt.data.splits import prompt_key
 
 _ROWS_TO_FIND_THE_COLUMNS = 1000
-_CHUNK = 20_000
+_CHUNK, _STRIDE, _RECENT_PROMPTS = 20_000, 100, 4096
 _dumped = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
@@ -44,14 +44,13 @@ class Log:
             reading.say(message)
 
     def _read(self, rows: Iterator[Entry]) -> None:
-        columns, key, asked, previous = self.columns, b"", "", Prompt()
+        columns, described = self.columns, lru_cache(_RECENT_PROMPTS)(_described)
         with progress("reading the logs", None, "rollouts") as bar:
-            for entry in rows:
+            for count, entry in enumerate(rows, start=1):
                 step, prompt, answer, numbers = columns.read(entry)
-                if prompt != previous:  # a group's answers mostly stand together
-                    key, asked, previous = prompt_key(prompt), _dumped(prompt_fields(prompt))[1:-1], prompt
-                    if self._reading.keeps_rows and key not in self.records:
-                        self.records[key] = columns.record(entry, prompt)
+                key, asked = described(prompt)
+                if self._reading.keeps_rows and key not in self.records:
+                    self.records[key] = columns.record(entry, prompt)
                 self._steps.append(step)
                 self._keys += key[:8]
                 self._numbers.extend(numbers)
@@ -62,7 +61,9 @@ class Log:
                 except (TypeError, ValueError):
                     rest = _dumped({"answer": answer, "finished": None} | columns.others(entry, as_json=True))
                 self._ends.append(self._ends[-1] + self._texts.write(f"{asked}, {rest[1:]}\n".encode()))
-                bar.update()
+                if not count % _STRIDE:
+                    bar.update(_STRIDE)
+            bar.update(len(self._steps) % _STRIDE)
         self._texts.flush()
 
     @cached_property
@@ -107,6 +108,10 @@ class Log:
                     self._texts.seek(begin)
                     file.write((line % numbers).encode() + self._texts.read(end - begin))
                 bar.update(len(rows))
+
+
+def _described(prompt: Prompt) -> tuple[bytes, str]:
+    return prompt_key(prompt), _dumped(prompt_fields(prompt))[1:-1]
 
 
 def _cells(name: str, values: np.ndarray) -> list[object]:

@@ -139,7 +139,7 @@ class LogColumns:
     def _number(self, entry: Entry, name: str) -> float:
         """NaN where there is none."""
         value = _at(entry.values, name)
-        if type(value) in (float, int) and abs(value) <= LARGEST_SCORE:
+        if type(value) in (float, int, bool) and abs(value) <= LARGEST_SCORE:
             return value
         if value is None or str(value).strip().lower() in _BLANKS:
             return math.nan
