@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from overopt.base.files import Row
 from overopt.reporting.conclusions import place
 
-_MOST_SLICES = 8
+_MOST_SLICES, _WORTH_SAYING = 8, 0.1
 
 
 def advice(findings: Row, rows: Sequence[Row]) -> list[str]:
@@ -46,7 +46,7 @@ def _keep(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
         raw = (
             f"{100 * gain['raw']:+z.0f} percentage points"
             if findings.get("pass_or_fail")
-            else f"{gain['raw']:+z,.3g} raw"
+            else f"{gain['raw']:+z,.3g} in gold's own units"
         )
         yield (
             f"On prompts that didn't choose it, it gains {_estimate(gain, 'z.2f')} standard deviations, or {raw}."
@@ -55,23 +55,21 @@ def _keep(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
 
 
 def _win_rate(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
-    shown = {
-        place(row): row.get("win_rate") for row in rows[1:] if place(row) in map(place, (findings["peak"], rows[-1]))
-    }
+    wanted = {place(findings["peak"]), place(rows[-1])}
+    shown = {place(row): row.get("win_rate") for row in rows[1:] if place(row) in wanted}
     if shown and None not in shown.values():
-        rival = (
-            "the first point's to the same prompt"
-            if findings["win_rates"]["same_prompts"]
-            else "one of the first point's"
-        )
-        rates = ", and ".join(f"{rate:.0%} at {where}" for where, rate in shown.items())
-        yield f"The chance that gold prefers an answer to {rival} is {rates}."
+        rates = " and ".join(f"{rate:.0%} at {where}" for where, rate in shown.items())
+        across = "" if findings["win_rates"]["same_prompts"] else ", across different prompts,"
+        yield f"Gold's win rate against the first answers{across} is {rates}."
 
 
 def _length(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
+    """Only where there is a gain, and the length has changed enough to be suspected."""
     for name, effect in (findings.get("length_effect") or {}).items():
-        is_gain = findings["gain"]["clear"] if name == "gold" else findings["capture"]
-        if effect and is_gain and abs(change := effect["length_change"] / max(rows[0]["length"], 1)) >= 0.01:
+        if not effect or not (findings["gain"]["clear"] if name == "gold" else findings["capture"]):
+            continue
+        change = effect["length_change"] / max(rows[0]["length"], 1)
+        if max(abs(change), effect["share"]["value"]) >= _WORTH_SAYING:
             yield (
                 f"At {place(effect)}, answers are {abs(change):.0%} {'longer' if change > 0 else 'shorter'}. That "
                 f"alone explains {_estimate(effect['share'], 'z.0%')} of {'the ' * (name == 'proxy')}{name}'s gain."
