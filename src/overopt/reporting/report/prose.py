@@ -190,6 +190,8 @@ def _heights(variant: Variant) -> Iterator[str]:
     peak = _over(estimates["peak_gold"], variant.basis, signed=True)
     if all(each.findings["peak"][run.axis] == each.rows[-1][run.axis] for each in variant.runs):
         yield f"It was highest at the end, at {end}."
+    elif all(each.findings["gain"]["value"] == 0 for each in variant.runs):
+        yield f"It was highest at the start, and ended at {end}."
     else:
         yield f"Its highest was {peak}{' on average' * bool(others)}, at {where}. It ended at {end}."
 
