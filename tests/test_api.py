@@ -238,7 +238,6 @@ def test_analyze_needs_no_kl_and_no_answers():
         ([*ROWS[:5], ROWS[5] | {"kl": None}], "every row a kl"),
         ([row | {"method": name} for row in ROWS for name in ("ppo", "dpo")], "`method` has several values"),
         (ROWS[:40], "at least two steps"),
-        (ROWS[:-1], "Step 20 has no answer to 1 of the 40 prompts"),
     ],
 )
 def test_analyze_refuses_rows_that_would_give_a_wrong_curve(given, message):

@@ -66,9 +66,9 @@ def test_a_sweep_of_the_real_smoke_experiment_gives_wandb_the_numbers_of_each_cu
         history = [entry["item"] for entry in of_type(records, "history")]
         points = [item for item in history if "gold" in item]
         assert len(points) == 3
-        for point, row in zip(points, curve, strict=True):
+        for point, late, row in zip(points, [item for item in history if "win_rate" in item], curve, strict=True):
             del row["method"]
-            assert {name: point[name] for name in row} == pytest.approx(row, abs=1e-12)
+            assert {name: (point | late)[name] for name in row} == pytest.approx(row, abs=1e-12)
         training = [item for item in history if "train/loss" in item]
         assert [item["train/step"] for item in training] == [1, 2, 3, 4]
         diagnostics = ("clip_fraction", "entropy", "explained_variance", "grad_norm")

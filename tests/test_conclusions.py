@@ -15,10 +15,11 @@ from simulated import write_run
 from support import document, rows, write_rows
 
 from overopt.analysis.curve import Curve, Point, Scale
+from overopt.analysis.decisions import decide
 from overopt.analysis.laws import fit_law, forecast
 from overopt.analysis.verdict import gold_has_fallen, judge
 from overopt.reporting.conclusions import as_columns
-from overopt.reporting.result import Measured
+from overopt.reporting.result import Measured, Result
 from overopt.reporting.terminal import print_curve
 from overopt.runs.folder import publish_curve
 from overopt.scorers.ensemble import Blend
@@ -54,7 +55,9 @@ def made(gold, proxy=None, kl=None, ns=None, prompts=40):
 @pytest.fixture
 def said(capsys):
     def printed(curve):
-        print_curve(curve.rows(), judge(curve) | {"proxy_accuracy": 1.0, "proxy_accuracy_se": 0.0})
+        print_curve(
+            curve.rows(), judge(curve) | decide(curve, None) | {"proxy_accuracy": 1.0, "proxy_accuracy_se": 0.0}
+        )
         return capsys.readouterr().out
 
     return printed
@@ -233,6 +236,6 @@ def test_added_fields_reach_the_run_folder_and_one_table_but_are_no_measures(tmp
     after = rows(tmp_path / "samples.jsonl")
     assert after == [row | added[row["prompt_index"]] for row in before]
     assert rows(source / "samples.jsonl") == before
-    assert Curve.of_samples(after).rows() == rows(tmp_path / "curve.jsonl")
+    assert Result.of(Curve.of_samples(after), after.copy).curve == rows(tmp_path / "curve.jsonl")
     cells = [[row[name] for name in ("tags", "level", "klass")] for row in tracker.answers[:2]]
     assert cells == [['{"a": [1]}', "1", None], [None, "hard", "x"]]

@@ -32,6 +32,7 @@ CLUSTERS = 512
 
 _PLACES = ("prompt_index", "step", "logged_step")
 _CHUNK = 20_000
+_NEARLY_ALL = 0.9  # an evaluation may lose a few prompts to failures
 _MOST_WINDOWS, _MOST_WHOLE_STEPS, _ENOUGH_PROMPTS = 16, 200, 32
 _EXCERPT_PROMPTS, _EXCERPT_ANSWERS = 128, 8
 
@@ -214,7 +215,7 @@ def windows(steps: np.ndarray, prompts: np.ndarray, width: int | None = None) ->
             numbers[numbers == numbers[-1]] = numbers[numbers < numbers[-1]][-1]  # the verdict rests on the last one
     else:
         groups = len(np.unique(place * (int(prompts.max()) + 1) + prompts))
-        is_whole = groups == len(logged) * len(np.unique(prompts)) and len(logged) <= _MOST_WHOLE_STEPS
+        is_whole = groups >= _NEARLY_ALL * len(logged) * len(np.unique(prompts)) and len(logged) <= _MOST_WHOLE_STEPS
         count = len(logged) if is_whole else min(len(logged), _MOST_WINDOWS, max(3, groups // _ENOUGH_PROMPTS))
         numbers = np.arange(len(logged)) * count // len(logged)
     return _middles(logged, numbers)[place]
