@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from overopt.analysis.answers import Answers, curve_of
+from overopt.analysis.curve import AUDIT
 from overopt.analysis.details import details, slices
 from overopt.analysis.exploits import find_exploits, repetition
 from overopt.base.console import note
@@ -52,12 +53,13 @@ def publish_curve(
     measured = Measured(measured.curve, folder / SAMPLES_FILE)
     result = Result.of(measured.curve, measured.samples, known | _from_answers(measured, slice_by, read))
     curve, rows, findings = measured.curve, result.curve, result.findings
+    excerpt = list(measured.excerpt()).copy if curve.method == AUDIT else measured.samples
     if "repetition" in rows[0] or (result.verdict and curve.axis == "step"):
-        findings = findings | {"words": find_exploits(curve, measured.excerpt(), 0)["words_since_start"]}
+        findings = findings | {"words": find_exploits(curve, excerpt(), 0)["words_since_start"]}
     write_jsonl(folder / "curve.jsonl", rows)
     write_points(folder, curve)
     result.plot().savefig(folder / "curve.png", dpi=200)
-    some_answers = (row for row in measured.excerpt() if row["prompt_index"] < _TABLE_PROMPTS)
+    some_answers = (row for row in excerpt() if row["prompt_index"] < _TABLE_PROMPTS)
     columns = as_columns(findings) | {"conclusion": result.verdict and " ".join(conclusion(findings, rows))}
     columns |= {key: findings[key] for key in ("proxy_accuracy", "proxy_accuracy_se")}
     columns |= {f"metric_{name}_verdict": each["verdict"] for name, each in findings.get("metrics", {}).items()}

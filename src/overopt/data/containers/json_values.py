@@ -48,6 +48,9 @@ class _Cursor:
 
     def peek(self) -> str:
         """The next character that is not a space, or "" at the end."""
+        if self._text.startswith("\n{", self._position):  # as between nearly all rows
+            self._position, self._line = self._position + 1, self._line + 1
+            return "{"
         spaces = 0
         while True:
             match = _SPACE.match(self._text, self._position)
@@ -78,7 +81,8 @@ class _Cursor:
             except ValueError:
                 raise self.invalid("a number of thousands of digits") from None
         self._check_size(end)
-        if _is_too_deep(value):
+        opened = self._text.count("{", self._position, end) + self._text.count("[", self._position, end)
+        if opened > limits.NESTING and _is_too_deep(value):
             raise self._too_deep()
         self._move_to(end)
         return value

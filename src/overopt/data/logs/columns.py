@@ -71,9 +71,11 @@ class LogColumns:
                     "runs. Audit each by itself. To pool them, remove that column."
                 )
         prompt, answer = self._texts(entry)
-        terms = [weight * self._number(entry, name) for name, weight in self.proxy.items()]
-        known = [term for term in terms if term == term]  # as in TRL, a reward that doesn't apply is left out
-        numbers = [len(answer.split()), sum(known) if known else self._missing(entry, "proxy", listed(self.proxy))]
+        proxy = None
+        for name, weight in self.proxy.items():
+            if not math.isnan(score := self._number(entry, name)):  # as in TRL, one that doesn't apply is left out
+                proxy = (proxy or 0) + weight * score
+        numbers = [len(answer.split()), self._missing(entry, "proxy", listed(self.proxy)) if proxy is None else proxy]
         if self.gold:
             gold = self._number(entry, self.gold)
             numbers.append(gold if gold == gold else self._missing(entry, "gold", self.gold))
@@ -81,7 +83,12 @@ class LogColumns:
             if math.isnan(kl := self._number(entry, self.kl)):
                 raise UserError(f"{entry.origin}: no value in `{self.kl}`. Give every row one, or remove audit.kl.")
             numbers.append(kl)
-        return step, prompt, answer, numbers + [self._number(entry, name) for name in self._parts]
+        return (
+            step,
+            prompt,
+            answer,
+            numbers + [self._number(entry, name) for name in self._parts] if self._parts else numbers,
+        )
 
     def others(self, entry: Entry, as_json: bool = False) -> Fields:
         """The row's other fields, under their names in samples.jsonl."""
@@ -116,6 +123,8 @@ class LogColumns:
             )
         if asked in (None, "", []):
             raise UserError(f"{entry.origin}: this row has no prompt in `{self._prompt}`. Correct it, or remove it.")
+        if type(asked) is str and type(answer) is str and not self._context:
+            return (Message("user", asked),), answer
         if not _are_messages(asked):
             context = _text(_at(values, self._context)) if self._context else ""
             return (Message("user", _text(asked), context),), _answer_text(answer)
