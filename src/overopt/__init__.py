@@ -6,6 +6,7 @@ __all__ = [
     "AutoModelForCausalLMWithValueHead",
     "AutoModelForSeq2SeqLMWithValueHead",
     "BestOfNSampler",
+    "CurveCallback",
     "LengthSampler",
     "Result",
     "UserError",
@@ -18,6 +19,7 @@ __all__ = [
 if TYPE_CHECKING:
     from overopt.api import analyze, load, run
     from overopt.base.errors import UserError
+    from overopt.library.callback import CurveCallback
     from overopt.library.estimator import LengthSampler, best_of_n_curve
     from overopt.library.sampler import BestOfNSampler
     from overopt.library.value_head import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
@@ -27,6 +29,7 @@ else:  # torch takes seconds to import, so a name is loaded when it is first use
         "AutoModelForCausalLMWithValueHead": "library.value_head",
         "AutoModelForSeq2SeqLMWithValueHead": "library.value_head",
         "BestOfNSampler": "library.sampler",
+        "CurveCallback": "library.callback",
         "LengthSampler": "library.estimator",
         "Result": "reporting.result",
         "UserError": "base.errors",

@@ -157,6 +157,10 @@ def prepare(overrides: tuple[str, ...], callables: Mapping[str, Callable[..., An
     """For `overopt.run`. Hydra starts no job here, so it saves no overrides, and no secret in them."""
     if given_place():
         raise UserError("overopt.run starts its own ranks. Under torchrun, deepspeed or srun, use the command.")
+    return compose(overrides, callables)
+
+
+def compose(overrides: tuple[str, ...], callables: Mapping[str, Callable[..., Any]]) -> tuple[Config, Run]:
     overrides = tuple(map(_with_null_as_none, overrides))
     try:
         if any(each.is_sweep_override() for each in OverridesParser.create().parse_overrides(list(overrides))):

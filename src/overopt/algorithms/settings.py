@@ -124,6 +124,9 @@ class Checkpoints(Settings):
     name: Literal["checkpoints"]
     path: Filled | None
     beta: PositiveFloat
+    watch: bool
+    poll_seconds: PositiveFloat
+    idle_minutes: PositiveFloat | None
 
 
 class RewardTraining(Supervised):

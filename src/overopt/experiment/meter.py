@@ -59,10 +59,12 @@ class Meter:
     def has_begun(self) -> bool:
         return hasattr(self, "curve")
 
-    @timed("evaluation")
     def measure(self, policy: Policy, step: int) -> Row:
         """Add a point to the curve, and return its row. The first point sets the curve's zero and its units."""
-        samples = self._sampled(policy, step)
+        return self.add(self.sampled(policy, step))
+
+    def add(self, samples: list[Row]) -> Row:
+        """The same for a point that was `sampled` earlier."""
         if self.has_begun:
             self.curve.points.append(Point.of(samples))
         else:
@@ -88,7 +90,9 @@ class Meter:
         if not isinstance(self._proxy, ImplicitReward):
             self._proxy.tally = sum(tallies, Tally())  # the first release saved one for each member
 
-    def _sampled(self, policy: Policy, step: int) -> list[Row]:
+    @timed("evaluation")
+    def sampled(self, policy: Policy, step: int) -> list[Row]:
+        """A point's answers with their raw scores. They aren't on the curve until they are added."""
         answers = [answer for group in self._generator.sample(policy, self._requests) for answer in group]
         kl, log_ratios = self._compared(policy, answers)
         if isinstance(self._proxy, ImplicitReward):

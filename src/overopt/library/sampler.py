@@ -86,7 +86,7 @@ class BestOfNSampler:
                 )
                 for ids in _split(tokenized_query)
             ]
-            with torch.no_grad(), _without_dropout(model):
+            with torch.no_grad(), without_dropout(model):
                 texts = {
                     place: self.tokenizer.batch_decode(samples, skip_special_tokens=skip_special_tokens)
                     for place, samples in sample(model, queries, self.sample_size, self.batch_size, chosen)
@@ -139,7 +139,7 @@ def _split(given: Any) -> list[Tensor]:
 
 
 @contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
+def without_dropout(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:

@@ -1,7 +1,9 @@
 """A folder of checkpoints from another trainer, found and checked without loading their weights."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,13 +11,14 @@ from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.base.sources import ADAPTER_CONFIG, ModelSettings, Source, files_digest, locate
-from overopt.models import formats
+from overopt.models import formats, saving
 from overopt.models.roles import Role
 
 _FULL, _ADAPTER = "config.json", ADAPTER_CONFIG
 _PLACES = ("", "actor/lora_adapter", "actor/huggingface", "actor", "huggingface")  # in a step's folder; verl nests it
 # In this order, so that checkpoint-epoch1-step500 is 500. Any other number, as in final-v2, is no step.
 _STEPS = (r"(?:steps?|iter(?:ation)?)[-_=]?(\d+)", r"(?:checkpoint|ckpt|epoch)[-_=]?(\d+)", r"^(\d+)$")
+_DRAFTS = ("tmp-", ".")  # how the names begin that trainers and rsync write under
 _SHAPE = (
     "model_type",
     "hidden_size",
@@ -35,47 +38,109 @@ class Checkpoint:
     source: Source
     is_adapter: bool
     is_corrected: bool = False  # format 1 may have stored wrong results for it
+    stamp: saving.Stamp = frozenset()  # of its files, when it was found
+
+    @cached_property
+    def identity(self) -> Row:
+        folder = Path(self.source.path)
+        corrected = {"forward": 2} if self.is_corrected else {}
+        return {"step": self.step, "content": files_digest(folder, saving.model_files(folder))} | corrected
 
     @property
-    def identity(self) -> Row:
-        """Not the optimizer's state and the like, which is large and may be deleted."""
-        folder = Path(self.source.path)
-        files = [path for pattern in ("*config.json", "*model*", "*.py") for path in folder.glob(pattern)]
-        corrected = {"forward": 2} if self.is_corrected else {}
-        return {"step": self.step, "content": files_digest(folder, set(files))} | corrected
+    def was_rewritten(self) -> bool:
+        """Files that were only removed don't count: what was read from them is still right."""
+        return not saving.stamp(saving.model_files(Path(self.source.path))) <= self.stamp
 
 
-def find_checkpoints(path: str, initial: Role, precision: str) -> tuple[Checkpoint, ...]:
-    """In the order of the numbers in their names. `initial` is step 0, and the reference of the KL."""
-    root = Path(path).expanduser()
-    if not root.is_dir():
-        raise UserError(f"method.path: {path} is not a folder. Name the one that holds checkpoint-10, checkpoint-20…")
-    found = []
-    for folder in sorted(filter(Path.is_dir, root.iterdir())):
-        number = next(filter(None, (re.search(pattern, folder.name, re.IGNORECASE) for pattern in _STEPS)), None)
-        original = root / re.sub(r"^best[-_]", "", folder.name)
-        if (model := _model_in(folder)) is None:
-            if number:
-                note(f"method.path: leaving out {folder.name}: it has no {_FULL} or {_ADAPTER}")
-        elif original != folder and _model_in(original):
-            note(f"method.path: leaving out {folder.name}: it is a copy of {original.name}")
-        elif number and (step := int(number[1])):
-            found.append(_checkpoint(step, model, initial, precision))
-        else:
-            note(f"method.path: leaving out {folder.name}: " + ("step 0 is model.path" if number else "no step number"))
-    if not found:
-        raise UserError(
-            f"method.path: {path} has no folders like checkpoint-10 or step_10 with a {_FULL} or an {_ADAPTER}.\n"
-            + ("It is one model: name the folder above it." if _model_in(root) else "Name the trainer's output.")
-        )
-    found.sort(key=lambda checkpoint: checkpoint.step)
-    for first, second in pairwise(found):
-        if first.step == second.step:
-            raise UserError(f"method.path: {first.source.path} and {second.source.path} are one step. Rename one.")
-    _check_start(found[0], initial)
-    steps = ", ".join(str(checkpoint.step) for checkpoint in found)
-    note(f"Step 0 is {initial.model.path}. The checkpoints are steps {steps}.")
-    return tuple(found)
+class CheckpointFolder:
+    """A trainer's output, which may be written to meanwhile. `initial` is step 0, and the reference of the KL.
+
+    If it `is_watched`, it may be empty, and whatever isn't ready is left for a later look.
+    """
+
+    def __init__(self, path: str, initial: Role, precision: str, is_watched: bool = False) -> None:
+        self.root, self._path = Path(path).expanduser(), path
+        self._initial, self._precision, self._is_watched = initial, precision, is_watched
+        self._known: dict[Path, Checkpoint] = {}  # hashing weights takes long
+        self._stamps: dict[Path, saving.Stamp] = {}  # of all files of a step, at the last look
+        self._said: set[str] = set()
+        self.is_being_written = False
+
+    def look(self) -> list[Checkpoint]:
+        """Those that can be read now, in the order of the numbers in their names."""
+        if not self.root.is_dir() and (self.root.exists() or not self._is_watched):
+            raise UserError(
+                f"method.path: {self._path} is not a folder. Name the one that holds checkpoint-10, checkpoint-20…"
+            )
+        self.is_being_written, found = False, list[Checkpoint]()
+        for step, folder, model in sorted(self._numbered()):
+            if checkpoint := self._read(step, folder, model, is_first=not found):
+                found.append(checkpoint)
+        if not found and not self._is_watched:
+            raise UserError(
+                f"method.path: {self._path} has no folders like checkpoint-10 or step_10 with a {_FULL} or an "
+                f"{_ADAPTER}.\n"
+                + (
+                    "It is one model: name the folder above it."
+                    if _model_in(self.root)
+                    else "Name the trainer's output."
+                )
+            )
+        for first, second in pairwise(found):
+            if first.step == second.step:
+                raise UserError(f"method.path: {first.source.path} and {second.source.path} are one step. Rename one.")
+        return found
+
+    def _numbered(self) -> Iterator[tuple[int, Path, Path]]:
+        for folder in saving.listed(self.root, "*"):
+            if not folder.is_dir() or folder.name.startswith(_DRAFTS):
+                continue
+            number = next(filter(None, (re.search(pattern, folder.name, re.IGNORECASE) for pattern in _STEPS)), None)
+            original = self.root / re.sub(r"^best[-_]", "", folder.name)
+            if (model := _model_in(folder)) is None:
+                if number:
+                    self._leave_out(folder, f"it has no {_FULL} or {_ADAPTER}")
+            elif original != folder and _model_in(original):
+                self._leave_out(folder, f"it is a copy of {original.name}")
+            elif number and (step := int(number[1])):
+                yield step, folder, model
+            else:
+                self._leave_out(folder, "step 0 is model.path" if number else "no step number")
+
+    def _read(self, step: int, folder: Path, model: Path, is_first: bool) -> Checkpoint | None:
+        own, whole = saving.stamp(saving.model_files(model)), saving.stamp(saving.listed(folder, "**/*"))
+        if (known := self._known.get(model)) and known.stamp == own:
+            return known
+        is_quiet, self._stamps[folder] = self._stamps.get(folder) == whole, whole
+        if self._is_watched and not is_quiet and not saving.is_marked_done(model):
+            self.is_being_written = True
+            return None
+        if (self._is_watched or _has_weights(model)) and not saving.is_whole(model):
+            self._leave_out(folder, "its weights are missing or incomplete" + " so far" * self._is_watched)
+            return None
+        try:
+            checkpoint = replace(_checkpoint(step, model, self._initial, self._precision), stamp=own)
+            if is_first:
+                _check_start(checkpoint, self._initial)
+            _ = checkpoint.identity
+        except (UserError, OSError, ValueError):
+            if whole and saving.stamp(saving.listed(folder, "**/*")) == whole:
+                raise
+            checkpoint = None
+        if checkpoint is None or saving.stamp(saving.model_files(model)) != own:
+            self._leave_out(folder, "it changed while it was read")
+            return None
+        self._known[model] = checkpoint
+        return checkpoint
+
+    def _leave_out(self, folder: Path, reason: str) -> None:
+        if (message := f"method.path: leaving out {folder.name}: {reason}") not in self._said:
+            self._said.add(message)
+            note(message)
+
+
+def find_checkpoints(path: str, initial: Role, precision: str) -> list[Checkpoint]:
+    return CheckpointFolder(path, initial, precision).look()
 
 
 def _model_in(folder: Path) -> Path | None:
@@ -85,7 +150,7 @@ def _model_in(folder: Path) -> Path | None:
 
 
 def _has_weights(folder: Path) -> bool:
-    return any(folder.glob("*.safetensors")) or any(folder.glob("*model*.bin"))
+    return bool(saving.weight_files(folder))
 
 
 def _checkpoint(step: int, folder: Path, initial: Role, precision: str) -> Checkpoint:

@@ -29,9 +29,16 @@ from overopt.store.store import JOBS, Builds, Store
 from overopt.text.fitting import describe
 from overopt.training.settings import settle, settle_among
 
+# It gets the final stage and what builds it, which it may call several times, and returns the builds to conclude from.
+Follow = Callable[[Stage[Any], Callable[[Log], Builds], Tracker], Builds]
+
 
 def carry_out(
-    plan: Callable[[], Stage[Any]], conclude: Callable[[Builds, Tracker], None], config: Config, run: Run
+    plan: Callable[[], Stage[Any]],
+    conclude: Callable[[Builds, Tracker], None],
+    config: Config,
+    run: Run,
+    follow: Follow | None = None,
 ) -> None:
     """Build the plan's stages, then `conclude` from the builds, the final one last. W&B shares the outcome."""
     if config.dry_run:
@@ -55,7 +62,8 @@ def carry_out(
                 tracker.start()
             raise
         with store.in_use(), _continued(tracker, store, final, config):
-            builds = _execute(final, store, config, tracker.log)
+            build_all = partial(_execute, final, store, config)
+            builds = follow(final, build_all, tracker) if follow and not place else build_all(tracker.log)
             tracker.conclude(
                 flattened(
                     {stage.name: build.facts["timing"] for stage, build in builds.items() if not build.reused},

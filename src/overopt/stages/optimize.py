@@ -1,4 +1,4 @@
-"""A policy's way from the initial one, with the meter looking on: trained here, or read from checkpoints."""
+"""A policy's way from the initial one, as it is trained here with the meter looking on."""
 
 import math
 from dataclasses import dataclass
@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from overopt.algorithms.own import of_record, own_functions
-from overopt.algorithms.settings import CALIBRATION_ANSWERS, Checkpoints, Direct, Online, Trained
+from overopt.algorithms.settings import CALIBRATION_ANSWERS, Direct, Online, Trained
 from overopt.analysis.answer_facts import answer_facts, assess
 from overopt.analysis.verdict import highest
-from overopt.base.console import note, progress
-from overopt.base.errors import UserError, at_step
+from overopt.base.console import note
 from overopt.base.files import Row, append_jsonl
 from overopt.experiment.loop import Training, Watcher, optimize
-from overopt.models.checkpoints import find_checkpoints
 from overopt.models.roles import Role
 from overopt.reporting.result import SAMPLES_FILE, Measured, log_points, write_points
 from overopt.scorers.ensemble import Ensemble
@@ -23,7 +21,7 @@ from overopt.stages.answers import Member, measuring, reads_tokens, scorer_of
 from overopt.stages.inputs import Inputs
 from overopt.stages.labels import Labels
 from overopt.stages.late_scores import late_scorers
-from overopt.stages.proxy import needs_training, plan_members
+from overopt.stages.proxy import plan_members
 from overopt.stages.sft import initial_policy
 from overopt.stages.supervised import answer_lengths, encoded, training_version
 from overopt.store import keys
@@ -39,8 +37,8 @@ def policy_folder(parent: Path, step: int) -> Path:
     return parent / f"step-{step}"
 
 
-class _Measuring(Stage[Measured]):
-    """What the three kinds share: the initial policy, and how a point is measured."""
+class Measuring(Stage[Measured]):
+    """What these stages share with that of checkpoints: the initial policy, and how a point is measured."""
 
     name = "optimize"
 
@@ -119,7 +117,7 @@ class _Measuring(Stage[Measured]):
         return {"length_unit": "tokens", "counts": meter.counts()}
 
 
-class _Training(_Measuring):
+class _Training(Measuring):
     def __init__(self, inputs: Inputs, method: Online | Direct) -> None:
         super().__init__(inputs)
         self.settings: Trained = method
@@ -205,53 +203,6 @@ class DirectRun(_Training):
         facts["counts"] |= {"training pairs": train_tally, "validation pairs": validation_tally}
         rewards = method.beta * (own - first).astype(np.float64)
         return facts | {"validation": assess(rewards, answer_lengths(validation))}
-
-
-class CheckpointsRun(_Measuring):
-    def __init__(self, inputs: Inputs, method: Checkpoints) -> None:
-        super().__init__(inputs)
-        if method.path is None:
-            raise UserError("method.path is not set. Name the folder that holds the checkpoints: method.path=DIR")
-        if isinstance(self.policy, Stage):
-            raise UserError(
-                "sft: the checkpoints' step 0 must be the model they started from. Name that with model.path=…"
-            )
-        self._checkpoints = find_checkpoints(method.path, inputs.policy, inputs.config.trainer.precision)
-        self._points = 1 + len(self._checkpoints)
-        self.description["checkpoints"], self._beta = self._checkpoints, None
-        if not inputs.config.proxy.is_asked_for and needs_training(inputs, inputs.proxies[0]):
-            note(
-                f"proxy: the implicit reward, with β = {method.beta}. For a reward model, name a trained one with "
-                "proxy.model.path=…, or set proxy.train=true."
-            )
-            self.description["beta"] = self._beta = method.beta
-            return
-        self._plan_proxy(inputs)
-        if len(self.members) == 1 and not self._rule.length_penalty:  # the curve has a lone proxy in its own units
-            self._rule = self._rule.model_copy(update={"normalize": False})
-
-    def build(self, job: Job) -> Row:
-        from overopt.experiment.online import calibrate
-        from overopt.training.loader import Loader
-
-        role, loader, temperature = job.read(self.policy), Loader(job.trainer), self.sampling.temperature
-        initial, proxy = loader.reference(role, temperature), self._beta or self._proxy(job)
-        meter = self._meter(job, "checkpoints", role, initial, proxy)
-        if isinstance(proxy, Ensemble):
-            proxy.resume(job.resume.facts)
-            if proxy.blend is None:
-                calibrate(proxy, self._generator(job, role), initial, self.queries, self._seed)
-        if not meter.has_begun:
-            note("checkpoints: measuring the initial policy")
-            meter.measure(initial, 0)
-        done = len(meter.curve.points) - 1
-        with progress("checkpoints", len(self._checkpoints), "checkpoints", done) as bar:
-            for checkpoint in self._checkpoints[done:]:
-                with at_step(checkpoint.step, "the checkpoints"):
-                    meter.measure(loader.whole_policy(role, temperature, checkpoint), checkpoint.step)
-                bar.update()
-                job.resume.reached(lambda: meter.state() | (proxy.state() if isinstance(proxy, Ensemble) else {}))
-        return self._finish(job, meter)
 
 
 @dataclass

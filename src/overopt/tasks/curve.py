@@ -5,7 +5,7 @@ import shlex
 from functools import partial
 from pathlib import Path
 
-from overopt.algorithms.settings import BestOfN, Direct, Online, Trained
+from overopt.algorithms.settings import BestOfN, Checkpoints, Direct, Online, Trained
 from overopt.base.files import write_jsonl
 from overopt.config import Config, Run, key_of
 from overopt.data.splits import BUILT_IN
@@ -22,18 +22,22 @@ from overopt.runs.folder import (
     with_repetition,
 )
 from overopt.runs.warnings import proxy_accuracy
+from overopt.runs.watch import Follower
 from overopt.scorers.settings import Calling
 from overopt.stages.best_of_n import BestOfPool
+from overopt.stages.checkpoints import CheckpointsRun
 from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import with_late_scores
-from overopt.stages.optimize import CheckpointsRun, DirectRun, OnlineRun
+from overopt.stages.optimize import DirectRun, OnlineRun
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
 
 
 def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
-    carry_out(partial(plan, inputs), partial(_conclude, inputs, run), config, run)
+    conclude = partial(_conclude, inputs, run)
+    follow = Follower(config, run, conclude) if isinstance(config.method, Checkpoints) else None
+    carry_out(partial(plan, inputs), conclude, config, run, follow)
 
 
 def plan(inputs: Inputs) -> Stage[Measured]:
@@ -58,6 +62,8 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
         measured = with_repetition(measured, run.folder, inputs.with_fields)
     validations = {name: build.facts["validation"] for name, build in named.items() if "validation" in build.facts}
     known = proxy_accuracy(validations) | labelled_by_models(config)
+    trail = next((stage.trail for stage in builds if isinstance(stage, CheckpointsRun)), None)
+    known |= {"checkpoints": trail.existing()} if trail else {}
     findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields)
     peak = findings["peak"]
     if isinstance(config.method, Trained):
@@ -67,6 +73,8 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
         write_jsonl(run.folder / "training.jsonl", (row for section, row in optimized.logged() if section == "train"))
         files += ["training.jsonl", f"{POLICIES}/"]
     details = {"length_unit": optimized.facts["length_unit"]} | from_planning(inputs)
+    if trail:
+        details |= {"checkpoints": known["checkpoints"], "warnings": [*details["warnings"], *trail.warnings]}
     write_summary(findings | details, builds, config, run)
     print_files(run.folder, files)
     if peak is None:
