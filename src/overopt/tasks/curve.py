@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from overopt.algorithms.settings import BestOfN, Checkpoints, Direct, Online, Trained
+from overopt.analysis.verdict import highest
 from overopt.base.files import write_jsonl
 from overopt.config import Config, Run, key_of
 from overopt.data.splits import BUILT_IN
@@ -21,6 +22,7 @@ from overopt.runs.folder import (
     publish_curve,
     with_repetition,
 )
+from overopt.runs.sheet import offer_sheet
 from overopt.runs.warnings import proxy_accuracy
 from overopt.runs.watch import Follower
 from overopt.scorers.settings import Calling
@@ -28,7 +30,7 @@ from overopt.stages.best_of_n import BestOfPool
 from overopt.stages.checkpoints import CheckpointsRun
 from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import with_late_scores
-from overopt.stages.optimize import DirectRun, OnlineRun
+from overopt.stages.optimize import DirectRun, OnlineRun, policy_folder
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
 
@@ -42,6 +44,7 @@ def run(config: Config, run: Run) -> None:
 
 def plan(inputs: Inputs) -> Stage[Measured]:
     measured: Stage[Measured]
+    inputs.check_slices()
     match inputs.config.method:
         case BestOfN() as method:
             return with_late_scores(inputs, BestOfPool(inputs, method), with_gold=False)
@@ -64,7 +67,14 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
     known = proxy_accuracy(validations) | labelled_by_models(config)
     trail = next((stage.trail for stage in builds if isinstance(stage, CheckpointsRun)), None)
     known |= {"checkpoints": trail.existing()} if trail else {}
-    findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields)
+    if isinstance(config.method, Trained) and "gold" in measured.curve.units:
+        best = measured.curve.points[highest(measured.curve)].position
+        known |= (
+            {"best_policy": str(run.folder / POLICIES / "best")}
+            if policy_folder(optimized.folder, best).is_dir()
+            else {}
+        )
+    findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields, config.eval.slice_by)
     peak = findings["peak"]
     if isinstance(config.method, Trained):
         every = peak is None if config.eval.keep_policies is None else config.eval.keep_policies
@@ -77,7 +87,7 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
         details |= {"checkpoints": known["checkpoints"], "warnings": [*details["warnings"], *trail.warnings]}
     write_summary(findings | details, builds, config, run)
     print_files(run.folder, files)
-    if peak is None:
+    if peak is None and not offer_sheet(measured, config, run.folder):
         print("To add gold:", _adding_gold(inputs, run))
 
 
@@ -86,7 +96,9 @@ def _adding_gold(inputs: Inputs, run: Run) -> str:
     if "gold" in run.callables:
         return f'overopt.run("task=score", "{folder}", gold=…)'
     if not inputs.has_gold:
-        return f"overopt task=score {shlex.quote(folder)}, with gold.model.path=…, gold._target_=… or gold=judge"
+        questions = inputs.config.data.eval_path or inputs.config.data.path
+        command = shlex.join(["overopt", "task=score", folder, *[f"data.eval_path={questions}"] * bool(questions)])
+        return f"{command}, with gold.model.path=…, gold._target_=… or gold=judge"
     config, groups = inputs.config, ["gold", "experiment"]
     reads_data = isinstance(config.gold, Calling)
     groups += ["model", "tokenizer", "template", "data.columns"] * reads_data
