@@ -1,9 +1,10 @@
 """Following a folder of checkpoints that changes while it is measured."""
 
 import io
+import logging
 import time
-from collections.abc import Callable
-from contextlib import closing, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,7 @@ class Follower:
     def __call__(self, final: Stage[Any], build_all: Callable[[Log], Builds], tracker: Tracker) -> Builds:
         self._stage = next(stage for stage in final.lineage() if isinstance(stage, CheckpointsRun))
         self._build_all, self._tracker = build_all, tracker
-        with closing(self._stage):
+        with closing(self._stage), _each_note_once():
             if not self._method.watch:
                 self._build()
                 return self._builds
@@ -104,3 +105,20 @@ class Follower:
         if (section, row) not in self._logged:
             self._logged.append((section, row))
             self._tracker.log(section, row)
+
+
+@contextmanager
+def _each_note_once() -> Iterator[None]:
+    """Or every build would repeat the same warnings."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(said)
+        said.add(record.getMessage())
+        return len(said) > before
+
+    logging.getLogger("overopt").addFilter(is_new)
+    try:
+        yield
+    finally:
+        logging.getLogger("overopt").removeFilter(is_new)
