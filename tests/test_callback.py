@@ -71,6 +71,7 @@ def test_training_goes_as_it_does_without(tiny, tmp_path, options):
 
     watched.add_callback(Integration())
     result = trained(watched, gold=str(tiny.gold))
+    assert watched.model.is_gradient_checkpointing
     before, after = plain.model.state_dict(), watched.model.state_dict()
     assert before.keys() == after.keys() and all(torch.equal(before[name], after[name]) for name in before)
     assert watched.model.config.to_dict() == plain.model.config.to_dict()
