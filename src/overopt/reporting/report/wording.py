@@ -1,6 +1,7 @@
 """How the report names things: the settings that tell runs apart, and numbers, lists and colours."""
 
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -10,16 +11,21 @@ from matplotlib.colors import to_hex
 
 from overopt.base.files import Row
 from overopt.base.settings import flattened
+from overopt.reporting.conclusions import place
 
 OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
 # These can't move a curve. The seed can, and is averaged over.
 _IDLE = (
     *("task", "seed", "store", "dry_run", "trainer", "wandb", "score", "preview", "tokenize", "report", "dashboard"),
-    *("prune", "gold.when", "eval.keep_policies", "probe", "metrics"),
+    *("prune", "gold.when", "eval.keep_policies", "eval.slice_by", "probe", "metrics"),
     *(f"{scorer}.{key}" for scorer in ("proxy", "gold") for key in OF_CALLING),
 )
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
+
+_METHODS = {"bon": "best-of-n", "slic": "SLiC", "simpo": "SimPO", "audit": "logged run"}
+_METHODS |= {"trl-grpo": "GRPO in TRL", "trl-rloo": "RLOO in TRL"}
+_METHODS |= {name: name.upper() for name in ("ppo", "grpo", "rloo", "dpo", "ipo", "orpo")}
 
 # Okabe and Ito's, which the colour-blind can tell apart, less their yellow.
 DISTINCT = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#8C6D31")
@@ -35,6 +41,11 @@ def effective(settings: Row) -> Row:
         for key, value in flattened(settings).items()
         if key == "trainer.precision" or not is_under(key, _IDLE)
     }
+
+
+def is_whole(settings: Row) -> bool:
+    """Of a run that another trainer made, only a few settings are known."""
+    return "sft.enabled" in settings
 
 
 def differing(settings: Sequence[Row]) -> list[str]:
@@ -55,6 +66,17 @@ def telling(settings: Sequence[Row]) -> list[str]:
     return kept
 
 
+def naming(settings: Sequence[Row]) -> list[str]:
+    """The telling keys. Another trainer's run lacks most of ours, and that alone is no reason to name them all."""
+    keys = telling(settings)
+    if all(map(is_whole, settings)):
+        return keys
+    kept = [key for key in keys if _count([each for each in settings if key in each], [key]) > 1]
+    for key in keys:
+        kept += [key] * (_count(settings, [*kept, key]) > _count(settings, kept))
+    return kept
+
+
 def names(settings: Sequence[Row], keys: Sequence[str]) -> list[str]:
     """Such as "ppo, kl_coef=0.1". A key is cut to its last part unless another key ends in the same."""
     whole = {key: _entry(key) or key for key in keys}
@@ -66,6 +88,12 @@ def names(settings: Sequence[Row], keys: Sequence[str]) -> list[str]:
         return str(value) if key == "method.name" else f"{short[key]}={shown(value)}"
 
     return [", ".join(part(key, each[key]) for key in keys if key in each) or each["method.name"] for each in settings]
+
+
+def spelled_out(name: str) -> str:
+    """A variant's name, with the method as papers write it."""
+    method, comma, rest = name.partition(", ")
+    return _METHODS.get(method, method) + comma + rest
 
 
 def order(settings: Row, keys: Sequence[str]) -> list[tuple[int, float, str]]:
@@ -125,9 +153,25 @@ def with_interval(estimate: Row, signed: bool = False) -> str:
     return number(estimate["value"], signed) + (f" ({ends})" if ends else "")
 
 
+def place_of(row: Row) -> str:
+    """A point of a log stands for a window of steps."""
+    if row.get("first_step") != row.get("last_step"):
+        return f"steps {row['first_step']:,} to {row['last_step']:,}"
+    return place(row)
+
+
 def visible(word: str) -> str:
     """A line break or a control character, spelled out."""
     return word if word.isprintable() else repr(word)[1:-1]
+
+
+def named(word: str) -> str:
+    """A word in quotes. A sign gets its name, since a quoted full stop reads as a slip."""
+    if word == "\n":
+        return "the line break"
+    if len(word) > 1 or word.isalnum() or not (name := unicodedata.name(word, "")):
+        return f"“{visible(word)}”"
+    return f"the {name.lower()} ({visible(word)})"
 
 
 def colours(count: int) -> list[str]:
