@@ -31,6 +31,7 @@ compare: $(INSTALLED)
 	PYTHONPATH=.venv/trl:.venv/verl $(BIN)/python benchmarks/their_rewards.py
 	PYTHONPATH=.venv/trl $(BIN)/python benchmarks/trl_losses.py
 	PYTHONPATH=.venv/trl $(BIN)/python benchmarks/trl_checkpoints.py
+	PYTHONPATH=.venv/trl $(BIN)/python benchmarks/trl_audit.py
 
 # It needs micromamba, with which it installs llama.cpp.
 judge: $(INSTALLED)
