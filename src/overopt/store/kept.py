@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,8 @@ FORMAT = 1
 SCORES = "kept-scores"
 
 _WAIT = 600  # seconds for another job's write
-_WORTH_A_SYNC = 0.02  # seconds of work. Without a sync, a write survives a kill but not a power cut
+# Seconds of work, and seconds between syncs. Without a sync, a write survives a kill but not a power cut.
+_WORTH_A_SYNC, _BETWEEN_SYNCS = 0.02, 1
 
 
 class StoredLedger(Ledger):
@@ -40,7 +42,7 @@ class KeptScores:
     """It uses a rollback journal, since SQLite's write-ahead log can't be shared between machines."""
 
     def __init__(self, file: Path) -> None:
-        self._file = file
+        self._file, self._next_sync = file, 0.0
         file.parent.mkdir(parents=True, exist_ok=True)
         with self._explained():
             self._connection = sqlite3.connect(file, timeout=_WAIT)
@@ -62,8 +64,10 @@ class KeptScores:
     def put(self, results: Mapping[bytes, Any], seconds: float) -> None:
         """`seconds` is what they took to get."""
         rows = [(key, json.dumps(result)) for key, result in results.items()]
+        if is_synced := seconds > _WORTH_A_SYNC and time.monotonic() > self._next_sync:
+            self._next_sync = time.monotonic() + _BETWEEN_SYNCS
         with self._explained():
-            self._connection.execute(f"PRAGMA synchronous = {'NORMAL' if seconds > _WORTH_A_SYNC else 'OFF'}")
+            self._connection.execute(f"PRAGMA synchronous = {'NORMAL' if is_synced else 'OFF'}")
             with self._connection:
                 self._connection.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", rows)
 
