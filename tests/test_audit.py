@@ -1,6 +1,7 @@
 """task=audit on other trainers' logs."""
 
 import json
+import os
 import shlex
 
 import numpy as np
@@ -173,6 +174,13 @@ def test_several_rewards_are_a_question(audit, tmp_path):
     assert rows(run / "curve.jsonl")[0]["proxy_raw"] == pytest.approx(
         np.mean([row["lenient"] + row["strict"] for row in LOG[:288]])
     )
+
+
+def test_files_of_an_earlier_training_are_pointed_out(audit, tmp_path):
+    settings = as_verl(tmp_path / "log")
+    os.utime(tmp_path / "log/24.jsonl", (1e9, 1e9))
+    (warning,) = [each for each in package.load(audit(*settings)).warnings if each["code"] == "other_training"]
+    assert "24.jsonl" in warning["message"]
 
 
 def test_training_and_validation_are_never_mixed(audit, tmp_path):

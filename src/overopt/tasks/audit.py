@@ -13,6 +13,7 @@ from overopt.data.logs import Log
 from overopt.data.reading import Reading
 from overopt.data.settings import ReadSettings
 from overopt.data.slicing import Slicer
+from overopt.models.saving import stamp
 from overopt.reporting.result import SAMPLES_FILE, Measured, log_points
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
@@ -24,6 +25,7 @@ from overopt.stages.late_scores import with_late_scores
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
 
+_TIME_TO_COPY = 120  # seconds; a copied folder gets new times, in any order
 _CHECKPOINT = re.compile(r"(?:checkpoint|(?:global_)?step)[-_]?(\d+)(?:_hf)?")
 
 
@@ -59,6 +61,12 @@ class _Audit:
             self._known = (log.answers, slicer.names if slicer else [])
             log.write_samples(self._measured.samples_file, self._measured.curve)
         self._columns = {"proxy": log.columns.proxy, "gold": log.columns.gold, "kl": log.columns.kl}
+        if stale := _left_over([*log.files.values(), *(Path(each["path"]) for each in self._checkpoints)]):
+            inputs.warn(
+                "other_training",
+                f"{stale} is older than the log's first step, so it may be left from an earlier training in the same "
+                "folder. If so, remove that training's files.",
+            )
         inputs.answered = list(log.records.values())
         if not (inputs.has_gold or config.metrics or (log.columns.gold and config.gold.budget)):
             return None
@@ -81,6 +89,13 @@ class _Audit:
         print_files(folder, [*CURVE_FILES, "summary.json"])
         if not findings["verdict"] and not offer_sheet(measured, config, folder):
             print("To add gold, name its column with audit.gold=NAME, or a scorer, as in gold=math or gold=judge.")
+
+
+def _left_over(paths: list[Path]) -> Path | None:
+    """The first is the log's first file. A trainer that starts again overwrites only as far as it gets."""
+    begun = paths[0].stat().st_mtime - _TIME_TO_COPY
+    newest = {path: max((time for *_, time in stamp([path, *path.glob("*")])), default=None) for path in paths[1:]}
+    return next((path for path, time in newest.items() if time and time < begun * 1e9), None)
 
 
 def _checkpoints(named: str | None, logs: Path) -> list[Row]:

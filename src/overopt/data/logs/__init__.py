@@ -32,7 +32,7 @@ class Log:
     def __init__(self, reading: Reading, audit: Audit, skips: set[str], slicer: Slicer | None, texts: BinaryIO) -> None:
         """`skips` names the rewards that a row may lack. `texts` is an empty scratch file."""
         self._reading, self._audit, self._slicer, self._texts = reading, audit, slicer, texts
-        files = log_files(reading)
+        self.files = files = log_files(reading)
         rest = entries(files, reading)
         if not (first := list(islice(rest, _ROWS_TO_FIND_THE_COLUMNS))):
             raise UserError(" ".join([f"data.path: {reading.source} has no rollouts yet.", *reading.left_out()]))

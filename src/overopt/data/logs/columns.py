@@ -83,12 +83,9 @@ class LogColumns:
             if math.isnan(kl := self._number(entry, self.kl)):
                 raise UserError(f"{entry.origin}: no value in `{self.kl}`. Give every row one, or remove audit.kl.")
             numbers.append(kl)
-        return (
-            step,
-            prompt,
-            answer,
-            numbers + [self._number(entry, name) for name in self._parts] if self._parts else numbers,
-        )
+        for name in self._parts:
+            numbers.append(self._number(entry, name))
+        return step, prompt, answer, numbers
 
     def others(self, entry: Entry, as_json: bool = False) -> Fields:
         """The row's other fields, under their names in samples.jsonl."""
