@@ -32,7 +32,9 @@ def test_requests_leave_the_callers_thread_only_in_a_notebook(monkeypatch):
     assert [each is threading.current_thread() for each in threads] == [True] * 3 + [False] * 3
 
 
-def test_an_interrupt_cancels_the_requests_in_flight():
+def test_an_interrupt_cancels_the_requests_in_flight(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     caller, released, arrivals = threading.get_ident(), threading.Event(), count(1)
 
     def respond(body):
