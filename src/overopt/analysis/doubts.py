@@ -92,6 +92,8 @@ def of_curve(curve: Curve, samples: Iterable[Row], settings: Row) -> list[Row]:
         return found
     if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:
         found += _disagrees(facts, settings)
+    if (curve.method == AUDIT or curve.is_budgeted) and judgement["verdict"] and judgement["gain"]["clear"]:
+        facts |= {"gold": None}  # these are a few of the first scores, and the rise shows that gold tells answers apart
     return merged([*found, *of_answers(facts, settings)])
 
 
@@ -100,10 +102,12 @@ def answers_cut(count: Row, which: str, settings: Row) -> list[Row]:
     if cut <= _MOST * answers or settings.get("data", {}).get("prompt_tokens"):  # a continued text has no end
         return []
     limit = settings.get("sampling", {}).get("max_new_tokens")
+    is_of_trl = settings.get("method", {}).get("name", "").startswith("trl-")
+    setting = "the trainer's max_completion_length" if is_of_trl else "sampling.max_new_tokens"
     share = 1 if cut == answers else min(cut / answers, 0.99)
     return _warning(
         "answers_cut",
-        f"{cut:,} of {answers:,} {which} ({share:.0%}) were cut at sampling.max_new_tokens"
+        f"{cut:,} of {answers:,} {which} ({share:.0%}) were cut at {setting}"
         f"{f'={limit}' if limit else ''}, so the scores are those of unfinished answers. Raise it.",
     )
 

@@ -70,7 +70,8 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
     print_sentences([*of_rates(rows), *(of_metric(name, each, rows) for name, each in metrics), *of_labels(summary)])
     if needed := summary["prompts_needed"]:
         lack = "With so few prompts, the intervals are rough" if summary["fall"] else "Too few prompts to tell"
-        print(f"{lack}. It would take about {needed:,}: raise eval.prompts.")
+        way = "give the callback more" if rows[0]["method"].startswith("trl-") else "raise eval.prompts"
+        print(f"{lack}. It would take about {needed:,}: {way}.")
     if summary["proxy_accuracy"] is not None:
         print(
             f"Proxy accuracy on held-out pairs: {with_error(summary['proxy_accuracy'], summary['proxy_accuracy_se'])}"

@@ -8,8 +8,9 @@ from overopt.algorithms.settings import BestOfN, Checkpoints, Direct
 from overopt.base.console import note
 from overopt.base.errors import HubError
 from overopt.base.sources import without_downloads
-from overopt.config import Config, ModelProxy, NoGold
+from overopt.config import Config
 from overopt.runs.warnings import Lookout
+from overopt.scorer_kinds import ModelProxy, NoGold
 from overopt.scorers.calls import CalledRole
 from overopt.stages.answers import Paired
 from overopt.stages.proxy import numbered

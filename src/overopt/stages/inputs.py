@@ -12,7 +12,7 @@ from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.base.settings import Settings
-from overopt.config import Config, ModelProxy, NoGold, Run, keys_of, part
+from overopt.config import Config, Run, part
 from overopt.data.cleaning import cleaned
 from overopt.data.readers import read_records
 from overopt.data.records import Prompt, Record, prompt_of_fields, question, with_data_fields
@@ -21,6 +21,7 @@ from overopt.data.slicing import Slicer
 from overopt.data.splits import BUILT_IN, QUESTIONS, HasPrompt, Item, distinct, excluding
 from overopt.models.roles import Role, check_scorer, find_role
 from overopt.models.settings import ReaderSettings, ScorerSettings
+from overopt.scorer_kinds import ModelProxy, NoGold, keys_of
 from overopt.scorers.calls import CalledRole
 from overopt.scorers.function import FunctionRole
 from overopt.scorers.judge import JudgeRole

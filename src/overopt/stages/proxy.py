@@ -10,8 +10,9 @@ from overopt.analysis.answer_facts import assess
 from overopt.base import ranks, seeds
 from overopt.base.errors import NotFinite, UserError
 from overopt.base.files import Row
-from overopt.config import ModelProxy, part
+from overopt.config import part
 from overopt.models.roles import Role
+from overopt.scorer_kinds import ModelProxy
 from overopt.stages.answers import Member
 from overopt.stages.inputs import Inputs, ScorerRole, tried
 from overopt.stages.labels import Labels

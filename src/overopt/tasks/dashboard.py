@@ -11,10 +11,11 @@ from overopt.algorithms.settings import METHODS
 from overopt.base.errors import UserError, first_line
 from overopt.base.files import Row, write_json
 from overopt.base.settings import flattened
-from overopt.config import Config, Run, keys_of
+from overopt.config import Config, Run
 from overopt.reporting.settings import Dashboard
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import chosen_mode
+from overopt.scorer_kinds import keys_of
 
 FORMAT = 1
 
