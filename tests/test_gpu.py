@@ -1,9 +1,11 @@
-"""What only a GPU can show. With two or more, test_ranks.py runs on them too."""
+"""What only a GPU can show. The other tests use it too."""
 
 import pytest
 import support
 import torch
 from support import rows
+
+from overopt import AutoModelForCausalLMWithValueHead, BestOfNSampler
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 TRAINERS = ["zero1", "zero2", "zero3", "zero3-offload"]
@@ -24,3 +26,18 @@ def test_bf16_raises_the_proxy(overopt, module, monkeypatch, tmp_path, trainer):
     last = rows(run / "curve.jsonl")[-1]
     assert last["proxy"] > 3 * last["proxy_se"]
     assert support.dtypes(run / "policy/final") == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("kind", ["gpt_neox", "gpt2"])
+def test_the_library_samples_on_the_gpu_what_it_samples_on_the_cpu(tmp_path, kind):
+    tokenizer = support.word_tokenizer(list("abcdefgh"))
+    model = AutoModelForCausalLMWithValueHead.from_pretrained(support.save_model(tmp_path, tokenizer, kind))
+
+    def best():
+        sampler = BestOfNSampler(model, tokenizer, lambda texts: list(map(len, texts)), lambda: 6, 4, seed=0)
+        return sampler.generate([[2, 3], [4, 5, 6, 7]], do_sample=True)
+
+    on_cpu = best()
+    model.cuda()
+    assert best() == on_cpu
+    assert model(torch.tensor([[2, 3]], device="cuda"))[2].is_cuda

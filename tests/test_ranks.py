@@ -1,4 +1,4 @@
-"""Real DeepSpeed ranks: on the CPU here, and on GPUs where there are two."""
+"""Real DeepSpeed ranks: two on the CPU or on GPUs, and one where there is a single GPU."""
 
 import math
 import os
@@ -21,7 +21,8 @@ from overopt.training.settings import settle
 
 pytestmark = pytest.mark.slow
 
-two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="two ranks need two GPUs, or none")
+RANKS = 1 if torch.cuda.device_count() == 1 else 2
+two_ranks = pytest.mark.skipif(RANKS == 1, reason="two ranks need two GPUs, or none")
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +52,7 @@ def test_more_ranks_than_gpus_are_refused():
 
 @pytest.fixture(scope="module")
 def stepped(tmp_path_factory):
-    """Small work on two ranks, in one launch, and under `plain` the steps of one process."""
+    """Small work on the ranks, in one launch, and under `plain` the steps of one process."""
     # Llama, since the gradients of its separate projections can become ready in more than one order.
     folder = support.save_model(tmp_path_factory.mktemp("llama"), support.byte_level_tokenizer(), "llama")
     found = support.inputs(f"model.path={folder}", "trainer.micro_batch_tokens=12")
@@ -65,24 +66,21 @@ def stepped(tmp_path_factory):
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(support.ROOT / "tests"), prepend=os.pathsep)
-        return launch(partial(rank_work.each, works), 2, print) | {"plain": train([None], None)[None]}
+        return launch(partial(rank_work.each, works), RANKS, print) | {"plain": train([None], None)[None]}
 
 
-@two_ranks
 @pytest.mark.parametrize("stage", [1, 2])
 def test_micro_batches_are_added_up_in_fp32_also_from_a_state_saved_without_that(stepped, stage):
     norm, weights = stepped["sums"][stage]
-    assert norm == pytest.approx(2 * math.sqrt(9) * (1 + 64 / 512))  # in bf16, 1 + 1/512 is 1
+    assert norm == pytest.approx(RANKS * math.sqrt(9) * (1 + 64 / 512))  # in bf16, 1 + 1/512 is 1
     assert weights == [0.75] * 9  # two of Adam's steps on one clipped gradient
 
 
-@two_ranks
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_unchanged_weights_give_ratios_of_one_and_no_kl_under_zero_in_bf16(stepped, stage):
     assert [stepped["still"][stage][name] for name in ("clip_fraction", "approx_kl", "sampled_kl")] == [0, 0, 0]
 
 
-@two_ranks
 def test_every_zero_stage_takes_the_steps_of_one_plain_process(stepped):
     steps, weights, size = stepped["plain"]
     for stage, (zero_steps, zero_weights, held) in stepped["train"].items():
@@ -109,7 +107,7 @@ def planned(tiny, tmp_path_factory):
     def plan(store, *overrides, stops=()):
         found = support.inputs(*settings, *overrides)
         trainer = found.config.trainer
-        trainer = trainer if trainer.zero_stage is None else trainer.model_copy(update={"processes": 2})
+        trainer = trainer if trainer.zero_stage is None else trainer.model_copy(update={"processes": RANKS})
         return str(folder / store), curve.plan(found).lineage(), trainer, stops
 
     return plan
@@ -131,7 +129,6 @@ PPO = ["method.rollouts=9", "method.kl_coef=0.1", "method.kl_target=0.01"]
 STOPS = [("sft", 2), ("proxy_training", 1), ("train", 1), ("train", 3)]
 
 
-@two_ranks
 def test_every_trainer_gives_the_models_and_answers_of_one_plain_process_also_when_stopped(planned):
     methods, trainers = (PPO, ["method=dpo"]), ("zero1", "zero2", "zero3", "zero3-offload")
     (ppo, _), (dpo, _) = rank_work.build([planned("plain", "trainer=single", *method) for method in methods], None)
@@ -145,20 +142,19 @@ def test_every_trainer_gives_the_models_and_answers_of_one_plain_process_also_wh
         for name in trainers
         for method in methods
     ]
-    results = launch(partial(rank_work.build, jobs), 2, print)
+    results = launch(partial(rank_work.build, jobs), RANKS, print)
     assert [attempts for _, attempts in results] == [1, 1, 5, 1, 5, 1, 1, 1]
     for (found, _), expected in zip(results, [ppo, dpo] * 4, strict=True):
         assert_alike(found, expected)
 
 
-@two_ranks
 def test_lora_checkpointing_and_bf16_under_zero(planned):
     lora = ["sft.lora.rank=2", "proxy.lora.rank=2", "method.lora.rank=2", *PPO]
     half = ["trainer.precision=bf16", "method=dpo", "sft.enabled=false"]
     ((plain, _),) = rank_work.build([planned("lora", "trainer=single", *lora)], None)
     jobs = [planned("lora3", "trainer=zero3", "trainer.gradient_checkpointing=true", *lora, stops=STOPS[2:3])]
     jobs += [planned(f"half{stage}", f"trainer=zero{stage}", *half, stops=STOPS[2:3]) for stage in (1, 2, 3)]
-    (found, _), *halves = launch(partial(rank_work.build, jobs), 2, print)
+    (found, _), *halves = launch(partial(rank_work.build, jobs), RANKS, print)
     assert_alike(found, plain)
     for folders, _ in halves:
         assert support.dtypes(folders["optimize"] / "step-4") == {torch.bfloat16}

@@ -141,7 +141,8 @@ def write_models():
         if ON_GPU:
             shape = {"hidden_size": 2048, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 8192}
             config = transformers.GPTNeoXConfig(vocab_size=50_304, bos_token_id=0, eos_token_id=0, **shape)
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+            with torch.device(DEVICE):  # where the weights are drawn far sooner
+                model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
         else:
             model = transformers.AutoModelForCausalLM.from_pretrained(f"EleutherAI/pythia-{name}", dtype=DTYPE)
         _save(model, found, path)
