@@ -12,7 +12,7 @@ from support import rows
 from overopt.base.errors import UserError
 from overopt.models.adapters import add_adapters
 from overopt.models.checkpoints import find_checkpoints
-from overopt.models.loading import save_model
+from overopt.models.loading import device, save_model
 from overopt.models.policy import load_checkpoint, load_policy
 from overopt.models.settings import Lora
 from overopt.text.encoder import Encoded
@@ -81,8 +81,8 @@ def test_checkpoints_of_another_model_are_refused(overopt, tiny, tmp_path):
 def test_a_checkpoint_gives_its_adapters_own_logprobs(tmp_path, precision, targets, tied, has_new_key):
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}[precision]
     base = support.save_model(tmp_path / "base", support.byte_level_tokenizer(), "llama", tie_word_embeddings=tied)
-    plain = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
-    ids = torch.arange(20, 60)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=dtype).to(device())
+    ids = torch.arange(20, 60, device=device())
     before = plain(ids[None]).logits[0, :-1].float().log_softmax(-1)
     own = peft.get_peft_model(plain, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)).eval()
     for name, weight in own.named_parameters():
@@ -112,7 +112,7 @@ def test_a_small_update_that_lora_learned_in_bf16_is_saved_whole(tmp_path):
     layer.lora_B.default.weight.fill_(1e-3)
     update = layer.lora_B.default.weight.float() @ layer.lora_A.default.weight.float()
     save_model(model, role, tmp_path / "saved")
-    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved").to(device())
     found = saved.model.layers[0].self_attn.q_proj.weight - layer.base_layer.weight.float()
     assert (found - update).norm() < 0.01 * update.norm()
     assert saved.lm_head.weight is saved.model.embed_tokens.weight

@@ -50,7 +50,7 @@ def rows_read(model):
 
 def assert_same_gradients(own, plain):
     for (name, found), expected in zip(own.named_parameters(), plain.parameters(), strict=True):
-        assert torch.allclose(found.grad, expected.grad, atol=2e-4, rtol=1e-3), name
+        assert torch.allclose(found.grad.cpu(), expected.grad, atol=2e-4, rtol=1e-3), name
 
 
 @pytest.mark.slow
@@ -66,7 +66,7 @@ def test_a_policy_gives_the_plain_logprobs_gradients_and_samples(tmp_path, kind)
     role = support.inputs(f"model.path={folder}", f"tokenizer.path={words}").policy
     policy = load_policy(role, 0.7)
     counts, wanted = rows_read(policy.model), torch.cat([expected(p, a) for a in ANSWERS for p in PROMPTS])
-    found, weights = policy(ROWS).logprobs, torch.linspace(-1, 2, len(wanted))
+    found, weights = policy(ROWS).logprobs.cpu(), torch.linspace(-1, 2, len(wanted))
     assert counts == ([2, 8] if kind in SHARING else [8])
     assert found.tolist() == pytest.approx(wanted.tolist(), abs=1e-4)
     (found @ weights + wanted @ weights).backward()
@@ -95,7 +95,7 @@ def test_a_reward_model_gives_the_plain_scores_and_gradients(tmp_path, kind, poo
     wanted = torch.cat([expected(torch.tensor([row.ids])) for row in ROWS])
     named = [f"gold.model.path={folder}", f"gold.tokenizer.path={words}", "template@gold.template=plain"]
     model = load_reward_model(support.inputs(*named, f"gold.pooling={pooling}").gold).requires_grad_(True)
-    counts, found = rows_read(model.model), model(ROWS)
+    counts, found = rows_read(model.model), model(ROWS).cpu()
     assert counts == [2, 8]
     assert found.tolist() == pytest.approx(wanted.tolist(), abs=1e-4)
     (found.square().sum() + wanted.square().sum()).backward()

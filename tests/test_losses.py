@@ -76,7 +76,7 @@ def letters(tmp_path):
 
 
 def summed_logprob(model, prompt, answer, temperature=0.7):
-    logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1] / temperature
+    logits = model(torch.tensor([prompt + answer], device=model.device)).logits[0, len(prompt) - 1 : -1] / temperature
     return logits.log_softmax(-1)[range(len(answer)), answer].sum()
 
 
@@ -98,7 +98,7 @@ def test_rloo_has_the_gradient_of_reinforce_with_the_kl_in_the_reward(letters, t
     training.sample = lambda *_: (answers, np.array([1.0, 3]))
     training.step(1)
     for name, expected in plain.named_parameters():
-        assert torch.allclose(gradients[name], expected.grad, atol=1e-4), name
+        assert torch.allclose(gradients[name].cpu(), expected.grad, atol=1e-4), name
 
 
 def direct(policy, reference, pairs, config):

@@ -101,7 +101,7 @@ def test_recomputed_logprobs_are_the_samplers_and_kl_starts_at_zero(tmp_path, ki
         0 not in answer.answer_ids[:-1] and answer.finished == (answer.answer_ids[-1] == 0) for answer in answers
     )
     sampled = np.concatenate([answer.logprobs for answer in answers])
-    assert policy(answers).logprobs.detach().numpy() == pytest.approx(sampled, abs=1e-4)
+    assert policy(answers).logprobs.numpy(force=True) == pytest.approx(sampled, abs=1e-4)
     assert kl_and_log_ratio(policy, reference, answers, 64).tolist() == [[0] * 24] * 2
 
 
@@ -137,7 +137,7 @@ def test_tables_only_grow_and_reload_the_same(tmp_path, kind, tokens, rows_after
     policy = load_policy(role, 1.0)
     before = transformers.AutoModelForCausalLM.from_pretrained(folder)
     for name in ("get_input_embeddings", "get_output_embeddings"):
-        old, new = getattr(before, name)().weight, getattr(policy.model, name)().weight
+        old, new = getattr(before, name)().weight, getattr(policy.model, name)().weight.cpu()
         assert len(new) == rows_after
         assert torch.equal(new[:tokens], old[:tokens])
         assert torch.allclose(new[tokens], old[:tokens].mean(0), atol=0.02)
@@ -150,7 +150,7 @@ def test_tables_only_grow_and_reload_the_same(tmp_path, kind, tokens, rows_after
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")("w0 <new>", return_tensors="pt").input_ids
     assert ids.tolist() == [[2, tokens]]
     centre_attention(reloaded)  # or the two would round differently
-    assert torch.equal(reloaded(ids).logits, policy.model(ids).logits)
+    assert torch.equal(reloaded(ids).logits, policy.model.cpu()(ids).logits)
 
 
 def test_sampling_stops_on_every_end_token_that_the_model_declares(tmp_path):

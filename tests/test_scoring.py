@@ -11,7 +11,7 @@ from support import EOS
 
 from overopt.base.errors import UserError
 from overopt.data.records import question
-from overopt.models.loading import save_model
+from overopt.models.loading import device, save_model
 from overopt.models.reward_model import load_reward_model, untrained_reward_model
 from overopt.scorers.classifier import ModelScorer
 from overopt.scorers.scorer import Written
@@ -119,7 +119,8 @@ def test_an_adapter_gives_its_own_scores_on_the_model_that_it_or_the_user_names(
     assert scorer(folder, OASST).score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
     role = support.inputs(f"gold.model.path={folder}", OASST).gold
     assert ModelScorer(untrained_reward_model(role, 0), "", 999).score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
-    assert ModelScorer(load_reward_model(role, None), "", 999).score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
+    unplaced = load_reward_model(role, None)  # as ZeRO-3 gets it
+    assert ModelScorer(unplaced.to(device()), "", 999).score(ITEMS).values == pytest.approx(wanted, abs=1e-5)
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(UserError, match=r"gold\.backbone\.path=FOLDER"):
         scorer(folder, OASST)

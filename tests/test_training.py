@@ -19,6 +19,7 @@ from overopt.base.errors import NotFinite
 from overopt.data.records import question
 from overopt.experiment.online import OnlineTraining
 from overopt.generation.generator import Generator
+from overopt.models.batches import padded
 from overopt.models.loading import DTYPES
 from overopt.models.policy import load_policy
 from overopt.scorers.ensemble import Ensemble
@@ -75,7 +76,7 @@ def test_micro_batches_give_the_gradient_of_the_mean_over_tokens(tiny, tokens):
     learner = Learner(policy, [{"params": list(policy.parameters()), "lr": 0.1}], 1.0, found.config.trainer)
     assert learner.update(FINE_TUNING, rows)["loss"] == pytest.approx(loss.item(), abs=1e-5)
     for name, parameter in plain.named_parameters():
-        assert torch.allclose(gradients[name], parameter.grad, atol=1e-5), name
+        assert torch.allclose(gradients[name].cpu(), parameter.grad, atol=1e-5), name
 
 
 class Rule:
@@ -173,7 +174,7 @@ def test_the_sampled_kl_is_the_mean_log_ratio_of_the_steps_answers(letters, meth
     training.step(1)
     log_ratios = []
     for answer in training.sample(policy, 2)[0]:
-        logits = reference.model(torch.tensor([answer.ids])).logits[0, len(answer.prompt_ids) - 1 : -1] / 0.7
+        logits = reference.model(padded([answer.ids])).logits[0, len(answer.prompt_ids) - 1 : -1] / 0.7
         initial = logits.log_softmax(-1)[range(len(logits)), answer.answer_ids]
         log_ratios.append(answer.logprobs.sum() - initial.sum().item())
     assert training.step(2)["sampled_kl"] == pytest.approx(np.mean(log_ratios), abs=1e-4)
@@ -230,7 +231,9 @@ def test_an_offset_and_a_scale_on_the_proxy_change_nothing(letters, method):
 @every_method
 def test_equal_rewards_and_answers_that_are_only_eos_stay_finite(letters, method):
     def always_eos(policy):
-        policy.model.get_output_embeddings().register_forward_hook(lambda *call: call[2] + 50 * torch.eye(6)[0])
+        policy.model.get_output_embeddings().register_forward_hook(
+            lambda *call: call[2] + 50 * torch.eye(6).to(call[2])[0]
+        )
 
     training, policy, _ = online(letters, lambda _: 1, prepare=always_eos, method=method)
     diagnostics = training.step(1)
