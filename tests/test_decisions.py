@@ -12,6 +12,7 @@ from overopt.analysis.decisions import decide
 from overopt.analysis.details import slices
 from overopt.analysis.verdict import judge
 from overopt.base.errors import UserError
+from overopt.reporting.advice import advice
 
 
 def analyzed(gold, proxy=None, lengths=None):
@@ -122,3 +123,24 @@ def test_a_run_is_sliced_by_a_field_of_its_prompts(overopt, tmp_path):
     run = overopt(f"data.path={data}", "eval.slice_by=length", "method=bon", "method.pool=4")
     odd = [row["gold_raw"] for row in rows(run / "samples.jsonl") if row["data.length"]]
     assert document(run / "summary.json")["slices"]["1"]["curve"][0]["gold_raw"] == pytest.approx(np.mean(odd))
+
+
+@pytest.mark.parametrize(
+    ("gold", "saved", "said"),
+    [
+        ([0, 2, 1, -1], [130], "highest at step 110, but no checkpoint was found there. No checkpoint is better"),
+        ([0, 2, 1, -1], [114], "at-114 The log has no answers from that step, so it is judged by those of step 110."),
+        ([2, 1, 0, -1], [], "No later point is better than the first, so keep a model from step 100 or earlier."),
+    ],
+)
+def test_the_advice_claims_nothing_of_steps_that_were_not_logged_or_saved(gold, saved, said):
+    log = simulated.training_log(np.random.default_rng(0), gold, prompts=64, each=1)
+    curve = simulated.logged(log | {"logged_step": 100 + 10 * log["logged_step"]}).curve()
+    findings = judge(curve) | decide(curve, [{"step": step, "path": f"at-{step}"} for step in saved])
+    assert said in " ".join(advice(findings, curve.rows()))
+
+
+def test_raw_scores_get_the_digits_that_show_their_change():
+    result = analyzed(noisy([1500, 1502]), noisy([0, 1]))
+    said = " ".join(advice(result.findings, result.curve))
+    assert "from 1,500 to 1,502." in said and "as gold gained more." in said

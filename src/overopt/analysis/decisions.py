@@ -45,12 +45,16 @@ def _keep(curve: Curve, checkpoints: Sequence[Row]) -> Row:
 
 
 def _by_point(curve: Curve, checkpoints: Sequence[Row]) -> dict[int, Row]:
-    """In a log, a checkpoint belongs to the nearest window, and each window keeps the one nearest to its middle."""
+    """In a log, a checkpoint belongs to the nearest window, and each window keeps the one nearest to its middle.
+
+    `point` is that window's step, if it is another.
+    """
     positions, found = np.array([point.position for point in curve.points]), dict[int, Row]()
     reach = np.median(np.diff(positions)) if curve.method == AUDIT else 0
     for each in sorted(checkpoints, key=lambda each: -abs(positions - each["step"]).min()):
         if (distances := abs(positions - each["step"])).min() <= reach:
-            found[int(distances.argmin())] = {"step": each["step"], "path": each["path"]}
+            point = {"point": int(positions[distances.argmin()])} if distances.min() else {}
+            found[int(distances.argmin())] = {"step": each["step"], "path": each["path"]} | point
     return found
 
 

@@ -1,11 +1,12 @@
 """What to do about a run, in sentences: raw units, which point to keep, where gold left the proxy, and why."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from overopt.base.files import Row
 from overopt.reporting.conclusions import place
 
-_MOST_SLICES, _WORTH_SAYING = 8, 0.1
+_MOST_SLICES, _WORTH_SAYING, _ROUNDING = 8, 0.1, 1e-9
 
 
 def advice(findings: Row, rows: Sequence[Row]) -> list[str]:
@@ -17,31 +18,50 @@ def advice(findings: Row, rows: Sequence[Row]) -> list[str]:
 
 def _raw(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
     peak, is_share = findings["peak"], findings.get("pass_or_fail")
-    first, top, last = (format(row["gold_raw"], "z.0%" if is_share else "z,.3g") for row in (rows[0], peak, rows[-1]))
+    values = [row["gold_raw"] for row in (rows[0], peak, rows[-1])]
+    shares = (f"{min(max(each, 0), 1):z.0%}" for each in values)  # an estimate under a budget may overshoot
+    first, top, last = shares if is_share else _told_apart(values)
     by_way = f" by way of {top} at {place(peak)}" if place(peak) not in (place(rows[0]), place(rows[-1])) else ""
     yield f"In its own units, gold went from {first} to {last}{' right' * bool(is_share)}{',' * bool(by_way)}{by_way}."
+
+
+def _told_apart(values: list[float]) -> list[str]:
+    """With three digits, or as many as it takes to see their change."""
+    size, spread = max(map(abs, values)) or 1, max(values) - min(values)
+    needed = math.log10(size / spread) + 1 if spread > size * _ROUNDING else 0
+    return [f"{each:z,.{math.ceil(max(3, needed, math.log10(size + 1)))}g}" for each in values]
 
 
 def _departure(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
     if found := findings["departure"]:
         (low, high), since = found["interval"], f"{found['proxy_since']:+z.2f} and gold by {found['gold_since']:+z.2f}"
         if place(found) == place(rows[0]):
-            yield f"Gold never clearly followed the proxy, which moved by {since} standard deviations."
+            yield f"Gold never clearly followed the proxy. The proxy moved by {since} standard deviations."
         else:
             yield (
                 f"Gold stopped following the proxy at {place(found)} (95%: {low:,} to {high:,}). Since then, the proxy "
                 f"has moved by {since} standard deviations."
             )
     if capture := findings["capture"]:
-        yield f"The share of the proxy's gain that gold didn't follow (capture) is {_estimate(capture, 'z.0%')}."
+        percent = round(100 * capture["value"])
+        why = ", as gold ended under its start" * (percent > 100) + ", as gold gained more" * (percent < 0)
+        yield f"The share of the proxy's gain that gold didn't follow (capture) is {_estimate(capture, 'z.0%')}{why}."
 
 
 def _keep(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
-    keep = findings["keep"]
-    if place(keep) == place(rows[0]) and not keep["path"]:
-        yield "No later point is better than the first, so keep the model that training started from."
+    keep, peak = findings["keep"], place(findings["peak"])
+    point = place({"step": keep["point"]} if "point" in keep else keep)
+    if point != peak:
+        yield f"Gold is highest at {peak}, but no checkpoint was found there."
+    if point == place(rows[0]) and not keep["path"]:
+        begun = rows[0].get("first_step", 0)  # a log may begin long after the training did
+        model = f"a model from step {begun:,} or earlier" if begun > 1 else "the model that training started from"
+        later = "later point is better than the first" if point == peak else "checkpoint is better than the first point"
+        yield f"No {later}, so keep {model}."
         return
     yield f"The best to keep is {place(keep)}" + (f": {keep['path']}" if keep["path"] else ".")
+    if "point" in keep and not any(row["first_step"] <= keep["step"] <= row["last_step"] for row in rows):
+        yield f"The log has no answers from that step, so it is judged by those of {point}."
     if gain := keep["gain"]:
         raw = (
             f"{100 * gain['raw']:+z.0f} percentage points"
