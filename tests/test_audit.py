@@ -12,6 +12,7 @@ import support
 from support import document, rows, write_rows
 
 import overopt as package
+from overopt.analysis.answers import windows
 from overopt.base.errors import UserError
 
 STEPS, PROMPTS, EACH = range(1, 25), 8, 3
@@ -226,3 +227,18 @@ def test_a_bad_row_is_named_by_file_and_line(audit, tmp_path, change, problem):
     file.write_text("\n".join(lines))
     with pytest.raises(UserError, match=rf"12\.jsonl, line 5: .*{problem}"):
         audit(*settings)
+
+
+def test_a_window_spans_no_long_gap_and_is_not_left_thin():
+    steps = np.repeat([*range(1, 20), *range(50, 61)], 8)
+    middles = windows(steps, np.arange(len(steps)))
+    assert not set(middles[steps < 20]) & set(middles[steps > 20])
+    steps = np.repeat(np.arange(60), [40] * 28 + [1] * 32)
+    middles, prompts = np.unique(windows(steps, np.arange(len(steps))), return_counts=True)
+    assert prompts.min() >= 16 and middles[-1] > 40
+
+
+def test_one_prompt_is_not_blamed_on_the_window(audit, tmp_path):
+    table = [{"step": step, "prompt": "Be brief", "completion": "x", "reward": step} for step in range(3)]
+    with pytest.raises(UserError, match=r"the same prompt.*data\.columns\.prompt"):
+        audit(f"data.path={write_rows(tmp_path / 'log.jsonl', table)}")

@@ -214,11 +214,27 @@ def windows(steps: np.ndarray, prompts: np.ndarray, width: int | None = None) ->
         if numbers[-1] > 1 and 2 * np.sum(numbers == numbers[-1]) < np.sum(numbers == numbers[0]):
             numbers[numbers == numbers[-1]] = numbers[numbers < numbers[-1]][-1]  # the verdict rests on the last one
     else:
-        groups = len(np.unique(place * (int(prompts.max()) + 1) + prompts))
+        span = int(prompts.max()) + 1
+        sizes = np.bincount(np.unique(place * span + prompts) // span)  # each step's prompts
+        groups = int(sizes.sum())
         is_whole = groups >= _NEARLY_ALL * len(logged) * len(np.unique(prompts)) and len(logged) <= _MOST_WHOLE_STEPS
-        count = len(logged) if is_whole else min(len(logged), _MOST_WINDOWS, max(3, groups // _ENOUGH_PROMPTS))
-        numbers = np.arange(len(logged)) * count // len(logged)
+        count = min(len(logged), _MOST_WINDOWS, max(3, groups // _ENOUGH_PROMPTS))
+        numbers = np.arange(len(logged)) if is_whole or len(logged) < 3 else _dealt(logged, sizes, count)
     return _middles(logged, numbers)[place]
+
+
+def _dealt(logged: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
+    """Each step's window. They have equally many steps, but a thin one joins the next, and none spans a long gap."""
+    before, fewest = np.append(0, sizes.cumsum()), min(_ENOUGH_PROMPTS, sizes.sum() / count) / 2
+    starts = [0]
+    for start in -(-np.arange(1, count) * len(logged) // count):
+        if min(before[start] - before[starts[-1]], before[-1] - before[start]) >= fewest:
+            starts.append(start)
+    cuts, gaps = np.array(starts[1:] or [len(logged) // 2]), np.diff(logged)
+    for last in np.flatnonzero(gaps > 2 * np.median(gaps) * len(logged) / count):
+        if min(before[last + 1], before[-1] - before[last + 1]) >= fewest:
+            cuts[abs(cuts - last - 1).argmin()] = last + 1
+    return np.searchsorted(np.sort(cuts), np.arange(len(logged)), side="right")
 
 
 def _middles(logged: np.ndarray, numbers: np.ndarray) -> np.ndarray:

@@ -70,6 +70,11 @@ class Log:
     def answers(self) -> Answers:
         """In the order of their windows and prompts. A prompt's number follows from its text alone."""
         steps, prompts = np.asarray(self._steps), np.unique(np.frombuffer(self._keys, ">u8"), return_inverse=True)[1]
+        if not prompts.any():
+            raise UserError(
+                "data.path: all rollouts have the same prompt, and an interval needs several. If another column tells "
+                "them apart, name it with data.columns.prompt=NAME."
+            )
         middles = windows(steps, prompts, self._audit.window)
         if not np.ptp(middles):
             way = f"Lower audit.window={self._audit.window}" if np.ptp(steps) else "Wait for more, or name more files"
