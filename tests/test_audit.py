@@ -81,6 +81,14 @@ def as_prime_rl(folder):
     return [f"data.path={folder}", "audit.gold=strict"]
 
 
+def as_wandb(folder):
+    (place := folder / "media/table").mkdir(parents=True)
+    for step, own in by_step(lambda row: [str(row["step"]), *list(row.values())[1:]]).items():
+        table = {"columns": ["step", "prompt", "completion", "id", "reward", "gold"], "data": own}
+        (place / f"completions_{step}_{step * 7**22:020x}.table.json").write_text(json.dumps(table))
+    return [f"data.path={folder}"]
+
+
 def as_spreadsheet(folder):
     lines = [f"{row['step']};{row['prompt']};{row['answer']};{row['lenient']};{row['strict']}" for row in LOG[::-1]]
     folder.mkdir()
@@ -98,7 +106,7 @@ def audit(tmp_path):
     return audited
 
 
-@pytest.mark.parametrize("layout", [as_trl, as_verl, as_prime_rl, as_spreadsheet])
+@pytest.mark.parametrize("layout", [as_trl, as_verl, as_prime_rl, as_wandb, as_spreadsheet])
 def test_every_layout_gives_the_means_of_its_windows(audit, tmp_path, layout):
     run = audit(*layout(tmp_path / "log"), "audit.window=4")
     curve, summary = rows(run / "curve.jsonl"), document(run / "summary.json")

@@ -22,6 +22,7 @@ from overopt.data.settings import Audit
 _TOTALS = ("proxy", "proxy_score", "total_reward", "reward_total", "reward", "score", "total")
 _GOLDS = ("gold", "gold_score")
 _NO_REWARDS = ("advantage", "advantages", "kl", "id", "uid", "idx", "index", "prompt_id", "epoch", "length", *OF_RUNS)
+_OF_TRL = (".parquet", ".table.json")
 _BLANKS = ("", "nan", "none", "null", "n/a", "na")
 _OWN = dict.fromkeys(("method", "prompt_index", "instruction", "input", "answer", "finished", "length"))
 
@@ -200,7 +201,7 @@ class LogColumns:
         totals = [name for name in candidates if plain(name) in _TOTALS]
         if self._prompt == "input" and self._answer == "output" and "score" in totals:  # verl
             totals = ["score"]
-        elif "advantage" in self._examples and self._answer == "completion" and rows[0].file.endswith(".parquet"):
+        elif "advantage" in self._examples and self._answer == "completion" and rows[0].file.endswith(_OF_TRL):
             totals = []  # TRL logs none, whatever a reward function is called
         if len(chosen := totals or candidates) == 1:
             return {chosen[0]: 1.0}

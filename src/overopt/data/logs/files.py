@@ -19,6 +19,8 @@ from overopt.data.reading import Entry, Reading
 
 _NO_LOG = re.compile(r"(^|/)(\.|__|~\$|wandb/|overopt/|checkpoint-\d+/|global_step_?\d+(_hf)?/(actor|critic)/)")
 _NUMBER = re.compile(r"\d+")
+_WANDB_TABLE = ".table.json"
+_WANDB_HASH = re.compile(r"(?<=_)[0-9a-f]+(?=\.table\.json$)")
 _UNFINISHED = "is unfinished, so it is left for a later audit"
 
 
@@ -37,7 +39,7 @@ def log_files(reading: Reading) -> dict[str, Path]:
     kinds = defaultdict(list)
     for name in sorted((each.relative_to(source).as_posix() for each in source.rglob("*.*")), key=natural_order):
         if format_of(name) not in (None, ".txt") and not _NO_LOG.search(name):
-            kinds[_NUMBER.sub("*", name)].append(name)
+            kinds[_NUMBER.sub("*", _WANDB_HASH.sub("*", name))].append(name)
     is_of_trl = any(source.glob("checkpoint-*")) or (source / "training_args.bin").exists()
     numbered = [kind for kind in kinds if "*" in kind and not kind.endswith(".index.json")]
     chosen = [kind for kind in numbered if "completions_*" in kind] or ([] if is_of_trl else numbered or list(kinds))
@@ -96,6 +98,9 @@ def _whole_part(path: Path, name: str, is_newest: bool, scratch: Path, reading: 
 
 def _rows(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
     """A line may also be begun while the file is read, and a table's last one shows that only by its missing cells."""
+    if name.endswith(_WANDB_TABLE):
+        yield from _wandb_rows(path, name)
+        return
     try:
         yield from entries_of(path, name, reading)
     except UserError as error:
@@ -106,3 +111,12 @@ def _rows(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
         if not (open_lines and open_lines[0] > 1 and str(error).startswith(f"{name}, line {open_lines[0]}:")):
             raise
         reading.say(f"{name}: its last line {_UNFINISHED}.")
+
+
+def _wandb_rows(path: Path, name: str) -> list[Entry]:
+    try:
+        table = json.loads(path.read_bytes())
+        rows = [dict(zip(table["columns"], cells, strict=True)) for cells in table["data"]]
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"{name} is no whole W&B table, with `columns` and `data`. Download it again.") from None
+    return [Entry(f"{name}, row {number}", values) for number, values in enumerate(rows, start=1)]
