@@ -250,3 +250,9 @@ def test_one_prompt_is_not_blamed_on_the_window(audit, tmp_path):
     table = [{"step": step, "prompt": "Be brief", "completion": "x", "reward": step} for step in range(3)]
     with pytest.raises(UserError, match=r"the same prompt.*data\.columns\.prompt"):
         audit(f"data.path={write_rows(tmp_path / 'log.jsonl', table)}")
+
+
+def test_a_restart_within_one_file_is_pointed_out(audit, tmp_path):
+    table = [row for row in LOG if row["step"] <= 15] + [row for row in LOG if row["step"] >= 10]
+    run = audit(f"data.path={write_rows(tmp_path / 'log.jsonl', table)}", "audit.proxy=lenient", "audit.gold=strict")
+    assert any("from step 15 to step 10" in each["message"] for each in package.load(run).warnings)

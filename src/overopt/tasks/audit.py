@@ -67,6 +67,12 @@ class _Audit:
                 f"{stale} is older than the log's first step, so it may be left from an earlier training in the same "
                 "folder. If so, remove that training's files.",
             )
+        if back := log.restart():
+            inputs.warn(
+                "other_training",
+                f"The log goes back from step {back[0]:,} to step {back[1]:,}, and rollouts of the same step are "
+                "pooled. If the training was restarted there, remove the rows of the attempt that was given up.",
+            )
         inputs.answered = list(log.records.values())
         if not (inputs.has_gold or config.metrics or (log.columns.gold and config.gold.budget)):
             return None

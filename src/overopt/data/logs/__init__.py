@@ -23,7 +23,7 @@ from overopt.data.settings import Audit
 from overopt.data.slicing import Slicer
 from overopt.data.splits import prompt_key
 
-_ROWS_TO_FIND_THE_COLUMNS = 1000
+_ROWS_TO_FIND_THE_COLUMNS, _MOST_RESTARTS = 1000, 10
 _CHUNK, _STRIDE, _RECENT_PROMPTS = 20_000, 100, 4096
 _dumped = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
@@ -95,6 +95,14 @@ class Log:
                     "Pool more steps with audit.window=N."
                 )
         return answers
+
+    def restart(self) -> tuple[int, int] | None:
+        """From which step the log first goes back to one that it has had, unless its rows are in another order."""
+        steps = np.asarray(self._steps)
+        ends = np.flatnonzero(np.diff(steps) < 0)
+        if len(ends) > min(_MOST_RESTARTS, len(np.unique(steps)) // 4):
+            return None
+        return next(((int(steps[end]), int(steps[end + 1])) for end in ends if steps[end + 1] in steps[:end]), None)
 
     def write_samples(self, path: Path, curve: Curve) -> None:
         """Each line joins a rollout's numbers to its texts, which are JSON already."""
