@@ -163,15 +163,9 @@ def test_a_scorer_reads_the_logged_answers_and_their_references(audit, tmp_path,
     runs = [audit(place, logged), audit(place, f"gold._target_={name}.f")]
     without = audit(place)
     assert document(without / "summary.json")["verdict"] is None
-    runs += [
-        audit(
-            "task=score",
-            f"data.path={without}",
-            f"gold._target_={module('def f(answers): return [1 for a in answers]')}.f",
-        )
-    ]
+    runs += [audit("task=score", f"data.path={without}", f"gold._target_={name}.f")]
     first, second, third = ([row["gold_raw"] for row in rows(run / "curve.jsonl")] for run in runs)
-    assert first == pytest.approx(second) and third == pytest.approx([1] * len(first))
+    assert first == pytest.approx(second) and third == pytest.approx(first)
 
 
 def test_several_rewards_are_a_question(audit, tmp_path):
@@ -256,3 +250,36 @@ def test_a_restart_within_one_file_is_pointed_out(audit, tmp_path):
     table = [row for row in LOG if row["step"] <= 15] + [row for row in LOG if row["step"] >= 10]
     run = audit(f"data.path={write_rows(tmp_path / 'log.jsonl', table)}", "audit.proxy=lenient", "audit.gold=strict")
     assert any("from step 15 to step 10" in each["message"] for each in package.load(run).warnings)
+
+
+def test_a_chat_logged_as_one_text_finds_its_question(audit, tmp_path, module):
+    forms = [
+        "system\nBe brief\nuser\n{}\nassistant\n<think>\n",
+        "user\n\n{}assistant\n\n",
+        "<｜User｜>{}<｜Assistant｜>",
+    ]
+    log = [
+        {"step": step, "prompt": forms[i % 3].format(f"Say {i}"), "completion": str(i * step), "reward": step}
+        for step in range(2)
+        for i in range(12)
+    ]
+    data = [{"prompt": [{"role": "user", "content": f"Say {i}"}], "solution": str(i)} for i in range(12)]
+    name = module("def f(answers, references): return [a in own for a, own in zip(answers, references)]")
+    paths = (
+        f"data.path={write_rows(tmp_path / 'a.jsonl', log)}",
+        f"data.eval_path={write_rows(tmp_path / 'b.jsonl', data)}",
+    )
+    curve = rows(audit(*paths, f"gold._target_={name}.f") / "curve.jsonl")
+    assert [row["gold_raw"] for row in curve] == pytest.approx([1 / 12, 1])
+
+
+def test_a_scorer_is_not_silently_given_another_rows_values(audit, tmp_path, module):
+    log = [
+        {"step": step, "prompt": f"Picture {i % 3}?", "completion": "1", "reward": step, "gts": i, "passed": i % 2}
+        for step in range(2)
+        for i in range(6)
+    ]
+    name = module("def f(completions, passed, **kwargs): return passed")
+    run = audit(f"data.path={write_rows(tmp_path / 'log.jsonl', log)}", f"gold._target_={name}.f")
+    said = " ".join(each["message"] for each in package.load(run).warnings)
+    assert "3 of the log's 3 prompts have other right answers" in said and "differ in `passed`" in said

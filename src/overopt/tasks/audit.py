@@ -10,6 +10,7 @@ from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.config import Config, Run, part
 from overopt.data.logs import Log
+from overopt.data.logs.prompts import Prompts
 from overopt.data.reading import Reading
 from overopt.data.settings import ReadSettings
 from overopt.data.slicing import Slicer
@@ -50,6 +51,7 @@ class _Audit:
         inputs.warn_unused(
             ["method", "proxy.model", "proxy._target_", "proxy.members"], "the log has the proxy's scores"
         )
+        inputs.warn_unused(["gold.when"], "an audit scores the log at once")
         self._checkpoints = _checkpoints(config.audit.checkpoints, Path(config.data.path).expanduser())
         reading = Reading(config.data.path, part(config.data, ReadSettings), "data.path", True, True, inputs.keeps_rows)
         skips = {name for name in ("proxy", "gold") if getattr(getattr(config, name), "on_missing", "") == "skip"}
@@ -73,7 +75,7 @@ class _Audit:
                 f"The log goes back from step {back[0]:,} to step {back[1]:,}, and rollouts of the same step are "
                 "pooled. If the training was restarted there, remove the rows of the attempt that was given up.",
             )
-        inputs.answered = list(log.records.values())
+        hand_to_scorers(log.columns.prompts, inputs)
         if not (inputs.has_gold or config.metrics or (log.columns.gold and config.gold.budget)):
             return None
         return with_late_scores(inputs, self._measured, inputs.has_gold, has_gold=bool(log.columns.gold))
@@ -95,6 +97,12 @@ class _Audit:
         print_files(folder, [*CURVE_FILES, "summary.json"])
         if not findings["verdict"] and not offer_sheet(measured, config, folder):
             print("To add gold, name its column with audit.gold=NAME, or a scorer, as in gold=math or gold=judge.")
+
+
+def hand_to_scorers(prompts: Prompts, inputs: Inputs) -> None:
+    inputs.answered = prompts.records(inputs.eval_records if inputs.keeps_rows else ())
+    if doubt := prompts.doubt():
+        inputs.warn("repeated_prompts", doubt)
 
 
 def _left_over(paths: list[Path]) -> Path | None:

@@ -37,7 +37,6 @@ class Log:
         if not (first := list(islice(rest, _ROWS_TO_FIND_THE_COLUMNS))):
             raise UserError(" ".join([f"data.path: {reading.source} has no rollouts yet.", *reading.left_out()]))
         self.columns = LogColumns(first, reading, audit, skips, lambda: entries(files, reading))
-        self.records: dict[bytes, Record] = {}  # a row for each prompt, if a scorer may read it
         self._steps, self._ends, self._numbers, self._keys = array("q"), array("q", [0]), array("d"), bytearray()
         self._read(chain(first, rest))
         for message in reading.left_out():
@@ -49,8 +48,8 @@ class Log:
             for count, entry in enumerate(rows, start=1):
                 step, prompt, answer, numbers = columns.read(entry)
                 key, asked = described(prompt)
-                if self._reading.keeps_rows and key not in self.records:
-                    self.records[key] = columns.record(entry, prompt)
+                if self._reading.keeps_rows:
+                    columns.prompts.add(key, prompt, entry)
                 self._steps.append(step)
                 self._keys += key[:8]
                 self._numbers.extend(numbers)

@@ -9,12 +9,13 @@ from typing import Any
 from overopt.base.errors import UserError
 from overopt.base.files import Row as Fields
 from overopt.data.limits import LARGEST_SCORE
+from overopt.data.logs.prompts import OWN_FIELDS, Prompts
 from overopt.data.logs.traces import REWARDS
 from overopt.data.names import NESTED_NAMES, RIGHT_ANSWER_NAMES
 from overopt.data.nested import decoded, plain, steps_of, value_at
 from overopt.data.reading import Entry, Reading, listed
-from overopt.data.reasoning import final_answer, with_reasoning
-from overopt.data.records import Message, Prompt, Record, with_data_fields
+from overopt.data.reasoning import with_reasoning
+from overopt.data.records import Message, Prompt, with_data_fields
 from overopt.data.rows import Row, step_of
 from overopt.data.scored_rows import OF_RUNS
 from overopt.data.settings import Audit
@@ -24,7 +25,6 @@ _GOLDS = ("gold", "gold_score")
 _NO_REWARDS = ("advantage", "advantages", "kl", "id", "uid", "idx", "index", "prompt_id", "epoch", "length", *OF_RUNS)
 _OF_TRL = (".parquet", ".table.json")
 _BLANKS = ("", "nan", "none", "null", "n/a", "na")
-_OWN = dict.fromkeys(("method", "prompt_index", "instruction", "input", "answer", "finished", "length"))
 
 
 class LogColumns:
@@ -58,6 +58,7 @@ class LogColumns:
         self.numbers += [f"proxy/{name.removeprefix(REWARDS)}" for name in self._parts]
         self._taken, self._renamed = taken, dict[str, str | None]()
         self._of_runs = {name: dict[int, Any]() for name in self._examples if plain(name) in OF_RUNS}
+        self.prompts = Prompts(self._placed, self._answer, reading)  # filled only if a scorer may read them
         self._say()
 
     def read(self, entry: Entry) -> tuple[int, Prompt, str, list[float]]:
@@ -93,22 +94,8 @@ class LogColumns:
         values = Row(entry, self._placed, self._reading).other_fields(()) if as_json else entry.values
         if not values.keys() <= self._renamed.keys():
             for name in values:
-                self._renamed[name] = None if name in self._taken else [*with_data_fields(_OWN, {name: 0})][-1]
+                self._renamed[name] = None if name in self._taken else [*with_data_fields(OWN_FIELDS, {name: 0})][-1]
         return {own: value for name, value in values.items() if (own := self._renamed[name])}
-
-    def record(self, entry: Entry, prompt: Prompt) -> Record:
-        """What a gold scorer may read of a prompt's row."""
-        row = Row(entry, self._placed, self._reading).other_fields([self._answer])
-        names = [name for name in row if plain(name) in RIGHT_ANSWER_NAMES.split()]
-        if columns := self._placed.get("references"):
-            right = decoded(_at(entry.values, columns[0]))
-        else:
-            right = final_answer(str(row[names[0]])) if names and row[names[0]] is not None else None
-        right = right.get("target", right.get("ground_truth")) if isinstance(right, dict) else right
-        references = tuple(
-            str(each) for each in (right if isinstance(right, list) else [right]) if each not in (None, "")
-        )
-        return Record("prompt", prompt, origin=entry.origin, references=references, row=row)
 
     def _texts(self, entry: Entry) -> tuple[Prompt, str]:
         values = entry.values

@@ -14,7 +14,10 @@ from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
 from overopt.base.settings import flattened
-from overopt.config import Run
+from overopt.config import Run, part
+from overopt.data.logs.prompts import Prompts
+from overopt.data.reading import Reading
+from overopt.data.settings import ReadSettings
 from overopt.functions.secrets import comparable
 from overopt.reporting.report.wording import OF_CALLING, is_under
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_measured
@@ -28,6 +31,7 @@ from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import SheetScores, with_late_scores
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
+from overopt.tasks.audit import hand_to_scorers
 
 _NAMING = ("_target_", "model.path", "served_model", "url", "kind")
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
@@ -72,6 +76,9 @@ class EarlierRun:
             return with_late_scores(self.inputs, SheetScores(self._measured, scores), with_gold=False)
         if not (self.inputs.has_gold or config.metrics):  # it is here for a sheet
             return None
+        if self.inputs.keeps_rows and self._measured.curve.method == AUDIT:
+            reading = Reading(str(self.path), part(config.data, ReadSettings), "data.path", True, True)
+            hand_to_scorers(Prompts.of_samples(self._measured.samples(), SAMPLES_FILE, reading), self.inputs)
         if self._summary and self.inputs.has_gold:
             own = config.gold.model_dump(mode="json")
             own |= {"arguments": comparable(own.get("arguments", {}))}
