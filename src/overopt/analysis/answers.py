@@ -229,7 +229,7 @@ def _dealt(logged: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
     starts = [0]
     for start in -(-np.arange(1, count) * len(logged) // count):
         if min(before[start] - before[starts[-1]], before[-1] - before[start]) >= fewest:
-            starts.append(start)
+            starts.append(int(start))
     cuts, gaps = np.array(starts[1:] or [len(logged) // 2]), np.diff(logged)
     for last in np.flatnonzero(gaps > 2 * np.median(gaps) * len(logged) / count):
         if min(before[last + 1], before[-1] - before[last + 1]) >= fewest:

@@ -18,7 +18,7 @@ from overopt.base.files import Row
 from overopt.data.logs.columns import LogColumns
 from overopt.data.logs.files import entries, log_files
 from overopt.data.reading import Entry, Reading
-from overopt.data.records import Prompt, Record, prompt_fields
+from overopt.data.records import Prompt, prompt_fields
 from overopt.data.settings import Audit
 from overopt.data.slicing import Slicer
 from overopt.data.splits import prompt_key

@@ -49,7 +49,7 @@ class Prompts:
             self._disputed.setdefault(key, f"{first.origin} and {record.origin}")
         for name in row.keys() - self._differing.keys():
             if None not in (row[name], first.row.get(name)) and row[name] != first.row[name]:
-                self._differing[name] = replace(first, row=first.row | {name: row[name]})
+                self._differing[name] = replace(first, row={**first.row, name: row[name]})
 
     def records(self, questions: Sequence[Record]) -> list[Record]:
         """With a second row for each column that differs within a prompt, so that a scorer which reads it is warned."""
