@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import simulated
+import support
 from support import document, public_file, rows, write_rows
 
 from overopt.analysis.answers import Answers
@@ -104,3 +105,15 @@ def test_people_fill_in_a_blind_sheet(overopt, module, tmp_path, capsys, monkeyp
     by_hand = [{name: row[name] for name in row if name != "repetition"} for row in rows(run / "curve.jsonl")]
     assert by_hand == [pytest.approx(row) for row in rows(direct / "curve.jsonl")]
     assert document(run / "summary.json")["verdict"] == "rising"
+
+
+def test_gold_for_later_keeps_its_budget(overopt, module, tmp_path, capsys):
+    name = module(SIZE)
+    gold = [f"gold._target_={name}.size", "gold.budget=40"]
+    run = overopt(
+        f"proxy._target_={name}.size", *gold, "gold.when=later", "method=bon", "method.pool=16", "method.n=[4]"
+    )
+    assert "gold.budget=40" in capsys.readouterr().out and not (run / "sheet.csv").exists()
+    for typed, missed in zip(gold, ["gold.budget=40", "gold._target_"], strict=True):
+        with pytest.raises(UserError, match=f"other gold settings: {missed}"):
+            support.perform(tmp_path / missed, "task=score", f"data.path={run}", "wandb.mode=disabled", typed)

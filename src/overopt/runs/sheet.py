@@ -11,7 +11,7 @@ from overopt.analysis.answers import Answers
 from overopt.base import seeds
 from overopt.base.errors import UserError
 from overopt.base.files import Row, write_json
-from overopt.config import Config, part
+from overopt.config import Config, NoGold, part
 from overopt.data.containers import entries_of, format_of
 from overopt.data.limits import LARGEST_SCORE
 from overopt.data.nested import plain
@@ -28,8 +28,8 @@ SHEET_FILE, KEY_FILE, FORMAT = "sheet.csv", "sheet-key.json", 1
 
 
 def offer_sheet(measured: Measured, config: Config, folder: Path) -> bool:
-    """If there is a budget, and nothing has spent it. A sheet that exists may hold people's work, so it stays."""
-    if not config.gold.budget or "gold" in measured.curve.units:
+    """If there is a budget, and no gold to spend it. A sheet that exists may hold people's work, so it stays."""
+    if not config.gold.budget or "gold" in measured.curve.units or not isinstance(config.gold, NoGold):
         return False
     if (folder / SHEET_FILE).exists():
         raise UserError(f"{folder / SHEET_FILE} exists, and may hold scores. Move it, or set another hydra.run.dir.")

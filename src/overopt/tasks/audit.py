@@ -59,6 +59,8 @@ class _Audit:
         audit = config.audit.model_copy(update={"gold": ""}) if inputs.has_gold else config.audit
         with TemporaryFile(dir=self.scratch) as texts:
             log = Log(reading, audit, skips, slicer, texts)
+            if config.gold.budget:  # one that is too small is refused before anything is scored or written
+                log.answers.chosen_for_gold(config.gold.budget, config.seed)
             self._measured = Measured(log.answers.curve(), self.scratch / SAMPLES_FILE)
             self._known = (log.answers, slicer.names if slicer else [])
             log.write_samples(self._measured.samples_file, self._measured.curve)

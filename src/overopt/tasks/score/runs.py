@@ -34,6 +34,7 @@ from overopt.store.store import Builds
 from overopt.tasks.audit import hand_to_scorers
 
 _NAMING = ("_target_", "model.path", "served_model", "url", "kind")
+_OF_SPENDING = {"gold.budget", "gold.when", "gold.on_missing"}  # these name no gold
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
 _OF_THE_MACHINE: tuple[str, ...] = (".when", ".budget", ".path", ".file", ".allow_pickle", ".trust_remote_code")
 _OF_THE_MACHINE += tuple(f".{key}" for key in OF_CALLING)
@@ -133,9 +134,10 @@ class EarlierRun:
         was, now = (
             Path(next(filter(None, (flat.get(f"gold.{key}") for key in _NAMING)))).name for flat in (earlier, own)
         )
-        if was == "none" and not self.run.typed("gold", "experiment"):
+        is_named = bool(set(self.run.typed("gold", "experiment")) - _OF_SPENDING)
+        if was == "none" and not is_named:
             raise UserError("gold: the run had none. Name one, as in gold.model.path=…, gold._target_=… or gold=judge.")
-        if was != now and self.run.typed("gold", "experiment"):
+        if was != now and is_named:
             note(f"gold: scoring with {now}, where the run named {was}.")
             return
         typed = [key for key in self.run.typed("gold") if key != "gold"]
@@ -144,6 +146,9 @@ class EarlierRun:
             for key, value in earlier.items()
             if own.get(key) != value and not is_under(key, typed) and not _is_of_the_machine(key, own)
         ]
+        is_waiting = "gold" not in self._measured.curve.units
+        if is_waiting and earlier.get("gold.budget") and "gold.budget" not in typed:  # or gold would score them all
+            forgotten.insert(0, f"gold.budget={earlier['gold.budget']}")
         if was != now or forgotten:
             raise UserError(
                 f"gold: the run had other gold settings: {', '.join(forgotten[:6]) or was}.\n"
