@@ -283,3 +283,10 @@ def test_a_scorer_is_not_silently_given_another_rows_values(audit, tmp_path, mod
     run = audit(f"data.path={write_rows(tmp_path / 'log.jsonl', log)}", f"gold._target_={name}.f")
     said = " ".join(each["message"] for each in package.load(run).warnings)
     assert "3 of the log's 3 prompts have other right answers" in said and "differ in `passed`" in said
+
+
+def test_the_steps_that_trl_evaluated_are_left_out(audit, tmp_path):
+    settings, history = as_trl(tmp_path / "log"), [{"step": step, "eval_runtime": 1} for step in (6, 12, 18)]
+    state = {"global_step": 21, "eval_steps": 6, "log_history": [{"step": 1, "reward": 0}, *history]}
+    (tmp_path / "log/checkpoint-21/trainer_state.json").write_text(json.dumps(state))
+    assert {row["logged_step"] for row in rows(audit(*settings) / "samples.jsonl")} == set(STEPS) - {6, 12, 18, 24}

@@ -56,8 +56,32 @@ def log_files(reading: Reading) -> dict[str, Path]:
         part.isdigit() for part in runs
     ):
         raise UserError(f"data.path: {source} seems to hold several runs. Name one, as {(source / names[0]).parent}.")
+    if chosen[0].endswith("completions_*.parquet"):
+        names = _of_one_kind(names, (source / names[0]).absolute().parents[1], reading)
     reading.say(f"{source}: reading {len(names):,} file{'s' * (len(names) > 1)} like {chosen[0]}.")
     return {name: source / name for name in names}
+
+
+def _of_one_kind(names: list[str], output: Path, reading: Reading) -> list[str]:
+    """TRL's evaluation overwrites its step's file, with other prompts. The newest checkpoint tells which steps."""
+    states = sorted(output.glob("checkpoint-*/trainer_state.json"), key=lambda each: natural_order(str(each)))
+    try:
+        state = json.loads(states[-1].read_bytes())
+        steps = {row["step"] for row in state["log_history"] if "eval_runtime" in row}
+        saved, every = state["global_step"], state["eval_steps"]
+        is_regular = steps and every and not any(step % every for step in steps)
+    except (OSError, ValueError, LookupError, TypeError):  # there is none, or it is being written
+        return names
+    kinds: dict[str, list[str]] = {"training": [], "evaluation": []}
+    for name in names:
+        step = int(_NUMBER.findall(name)[-1])
+        is_evaluation = step in steps or (is_regular and step > saved and not step % every)
+        kinds["evaluation" if is_evaluation else "training"].append(name)
+    kept, other = sorted(kinds, key=lambda kind: -len(kinds[kind]))
+    if kinds["evaluation"]:
+        left_out = f" Left out those of the {other}: {len(kinds[other]):,}, such as {min(kinds[other], default='')}."
+        reading.say(f"Reading the files of TRL's {kept}." + left_out * bool(kinds[other]))
+    return kinds[kept]
 
 
 def entries(files: dict[str, Path], reading: Reading) -> Iterator[Entry]:
