@@ -144,3 +144,10 @@ def test_raw_scores_get_the_digits_that_show_their_change():
     result = analyzed(noisy([1500, 1502]), noisy([0, 1]))
     said = " ".join(advice(result.findings, result.curve))
     assert "from 1,500 to 1,502." in said and "as gold gained more." in said
+
+
+def test_raw_units_are_not_taken_for_standard_deviations():
+    gold = (noisy([-9, 0, 0]) > 0).astype(float)  # nothing is right at first
+    result = analyzed(gold, noisy([0, 2, 4], seed=1))
+    assert result.summary["capture"] is None
+    assert "standard deviations" not in " ".join(advice(result.findings, result.curve))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from overopt.analysis.curve import AUDIT, Curve, standard_error
+from overopt.analysis.curve import AUDIT, REWARDS, Curve, standard_error
 from overopt.analysis.uncertainty import NO_CHANGE, TAILS, interval, percentiles, resampled_means, t_quantile
 from overopt.analysis.verdict import change
 from overopt.base.files import Row
@@ -62,7 +62,7 @@ def _capture(curve: Curve) -> Row | None:
     """1 − Δgold / Δproxy, from the first point to the last (arXiv 2610.19832)."""
     gains = np.array([each[-1] - each[0] for each in map(curve.by_prompt, ("gold", "proxy"))])
     gold, proxy = gains.mean(axis=1)
-    if proxy < _LEAST_RISE:
+    if proxy < _LEAST_RISE or not all(_has_a_unit(curve, name) for name in REWARDS):
         return None
     if gains.shape[1] < 2:
         return {"value": float(1 - gold / proxy), "interval": None}
@@ -72,6 +72,13 @@ def _capture(curve: Curve) -> Row | None:
     with np.errstate(all="ignore"):
         shares = np.where(proxies > 0, 1 - golds / proxies, np.where(golds > 0, -np.inf, np.inf))
     return {"value": float(1 - gold / proxy), "interval": percentiles(shares)}
+
+
+def _has_a_unit(curve: Curve, reward: str) -> bool:
+    """One that gave all first answers the same score stays in raw units, which say nothing of the other's."""
+    if reward == "gold" and curve.is_budgeted:
+        return curve.units[reward] != 1 or curve.facts["unit_error"] > 0
+    return curve.units[reward] != 1 or bool(np.ptp(curve.by_prompt(reward)[0]))
 
 
 def _departure(curve: Curve) -> Row | None:

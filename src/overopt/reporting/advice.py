@@ -35,12 +35,13 @@ def _told_apart(values: list[float]) -> list[str]:
 def _departure(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
     if found := findings["departure"]:
         (low, high), since = found["interval"], f"{found['proxy_since']:+z.2f} and gold by {found['gold_since']:+z.2f}"
+        since += _unit(findings, rows, "proxy", "gold")
         if place(found) == place(rows[0]):
-            yield f"Gold never clearly followed the proxy. The proxy moved by {since} standard deviations."
+            yield f"Gold never clearly followed the proxy. The proxy moved by {since}."
         else:
             yield (
                 f"Gold stopped following the proxy at {place(found)} (95%: {low:,} to {high:,}). Since then, the proxy "
-                f"has moved by {since} standard deviations."
+                f"has moved by {since}."
             )
     if capture := findings["capture"]:
         percent = round(100 * capture["value"])
@@ -63,13 +64,14 @@ def _keep(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
     if "point" in keep and not any(row["first_step"] <= keep["step"] <= row["last_step"] for row in rows):
         yield f"The log has no answers from that step, so it is judged by those of {point}."
     if gain := keep["gain"]:
+        unit = _unit(findings, rows, "gold")
         raw = (
             f"{100 * gain['raw']:+z.0f} percentage points"
             if findings.get("pass_or_fail")
             else f"{gain['raw']:+z,.3g} in gold's own units"
         )
         yield (
-            f"On prompts that didn't choose it, it gains {_estimate(gain, 'z.2f')} standard deviations, or {raw}."
+            f"On prompts that didn't choose it, it gains {_estimate(gain, 'z.2f')}{unit}, or {raw}."
             + " That is no clear gain." * (not gain["clear"])
         )
 
@@ -115,6 +117,13 @@ def _budget(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
     if "gold_scored" in rows[0]:
         count = rows[0]["gold_scored"] if "n" in rows[0] else sum(row["gold_scored"] for row in rows)
         yield f"Gold scored a random sample of {count:,} answers, and its values are estimates for all of them."
+
+
+def _unit(findings: Row, rows: Sequence[Row], *rewards: str) -> str:
+    """A reward with no spread at the start is in raw units."""
+    scales = findings.get("normalization", {})
+    is_raw = any(name in scales and scales[name]["std"] == 1 and not rows[0][f"{name}_se"] for name in rewards)
+    return " on the curve" if is_raw else " standard deviations"
 
 
 def _estimate(estimate: Row, form: str) -> str:
