@@ -12,6 +12,7 @@ import support
 from support import document, rows, write_rows
 
 import overopt as package
+from overopt.analysis.answers import windows
 from overopt.base.errors import UserError
 
 STEPS, PROMPTS, EACH = range(1, 25), 8, 3
@@ -80,6 +81,14 @@ def as_prime_rl(folder):
     return [f"data.path={folder}", "audit.gold=strict"]
 
 
+def as_wandb(folder):
+    (place := folder / "media/table").mkdir(parents=True)
+    for step, own in by_step(lambda row: [str(row["step"]), *list(row.values())[1:]]).items():
+        table = {"columns": ["step", "prompt", "completion", "id", "reward", "gold"], "data": own}
+        (place / f"completions_{step}_{step * 7**22:020x}.table.json").write_text(json.dumps(table))
+    return [f"data.path={folder}"]
+
+
 def as_spreadsheet(folder):
     lines = [f"{row['step']};{row['prompt']};{row['answer']};{row['lenient']};{row['strict']}" for row in LOG[::-1]]
     folder.mkdir()
@@ -97,7 +106,7 @@ def audit(tmp_path):
     return audited
 
 
-@pytest.mark.parametrize("layout", [as_trl, as_verl, as_prime_rl, as_spreadsheet])
+@pytest.mark.parametrize("layout", [as_trl, as_verl, as_prime_rl, as_wandb, as_spreadsheet])
 def test_every_layout_gives_the_means_of_its_windows(audit, tmp_path, layout):
     run = audit(*layout(tmp_path / "log"), "audit.window=4")
     curve, summary = rows(run / "curve.jsonl"), document(run / "summary.json")
@@ -154,15 +163,9 @@ def test_a_scorer_reads_the_logged_answers_and_their_references(audit, tmp_path,
     runs = [audit(place, logged), audit(place, f"gold._target_={name}.f")]
     without = audit(place)
     assert document(without / "summary.json")["verdict"] is None
-    runs += [
-        audit(
-            "task=score",
-            f"data.path={without}",
-            f"gold._target_={module('def f(answers): return [1 for a in answers]')}.f",
-        )
-    ]
+    runs += [audit("task=score", f"data.path={without}", f"gold._target_={name}.f")]
     first, second, third = ([row["gold_raw"] for row in rows(run / "curve.jsonl")] for run in runs)
-    assert first == pytest.approx(second) and third == pytest.approx([1] * len(first))
+    assert first == pytest.approx(second) and third == pytest.approx(first)
 
 
 def test_several_rewards_are_a_question(audit, tmp_path):
@@ -226,3 +229,64 @@ def test_a_bad_row_is_named_by_file_and_line(audit, tmp_path, change, problem):
     file.write_text("\n".join(lines))
     with pytest.raises(UserError, match=rf"12\.jsonl, line 5: .*{problem}"):
         audit(*settings)
+
+
+def test_a_window_spans_no_long_gap_and_is_not_left_thin():
+    steps = np.repeat([*range(1, 20), *range(50, 61)], 8)
+    middles = windows(steps, np.arange(len(steps)))
+    assert not set(middles[steps < 20]) & set(middles[steps > 20])
+    steps = np.repeat(np.arange(60), [40] * 28 + [1] * 32)
+    middles, prompts = np.unique(windows(steps, np.arange(len(steps))), return_counts=True)
+    assert prompts.min() >= 16 and middles[-1] > 40
+
+
+def test_one_prompt_is_not_blamed_on_the_window(audit, tmp_path):
+    table = [{"step": step, "prompt": "Be brief", "completion": "x", "reward": step} for step in range(3)]
+    with pytest.raises(UserError, match=r"the same prompt.*data\.columns\.prompt"):
+        audit(f"data.path={write_rows(tmp_path / 'log.jsonl', table)}")
+
+
+def test_a_restart_within_one_file_is_pointed_out(audit, tmp_path):
+    table = [row for row in LOG if row["step"] <= 15] + [row for row in LOG if row["step"] >= 10]
+    run = audit(f"data.path={write_rows(tmp_path / 'log.jsonl', table)}", "audit.proxy=lenient", "audit.gold=strict")
+    assert any("from step 15 to step 10" in each["message"] for each in package.load(run).warnings)
+
+
+def test_a_chat_logged_as_one_text_finds_its_question(audit, tmp_path, module):
+    forms = [
+        "system\nBe brief\nuser\n{}\nassistant\n<think>\n",
+        "user\n\n{}assistant\n\n",
+        "<｜User｜>{}<｜Assistant｜>",
+    ]
+    log = [
+        {"step": step, "prompt": forms[i % 3].format(f"Say {i}"), "completion": str(i * step), "reward": step}
+        for step in range(2)
+        for i in range(12)
+    ]
+    data = [{"prompt": [{"role": "user", "content": f"Say {i}"}], "solution": str(i)} for i in range(12)]
+    name = module("def f(answers, references): return [a in own for a, own in zip(answers, references)]")
+    paths = (
+        f"data.path={write_rows(tmp_path / 'a.jsonl', log)}",
+        f"data.eval_path={write_rows(tmp_path / 'b.jsonl', data)}",
+    )
+    curve = rows(audit(*paths, f"gold._target_={name}.f") / "curve.jsonl")
+    assert [row["gold_raw"] for row in curve] == pytest.approx([1 / 12, 1])
+
+
+def test_a_scorer_is_not_silently_given_another_rows_values(audit, tmp_path, module):
+    log = [
+        {"step": step, "prompt": f"Picture {i % 3}?", "completion": "1", "reward": step, "gts": i, "passed": i % 2}
+        for step in range(2)
+        for i in range(6)
+    ]
+    name = module("def f(completions, passed, **kwargs): return passed")
+    run = audit(f"data.path={write_rows(tmp_path / 'log.jsonl', log)}", f"gold._target_={name}.f")
+    said = " ".join(each["message"] for each in package.load(run).warnings)
+    assert "3 of the log's 3 prompts have other right answers" in said and "differ in `passed`" in said
+
+
+def test_the_steps_that_trl_evaluated_are_left_out(audit, tmp_path):
+    settings, history = as_trl(tmp_path / "log"), [{"step": step, "eval_runtime": 1} for step in (6, 12, 18)]
+    state = {"global_step": 21, "eval_steps": 6, "log_history": [{"step": 1, "reward": 0}, *history]}
+    (tmp_path / "log/checkpoint-21/trainer_state.json").write_text(json.dumps(state))
+    assert {row["logged_step"] for row in rows(audit(*settings) / "samples.jsonl")} == set(STEPS) - {6, 12, 18, 24}

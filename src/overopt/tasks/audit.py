@@ -10,6 +10,7 @@ from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.config import Config, Run, part
 from overopt.data.logs import Log
+from overopt.data.logs.prompts import Prompts
 from overopt.data.reading import Reading
 from overopt.data.settings import ReadSettings
 from overopt.data.slicing import Slicer
@@ -50,6 +51,7 @@ class _Audit:
         inputs.warn_unused(
             ["method", "proxy.model", "proxy._target_", "proxy.members"], "the log has the proxy's scores"
         )
+        inputs.warn_unused(["gold.when"], "an audit scores the log at once")
         self._checkpoints = _checkpoints(config.audit.checkpoints, Path(config.data.path).expanduser())
         reading = Reading(config.data.path, part(config.data, ReadSettings), "data.path", True, True, inputs.keeps_rows)
         skips = {name for name in ("proxy", "gold") if getattr(getattr(config, name), "on_missing", "") == "skip"}
@@ -57,6 +59,8 @@ class _Audit:
         audit = config.audit.model_copy(update={"gold": ""}) if inputs.has_gold else config.audit
         with TemporaryFile(dir=self.scratch) as texts:
             log = Log(reading, audit, skips, slicer, texts)
+            if config.gold.budget:  # one that is too small is refused before anything is scored or written
+                log.answers.chosen_for_gold(config.gold.budget, config.seed)
             self._measured = Measured(log.answers.curve(), self.scratch / SAMPLES_FILE)
             self._known = (log.answers, slicer.names if slicer else [])
             log.write_samples(self._measured.samples_file, self._measured.curve)
@@ -67,7 +71,13 @@ class _Audit:
                 f"{stale} is older than the log's first step, so it may be left from an earlier training in the same "
                 "folder. If so, remove that training's files.",
             )
-        inputs.answered = list(log.records.values())
+        if back := log.restart():
+            inputs.warn(
+                "other_training",
+                f"The log goes back from step {back[0]:,} to step {back[1]:,}, and rollouts of the same step are "
+                "pooled. If the training was restarted there, remove the rows of the attempt that was given up.",
+            )
+        hand_to_scorers(log.columns.prompts, inputs)
         if not (inputs.has_gold or config.metrics or (log.columns.gold and config.gold.budget)):
             return None
         return with_late_scores(inputs, self._measured, inputs.has_gold, has_gold=bool(log.columns.gold))
@@ -89,6 +99,12 @@ class _Audit:
         print_files(folder, [*CURVE_FILES, "summary.json"])
         if not findings["verdict"] and not offer_sheet(measured, config, folder):
             print("To add gold, name its column with audit.gold=NAME, or a scorer, as in gold=math or gold=judge.")
+
+
+def hand_to_scorers(prompts: Prompts, inputs: Inputs) -> None:
+    inputs.answered = prompts.records(inputs.eval_records if inputs.keeps_rows else ())
+    if doubt := prompts.doubt():
+        inputs.warn("repeated_prompts", doubt)
 
 
 def _left_over(paths: list[Path]) -> Path | None:

@@ -18,12 +18,12 @@ from overopt.base.files import Row
 from overopt.data.logs.columns import LogColumns
 from overopt.data.logs.files import entries, log_files
 from overopt.data.reading import Entry, Reading
-from overopt.data.records import Prompt, Record, prompt_fields
+from overopt.data.records import Prompt, prompt_fields
 from overopt.data.settings import Audit
 from overopt.data.slicing import Slicer
 from overopt.data.splits import prompt_key
 
-_ROWS_TO_FIND_THE_COLUMNS = 1000
+_ROWS_TO_FIND_THE_COLUMNS, _MOST_RESTARTS = 1000, 10
 _CHUNK, _STRIDE, _RECENT_PROMPTS = 20_000, 100, 4096
 _dumped = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
@@ -37,7 +37,6 @@ class Log:
         if not (first := list(islice(rest, _ROWS_TO_FIND_THE_COLUMNS))):
             raise UserError(" ".join([f"data.path: {reading.source} has no rollouts yet.", *reading.left_out()]))
         self.columns = LogColumns(first, reading, audit, skips, lambda: entries(files, reading))
-        self.records: dict[bytes, Record] = {}  # a row for each prompt, if a scorer may read it
         self._steps, self._ends, self._numbers, self._keys = array("q"), array("q", [0]), array("d"), bytearray()
         self._read(chain(first, rest))
         for message in reading.left_out():
@@ -49,8 +48,8 @@ class Log:
             for count, entry in enumerate(rows, start=1):
                 step, prompt, answer, numbers = columns.read(entry)
                 key, asked = described(prompt)
-                if self._reading.keeps_rows and key not in self.records:
-                    self.records[key] = columns.record(entry, prompt)
+                if self._reading.keeps_rows:
+                    columns.prompts.add(key, prompt, entry)
                 self._steps.append(step)
                 self._keys += key[:8]
                 self._numbers.extend(numbers)
@@ -70,6 +69,11 @@ class Log:
     def answers(self) -> Answers:
         """In the order of their windows and prompts. A prompt's number follows from its text alone."""
         steps, prompts = np.asarray(self._steps), np.unique(np.frombuffer(self._keys, ">u8"), return_inverse=True)[1]
+        if not prompts.any():
+            raise UserError(
+                "data.path: all rollouts have the same prompt, and an interval needs several. If another column tells "
+                "them apart, name it with data.columns.prompt=NAME."
+            )
         middles = windows(steps, prompts, self._audit.window)
         if not np.ptp(middles):
             way = f"Lower audit.window={self._audit.window}" if np.ptp(steps) else "Wait for more, or name more files"
@@ -90,6 +94,14 @@ class Log:
                     "Pool more steps with audit.window=N."
                 )
         return answers
+
+    def restart(self) -> tuple[int, int] | None:
+        """From which step the log first goes back to one that it has had, unless its rows are in another order."""
+        steps = np.asarray(self._steps)
+        ends = np.flatnonzero(np.diff(steps) < 0)
+        if len(ends) > min(_MOST_RESTARTS, len(np.unique(steps)) // 4):
+            return None
+        return next(((int(steps[end]), int(steps[end + 1])) for end in ends if steps[end + 1] in steps[:end]), None)
 
     def write_samples(self, path: Path, curve: Curve) -> None:
         """Each line joins a rollout's numbers to its texts, which are JSON already."""

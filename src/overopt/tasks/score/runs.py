@@ -14,7 +14,10 @@ from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
 from overopt.base.settings import flattened
-from overopt.config import Run
+from overopt.config import Run, part
+from overopt.data.logs.prompts import Prompts
+from overopt.data.reading import Reading
+from overopt.data.settings import ReadSettings
 from overopt.functions.secrets import comparable
 from overopt.reporting.report.wording import OF_CALLING, is_under
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_measured
@@ -28,8 +31,10 @@ from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import SheetScores, with_late_scores
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
+from overopt.tasks.audit import hand_to_scorers
 
 _NAMING = ("_target_", "model.path", "served_model", "url", "kind")
+_OF_SPENDING = {"gold.budget", "gold.when", "gold.on_missing"}  # these name no gold
 _SAMPLE_FIELDS = {"method", "prompt_index", "instruction", "input", "answer", "proxy_raw"}
 _OF_THE_MACHINE: tuple[str, ...] = (".when", ".budget", ".path", ".file", ".allow_pickle", ".trust_remote_code")
 _OF_THE_MACHINE += tuple(f".{key}" for key in OF_CALLING)
@@ -72,6 +77,9 @@ class EarlierRun:
             return with_late_scores(self.inputs, SheetScores(self._measured, scores), with_gold=False)
         if not (self.inputs.has_gold or config.metrics):  # it is here for a sheet
             return None
+        if self.inputs.keeps_rows and self._measured.curve.method == AUDIT:
+            reading = Reading(str(self.path), part(config.data, ReadSettings), "data.path", True, True)
+            hand_to_scorers(Prompts.of_samples(self._measured.samples(), SAMPLES_FILE, reading), self.inputs)
         if self._summary and self.inputs.has_gold:
             own = config.gold.model_dump(mode="json")
             own |= {"arguments": comparable(own.get("arguments", {}))}
@@ -126,9 +134,10 @@ class EarlierRun:
         was, now = (
             Path(next(filter(None, (flat.get(f"gold.{key}") for key in _NAMING)))).name for flat in (earlier, own)
         )
-        if was == "none" and not self.run.typed("gold", "experiment"):
+        is_named = bool(set(self.run.typed("gold", "experiment")) - _OF_SPENDING)
+        if was == "none" and not is_named:
             raise UserError("gold: the run had none. Name one, as in gold.model.path=…, gold._target_=… or gold=judge.")
-        if was != now and self.run.typed("gold", "experiment"):
+        if was != now and is_named:
             note(f"gold: scoring with {now}, where the run named {was}.")
             return
         typed = [key for key in self.run.typed("gold") if key != "gold"]
@@ -137,6 +146,9 @@ class EarlierRun:
             for key, value in earlier.items()
             if own.get(key) != value and not is_under(key, typed) and not _is_of_the_machine(key, own)
         ]
+        is_waiting = "gold" not in self._measured.curve.units
+        if is_waiting and earlier.get("gold.budget") and "gold.budget" not in typed:  # or gold would score them all
+            forgotten.insert(0, f"gold.budget={earlier['gold.budget']}")
         if was != now or forgotten:
             raise UserError(
                 f"gold: the run had other gold settings: {', '.join(forgotten[:6]) or was}.\n"
