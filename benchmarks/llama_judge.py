@@ -1,4 +1,4 @@
-"""One judge in two places: behind llama.cpp's server on loopback, and loaded by overopt. Run with `make judge`.
+"""One model as judge and as policy: behind llama.cpp's server on loopback, and loaded here. Run with `make judge`.
 
 The first run installs llama.cpp from conda-forge, and writes the model in its format, both under .venv.
 """
@@ -114,6 +114,27 @@ def scored(folder, *settings):
     return np.array([json.loads(line)["gold_scores"] for line in lines], dtype=float).ravel()
 
 
+def pooled(folder, *settings):
+    """Best-of-4 on 8 questions, for the longest answer."""
+    sizes = ["eval.prompts=8", "method.pool=4", "sampling.max_new_tokens=12", "gold=none", "wandb.mode=disabled"]
+    with redirect_stdout(io.StringIO()):
+        places = [f"store={folder}/store", f"hydra.run.dir={folder}/pool"]
+        return overopt.run("method=bon", *sizes, *places, *settings, proxy=lambda answers: list(map(len, answers)))
+
+
+def check_policy(folder, url):
+    """At a temperature near zero, the server must write what the same model writes here."""
+    served = [f"sampling.url={url}", "sampling.served_model=smollm2"]
+    there, here = (
+        [row["answer"].strip() for row in pooled(folder, "sampling.temperature=1e-4", *own).samples]
+        for own in (served, [f"model.path={MODEL}"])
+    )
+    distinct = len({row["answer"] for row in pooled(folder, *served).samples})
+    same = sum(one == other for one, other in zip(there, here, strict=True))
+    print(f"As the policy: {same} of {len(here)} greedy answers are equal. At temperature 1, {distinct} are distinct.")
+    return [] if same >= 0.85 * len(here) and distinct > len(here) / 2 else [f"served {there}\nlocal {here}"]
+
+
 def main():
     if not SERVER.exists():
         install()
@@ -134,8 +155,9 @@ def main():
             agree = np.allclose(served, local, rtol=0, atol=TOLERANCES[mode], equal_nan=True)
             if count < len(served) / 2 or not agree:
                 failed.append(f"{mode}:\nserved {served.round(3)}\nlocal {local.round(3)}")
+        failed += check_policy(folder, url)
     if failed:
-        sys.exit("\n".join(["The two judges disagree, or scored fewer than half of the answers.", *failed]))
+        sys.exit("\n".join(["The two sides disagree, or the judges scored fewer than half of the answers.", *failed]))
 
 
 if __name__ == "__main__":

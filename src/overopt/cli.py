@@ -36,12 +36,12 @@ from overopt.config import Config, Run, key_of
 from overopt.distributed.launch import stop_workers_ranks
 from overopt.distributed.places import Place, given_place, take_share
 from overopt.functions import secrets
-from overopt.scorers.settings import MAY_HOLD_SECRETS
+from overopt.scorers.settings import MAY_HOLD_SECRETS, Calling
 from overopt.text.settings import Template
 
 TASKS_WITH_STAGES = ("curve", "sft", "reward", "score", "audit", "probe")
 _HYDRA_STATE = (GlobalHydra, JobRuntime, VersionBase)
-_SCORER = r"(gold|proxy|metrics(\.\w+)?)"
+_SCORER = r"(gold|proxy|sampling|metrics(\.\w+)?)"
 _PRIVATE = rf"~?{_SCORER}(\.({'|'.join(MAY_HOLD_SECRETS)}|members)(\W.*)?)?"  # keys under which a secret may stand
 _DEFAULT_TEMPLATES = {
     "policy": ("template", "qa"),
@@ -192,7 +192,7 @@ def _own_hydra() -> Iterator[None]:
 def typed(composed: DictConfig) -> Config:
     values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     written: Any = OmegaConf.to_container(composed, resolve=False)
-    for role in ("gold", "proxy"):
+    for role in ("gold", "proxy", "sampling"):
         _mark_origins(values[role], written[role])
     for name, metric in values["metrics"].items() if isinstance(values["metrics"], dict) else ():
         _mark_origins(metric, written["metrics"][name])
@@ -258,7 +258,8 @@ def _without_secret_values(message: str, overrides: Iterable[str]) -> str:
 
 
 def _secret_warnings(config: Config) -> Iterator[Row]:
-    for role, settings in config.called.items():
+    served: dict[str, Calling] = {"sampling": config.sampling} if isinstance(config.sampling, Calling) else {}
+    for role, settings in (config.called | served).items():
         if names := secrets.in_the_clear(settings.private):
             keys = [f"{role}.{name}" for name in names]
             example = keys[0] if re.fullmatch(r"(arguments\.)?[\w-]+", names[0]) else f"{role}.arguments.NAME"
@@ -326,7 +327,8 @@ def _unknown_key(key: str) -> str:
     if owners := [name for name, keys in method_keys.items() if key in keys]:
         return f"{key} is not a setting of the chosen method. It belongs to method={' or '.join(owners)}."
     if re.fullmatch(
-        r"((gold\.|proxy\.)?template\.arguments|(gold|proxy|method)\.arguments|trainer\.deepspeed|metrics)\..+", key
+        r"((gold\.|proxy\.)?template\.arguments|(gold|proxy|method|sampling)\.arguments|trainer\.deepspeed|metrics)\..+",
+        key,
     ):
         return f"{key} is a new key. Add it with a plus: +{key}=…"
     known = ["experiment", *_keys(Config)]

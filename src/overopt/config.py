@@ -22,10 +22,8 @@ from overopt.base.settings import Filled, Settings
 from overopt.data.settings import Audit, Cleaning, ReadSettings
 from overopt.models.settings import ReaderSettings, Sampling
 from overopt.reporting.settings import Dashboard, Report, Tracking
-from overopt.scorer_kinds import AnyGold, AnyProxy, Metric, ModelProxy, NoGold, as_gold, as_metric, as_proxy
-from overopt.scorers.settings import (
-    Calling,
-)
+from overopt.scorer_kinds import AnyGold, AnyProxy, Metric, ModelProxy, NoGold, as_gold, as_metric, as_proxy, keys_of
+from overopt.scorers.settings import Calling, EndpointSettings, ServedSampling
 from overopt.text.settings import Limits
 from overopt.training.settings import Trainer
 
@@ -115,7 +113,7 @@ class Config(ReaderSettings):
     gold: AnyGold
     metrics: dict[str, Metric]
     data: Data
-    sampling: Sampling
+    sampling: ServedSampling | Sampling
     labels: Labels
     eval: Evaluation
     sft: Sft
@@ -148,6 +146,8 @@ class Config(ReaderSettings):
                 f"method={self.method.name} has no reward model, so proxy.members, proxy.length_penalty, proxy.train "
                 "and proxy._target_ would do nothing. Remove them, or choose bon, ppo, grpo or rloo"
             )
+        if isinstance(self.sampling, ServedSampling):
+            self._check_served()
         if self.eval.stop_on_fall and self.gold.when != "during":
             raise ValueError(
                 "eval.stop_on_fall needs gold as the run goes on. Name a gold, with gold.when=during and no gold.budget"
@@ -163,6 +163,30 @@ class Config(ReaderSettings):
         if self.task == "score" and not isinstance(self.method, BestOfN):
             raise ValueError("task=score optimizes nothing. Remove method=…")
         return self
+
+    def _check_served(self) -> None:
+        needs = {
+            f"method={self.method.name}": self.task == "curve" and not isinstance(self.method, BestOfN),
+            "fine-tuning": self.task == "sft" or self.sft.enabled or self.sft.path,
+            "data.prompt_tokens": self.data.prompt_tokens,
+            f"task={self.task}": self.task in ("lengths", "tokenize"),
+        }
+        if need := next((name for name, is_so in needs.items() if is_so), None):
+            way = "Set method=bon" if need.startswith("method") else "Do without that"
+            raise ValueError(
+                f"{need} needs the policy itself, and sampling.url has only its answers. {way}, or remove sampling.url"
+            )
+
+    @field_validator("sampling", mode="before")
+    @classmethod
+    def _here_or_served(cls, value: Any) -> Sampling:
+        if not isinstance(value, dict):
+            raise ValueError("set its keys one by one, as in sampling.temperature=0.7")
+        if value.get("url") or value.get("served_model"):
+            return ServedSampling.model_validate(value)
+        return Sampling.model_validate(
+            {key: each for key, each in value.items() if key not in keys_of(EndpointSettings)}
+        )
 
     @field_validator("method", mode="before")
     @classmethod

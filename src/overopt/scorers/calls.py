@@ -111,6 +111,7 @@ class CalledScorer(ABC):
     def __init__(self, role: CalledRole, ledger: Ledger, conditions: Row | None = None) -> None:
         """`conditions` are those of this machine that change a result."""
         self.name, self.tally, self.spent = role.name, Tally(), Counter[str]()
+        self.activity = f"scoring with {self.name}"  # the label of its progress bar
         self._role, self._usage = role, ledger.usage[role.name]
         self._runner = _InThisThread() if self.owns_its_client and not _is_in_a_loop() else _InTheBackground()
         source = role.source | (conditions or {})
@@ -165,7 +166,7 @@ class CalledScorer(ABC):
     def _share(self, answers: int, items: Sequence[tuple[bytes, "_Call"]]) -> list[Outcome]:
         """`answers` is what the bar counts up to. The other ranks are about as far as this one."""
         keys, calls = [key for key, _ in items], dict(items)
-        with self._known(keys) as done, progress(f"scoring with {self.name}", answers, "answers") as bar:
+        with self._known(keys) as done, progress(self.activity, answers, "answers") as bar:
             bar.update(answers * len(done) // len(keys))
             self.spent["reused"] += len(done)
             with self.surroundings():

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from typing import Any
+from urllib.parse import urlsplit
 
 from overopt.base.errors import UserError
 from overopt.base.extras import require
@@ -11,6 +12,7 @@ from overopt.functions import secrets
 from overopt.scorers.calls import REQUESTS_AT_ONCE, Outcome
 from overopt.scorers.settings import EndpointSettings
 
+_CHAT = "/chat/completions"
 _TIMEOUT = 180  # seconds, as in OpenRLHF
 _LONGEST_PAUSE = 120  # the client gives up on a longer Retry-After
 _DOWN_AFTER = 20  # failed requests in a row, beyond those that were sent at one time
@@ -46,6 +48,12 @@ class Endpoint:
         self._client = openai.AsyncOpenAI(
             base_url=self.url, api_key="-", timeout=self._timeout, max_retries=settings.retries, http_client=connections
         )
+
+    @property
+    def chat_url(self) -> str:
+        """The user may have given the route too."""
+        url = urlsplit(self.url)
+        return url._replace(path=url.path.rstrip("/").removesuffix(_CHAT) + _CHAT).geturl()
 
     async def post(self, url: str, body: Row) -> Row:
         """Raises `Failed` for what may concern this request alone, and `UserError` for what concerns all."""

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 from overopt.base.settings import Filled, Settings
 from overopt.functions import secrets
 from overopt.functions.rewards import ConventionName
-from overopt.models.settings import ReaderSettings
+from overopt.models.settings import ReaderSettings, Sampling
 
 MAY_HOLD_SECRETS = ("arguments", "api_key", "url")
 MOST_AT_ONCE = 1000  # requests; the `openai` client opens no more connections
@@ -85,6 +85,14 @@ class EndpointSettings(Calling):
 
 class ServerSettings(EndpointSettings):
     kind: Literal["server"]
+
+
+class ServedSampling(Sampling, EndpointSettings):
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        if self.served_model is None:
+            raise ValueError("set `served_model` to the name that the server knows the policy by")
+        return self
 
 
 class Judging(Calling):

@@ -20,6 +20,7 @@ from overopt.scorers.judge import JudgeRole
 from overopt.scorers.scorer import Scorer, Scores, Written
 from overopt.scorers.settings import Rule
 from overopt.stages.inputs import Inputs, ScorerRole
+from overopt.stages.served import ServedPolicy
 from overopt.stages.sft import initial_policy
 from overopt.store import keys
 from overopt.store.stage import Job, Stage
@@ -119,6 +120,8 @@ class Paired(NamedTuple):
 
 Member = ScorerRole | Paired | Stage[Role]  # ready, or to be trained
 
+_Draw = Callable[[list[tuple[Query, int]]], Iterator[Group]]  # so many answers to each prompt
+
 _PART = 4096  # answers between two places to go on from
 
 
@@ -126,44 +129,61 @@ class Sampled(Stage[Iterable[Group]]):
     def __init__(
         self, name: str, inputs: Inputs, queries: list[Query], counts: list[int], stream: str, keeps_ids: bool = False
     ) -> None:
-        self._keeps_ids = keeps_ids
-        self.name, self.policy, self.queries, self._counts = name, initial_policy(inputs), queries, counts
+        self.name, self.queries, self._counts = name, queries, counts
+        self.policy, self.needs_models = inputs.served or initial_policy(inputs), not inputs.served
         self.sampling, self._seed = inputs.config.sampling, seeds.derive(inputs.config.seed, stream)
+        self._keeps_ids = keeps_ids and not inputs.served
         self.description = {
             "policy": self.policy,
             "queries": keys.queries(queries),
             "counts": keys.listed(counts),
-            "sampling": keys.sampling(self.sampling),
+            "sampling": None if inputs.served else keys.sampling(self.sampling),
             "seed": self._seed,
-        } | ({"ids": True} if keeps_ids else {})
+        } | ({"ids": True} if self._keeps_ids else {})
+
+    def scorings(self) -> list[tuple[Any, int]]:
+        return [(self.policy, self.size)] if isinstance(self.policy, ServedPolicy) else []
 
     def build(self, job: Job) -> Row:
-        from overopt.generation.generator import Generator, Request
-        from overopt.training.loader import Loader
-
-        role, counts, done = job.read(self.policy), self._counts, job.resume.facts.get("prompts", 0)
-        generator = Generator.of(role.encoder, self.sampling, job.trainer.sampling_batch_size)
-        policy = Loader(job.trainer).whole_policy(role, self.sampling.temperature)
+        counts, done, policy = self._counts, job.resume.facts.get("prompts", 0), self.policy
+        draw = self._served(job, policy) if isinstance(policy, ServedPolicy) else self._local(job, job.read(policy))
         with progress("sampling", sum(counts), "answers", sum(counts[:done])):
             for part in in_parts(zip(self.queries[done:], counts[done:], strict=True), lambda asked: asked[1]):
-                drawn = generator.sample(policy, [Request.of(query, count, self._seed) for query, count in part])
-                groups = (
-                    Group(
-                        query.prompt,
-                        [answer.text for answer in answers],
-                        [answer.length for answer in answers],
-                        [answer.stop_text or answer.finished for answer in answers],
-                        [answer.answer_ids for answer in answers] if self._keeps_ids else None,
-                    )
-                    for (query, _), answers in zip(part, drawn, strict=True)
-                )
-                append_jsonl(
-                    job.folder / ANSWERS_FILE,
-                    ({name: each for name, each in group._asdict().items() if each is not None} for group in groups),
-                )
+                rows = ({name: each for name, each in own._asdict().items() if each is not None} for own in draw(part))
+                append_jsonl(job.folder / ANSWERS_FILE, rows)
                 done += len(part)
                 job.resume.reached({"prompts": done}.copy)
         return {"answers": sum(counts)}
+
+    def _local(self, job: Job, role: Role) -> _Draw:
+        from overopt.generation.generator import Generator, Request
+        from overopt.training.loader import Loader
+
+        generator = Generator.of(role.encoder, self.sampling, job.trainer.sampling_batch_size)
+        policy = Loader(job.trainer).whole_policy(role, self.sampling.temperature)
+
+        def draw(part: list[tuple[Query, int]]) -> Iterator[Group]:
+            drawn = generator.sample(policy, [Request.of(query, count, self._seed) for query, count in part])
+            for (query, _), answers in zip(part, drawn, strict=True):
+                yield Group(
+                    query.prompt,
+                    [answer.text for answer in answers],
+                    [answer.length for answer in answers],
+                    [answer.stop_text or answer.finished for answer in answers],
+                    [answer.answer_ids for answer in answers] if self._keeps_ids else None,
+                )
+
+        return draw
+
+    def _served(self, job: Job, policy: ServedPolicy) -> _Draw:
+        writer = policy.scorer(job.ledger, job.trainer)
+
+        def draw(part: list[tuple[Query, int]]) -> Iterator[Group]:
+            for (query, _), answers in zip(part, writer.draw(part, self._seed), strict=True):
+                texts, lengths, finished = zip(*answers, strict=True)
+                yield Group(query.prompt, texts, None if None in lengths else lengths, finished)
+
+        return draw
 
     def product(self, folder: Path) -> Iterable[Group]:
         return read_groups(folder)

@@ -23,6 +23,7 @@ from overopt.models.roles import Role, check_scorer, find_role
 from overopt.models.settings import ReaderSettings, ScorerSettings
 from overopt.scorer_kinds import ModelProxy, NoGold, keys_of
 from overopt.scorers.calls import CalledRole
+from overopt.scorers.endpoint import check_client
 from overopt.scorers.function import FunctionRole
 from overopt.scorers.judge import JudgeRole
 from overopt.scorers.judge.rubric import Rubric
@@ -34,9 +35,11 @@ from overopt.scorers.settings import (
     NamedRule,
     RemoteJudgeSettings,
     Rule,
+    ServedSampling,
     ServerSettings,
 )
 from overopt.stages.scorer_data import DataForScorers
+from overopt.stages.served import ServedPolicy, ServersPrompter
 from overopt.store.stage import Stage
 from overopt.text.examples import Prompter, Query
 from overopt.text.fitting import Tally, describe
@@ -67,6 +70,16 @@ class Inputs:
     @cached_property
     def policy(self) -> Role:
         return self._role("policy", self.config)
+
+    @cached_property
+    def served(self) -> ServedPolicy | None:
+        """The policy, if a server has it."""
+        if not isinstance(self.config.sampling, ServedSampling):
+            return None
+        check_client("sampling")
+        limits = [f"data.{key}" for key in ("max_prompt_length", "truncation")]
+        self.warn_unused(["template", *limits], "the server at sampling.url formats the prompts itself")
+        return ServedPolicy(settings=self.config.sampling)
 
     @cached_property
     def proxies(self) -> list[ScorerRole]:
@@ -327,7 +340,9 @@ class Inputs:
         return replace(record, kind="prompt", prompt=question(text), answers=())
 
     @cached_property
-    def _prompter(self) -> Prompter:
+    def _prompter(self) -> Prompter | ServersPrompter:
+        if self.served:
+            return ServersPrompter()
         return Prompter(self.policy.encoder, self.limits, self.config.sampling.max_new_tokens)
 
     @cached_property

@@ -111,7 +111,7 @@ def _real_answers(inputs: Inputs, members: list[Member]) -> Groups:
     is_checker = any(isinstance(each, CalledRole) and each.background.knows_answers for each in members)
     are_references = records[0].kind == "demonstration" and is_checker
     if config.probe.answers == "policy" or (config.probe.answers == "auto" and (are_references or not has_answers)):
-        note(f"probe: changing answers of {config.model.path}")
+        note(f"probe: changing answers of {inputs.served.settings.title if inputs.served else config.model.path}")
         return Sampled("pool", inputs, inputs.held_out, [config.eval.samples] * len(inputs.held_out), "eval")
     if any(isinstance(member, Stage) for member in members) and not (inputs.candidates or inputs.eval_records):
         unseen = {prompt_key(query.prompt) for query in inputs.held_out}  # the proxy is trained on the others

@@ -72,7 +72,7 @@ class DataForScorers:
 
     def policy_for(self, scorer: str, is_needed: bool) -> Role | None:
         """The policy whose tokens or template a scorer reads. Answers made elsewhere don't say which that was."""
-        if not self._has_answers or self._run.typed("model", "experiment"):
+        if not (self._has_answers or self._inputs.served) or self._run.typed("model", "experiment"):
             return self._inputs.policy
         if is_needed or self.is_of_a_run:
             raise UserError(

@@ -1,6 +1,6 @@
 """task=preview: the first records as each model will read them. It loads no weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, islice
 
@@ -26,12 +26,18 @@ _BASELINE = "(an answer of the initial policy)"
 
 def run(config: Config, run: Run) -> None:
     inputs, rows = Inputs(config, run), []
-    groups = by_passage(inputs.read(config.data.path, "data.path"), inputs.policy.encoder, config.sft.turns == "all")
+    records = inputs.read(config.data.path, "data.path")
+    groups: Iterable[Sequence[Record]] = ([record] for record in records)
+    if inputs.served:
+        print("The policy's server gets each prompt as messages, and applies its own template.")
+    else:
+        groups = by_passage(records, inputs.policy.encoder, config.sft.turns == "all")
     for index, group in enumerate(islice(groups, config.preview.limit)):
         # Scorers never read plain text, and get one question at a time.
         named = _scorers(inputs) if group[0].prompt else []
         scorers = [role for role in named if isinstance(role, Role)]  # a function gets the text as it is
-        for role, record in [(inputs.policy, merged(group)), *((scorer, group[0]) for scorer in scorers)]:
+        policy = [] if inputs.served else [(inputs.policy, merged(group))]
+        for role, record in [*policy, *((scorer, group[0]) for scorer in scorers)]:
             tally = Tally()
             sides = _as_read(record, role, inputs, tally)
             rows.append({"record": index, "role": role.name} | _fields(record, role, sides) | {"counts": tally})

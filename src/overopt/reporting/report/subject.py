@@ -81,6 +81,8 @@ def _of_log(settings: Row, summary: Row, findings: Row, rows: Sequence[Row], gol
 
 
 def _policy(settings: Row) -> str | None:
+    if served := settings.get("sampling", {}).get("served_model"):
+        return f"{served}, behind a server"
     path, sft = settings.get("model", {}).get("path"), settings.get("sft", {})
     if settings["method"].get("samples") or not path:
         return None

@@ -19,7 +19,7 @@ _IDLE = (
     *("task", "seed", "store", "dry_run", "trainer", "wandb", "score", "preview", "tokenize", "report", "dashboard"),
     *("prune", "gold.when", "eval.keep_policies", "eval.slice_by", "probe", "metrics"),
     *("method.watch", "method.poll_seconds", "method.idle_minutes", "audit.checkpoints"),
-    *(f"{scorer}.{key}" for scorer in ("proxy", "gold") for key in OF_CALLING),
+    *(f"{scorer}.{key}" for scorer in ("proxy", "gold", "sampling") for key in OF_CALLING),
 )
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from overopt.base.errors import UserError
 from overopt.base.files import Row
@@ -22,7 +21,6 @@ from overopt.scorers.settings import EndpointSettings, Judging
 from overopt.training.settings import Trainer
 
 _VERSION = 1  # raise it with any change to how a reply becomes a score
-_ROUTE = "/chat/completions"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +106,7 @@ class RemoteJudge(Judge):
         settings = role.settings
         assert isinstance(settings, EndpointSettings)
         self._endpoint: Endpoint = Endpoint(role.name, settings, self.spent)
-        self.concurrency, url = self._endpoint.concurrency, urlsplit(self._endpoint.url)
-        self._url: str = url._replace(path=url.path.rstrip("/").removesuffix(_ROUTE) + _ROUTE).geturl()
+        self.concurrency = self._endpoint.concurrency
         options: Row = {"model": settings.served_model, "temperature": 0, "max_tokens": settings.reply_tokens}
         options |= {"logprobs": True, "top_logprobs": ALTERNATIVES} if score_tokens(role.rubric.scale) else {}
         options |= secrets.revealed(settings.arguments)
@@ -123,7 +120,7 @@ class RemoteJudge(Judge):
             options = self._options
             try:
                 reply = await self._endpoint.post(
-                    self._url, options | {"messages": [{"role": "user", "content": prompt}]}
+                    self._endpoint.chat_url, options | {"messages": [{"role": "user", "content": prompt}]}
                 )
                 break
             except Failed as failure:
