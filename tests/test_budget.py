@@ -70,6 +70,8 @@ def test_gold_scores_no_more_than_its_budget(overopt, module, tmp_path, method):
         f"    open(r'{tmp_path}/calls', 'a').write('.' * len(answers))\n    return size(answers)"
     )
     settings = [f"proxy._target_={name}.size", f"gold._target_={name}.gold", "gold.keep_scores=false", "eval.samples=4"]
+    with pytest.raises(UserError, match="too little for 2 points"):
+        overopt(*settings, *method, "gold.budget=9", "dry_run=true")
     run = overopt(*settings, *method, "gold.budget=40")
     samples, summary = rows(run / "samples.jsonl"), document(run / "summary.json")
     scored = [row for row in samples if row["gold_chance"]]

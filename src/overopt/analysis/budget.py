@@ -26,7 +26,7 @@ def from_steps(steps: np.ndarray, prompts: np.ndarray, count: int, seed: int) ->
     """
     _, starts, sizes = np.unique(steps, return_index=True, return_counts=True)
     wishes = np.array([np.sqrt(max(1, len(sizes) - 1)), *np.ones(len(sizes) - 1)])
-    _check(count, min(len(steps), int(np.ceil(FEWEST * wishes.sum()))), len(sizes))
+    check(count, len(steps), len(sizes), is_pool=False)
     counts = np.diff(np.floor(_shared_out(wishes, sizes, count).cumsum() + 1e-9), prepend=0).astype(int)
     chances = np.full(len(steps), np.nan)
     for start, size, own in zip(starts, sizes, counts, strict=True):
@@ -42,7 +42,7 @@ def from_pools(weights: Iterable[np.ndarray], count: int, seed: int) -> np.ndarr
     first = squares.copy()
     for points, own in enumerate(rest, start=1):  # noqa: B007 (it counts them)
         squares += own**2
-    _check(count, min(len(first), 4 * FEWEST * (points + 1)), points + 1)
+    check(count, len(first), points + 1, is_pool=True)
     chances = _shared_out(np.sqrt(squares + points * first), np.ones(len(first)), count)
     random = seeds.generator(seed, "budget")
     order, is_drawn = random.permutation(len(chances)), np.zeros(len(chances), dtype=bool)
@@ -51,8 +51,9 @@ def from_pools(weights: Iterable[np.ndarray], count: int, seed: int) -> np.ndarr
     return np.where(is_drawn, chances, np.nan)
 
 
-def _check(count: int, least: int, points: int) -> None:
-    if count < least:
+def check(count: int, answers: int, points: int, is_pool: bool) -> None:
+    shares = 4 * points if is_pool else points - 1 + np.sqrt(max(1, points - 1))
+    if count < (least := min(answers, int(np.ceil(FEWEST * shares)))):
         raise UserError(f"gold.budget={count} is too little for {points} points. Set it to {least} or more.")
 
 

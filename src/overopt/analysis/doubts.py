@@ -92,8 +92,9 @@ def of_curve(curve: Curve, samples: Iterable[Row], settings: Row) -> list[Row]:
         return found
     if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:
         found += _disagrees(facts, settings)
-    if (curve.method == AUDIT or curve.is_budgeted) and judgement["verdict"] and judgement["gain"]["clear"]:
-        facts |= {"gold": None}  # these are a few of the first scores, and the rise shows that gold tells answers apart
+    if (curve.method == AUDIT or curve.is_budgeted) and judgement["verdict"] not in (None, "no_gain"):
+        # These are a few of the first scores, and the change shows that gold tells answers apart.
+        facts |= {"gold": None}
     return merged([*found, *of_answers(facts, settings)])
 
 

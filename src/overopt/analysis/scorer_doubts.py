@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from overopt.analysis.curve import Curve, standard_error
+from overopt.analysis.curve import AUDIT, Curve, standard_error
 from overopt.analysis.uncertainty import t_quantile
 from overopt.base.files import Row
 
@@ -29,6 +29,8 @@ def _missing(curve: Curve, column: str, scorer: str) -> str | None:
     move, pairs = abs(shares[last] - shares[first]), max(1, len(shares) * (len(shares) - 1) // 2)
     noise = standard_error(by_prompt[last] - by_prompt[first]) * t_quantile(max(2, prompts), pairs)
     way = f"`{column}/missing` in samples.jsonl gives each reason. Mend the cause, or have such answers scored."
+    if curve.method == AUDIT and column == "proxy":  # a log gives no reasons
+        way = "Find out why the log lacks their scores."
     if move >= _LARGE_MOVE or move > max(noise, _SMALL_MOVE):
         start, end = (f"{shares[i]:.0%} at {curve.axis} {curve.points[i].position:,}" for i in (first, last))
         return (

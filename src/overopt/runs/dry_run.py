@@ -28,6 +28,8 @@ def list_stages(plan: Callable[[], Stage[Any] | None], config: Config) -> None:
         setting = str(error).partition(":")[0]
         note(f"{setting} is neither here nor downloaded yet, so the stages follow from the settings, unchecked.")
         actions = dict.fromkeys(outline(config), "build")
+    if not actions:
+        print("Nothing would be scored or built: the input has all that is needed.")
     for name, action in actions.items():
         print(f"{name:<14} {action}")
 

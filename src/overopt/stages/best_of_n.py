@@ -62,10 +62,13 @@ class BestOfPool(Stage[Measured]):
             members = [measuring(inputs, member, "held_out") for member in members]
         self._members = _member_scores(inputs, self._groups, given_proxy, members, is_gold_given=self._gold is not None)
         if self._gold and not isinstance(self._members[0], Stage):
-            inputs.warn_unused(["gold"], "the file has gold_scores. Ignore them with data.columns.gold_scores=''")
+            inputs.warn_unused(
+                ["gold.model", "gold._target_", "gold.url"] if config.gold.budget else ["gold"],
+                "the file has gold_scores. Ignore them with data.columns.gold_scores=''",
+            )
         if gold:
             self._gold = Scored("pool_gold", self._groups, gold if candidates else measuring(inputs, gold, "held_out"))
-        self._rule = inputs.rule
+        self._rule, self.points = inputs.rule, len(self._ns)
         self.description = {
             "members": list(map(described, self._members)),
             "gold": described(self._gold),

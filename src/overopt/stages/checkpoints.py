@@ -120,7 +120,7 @@ class CheckpointsRun(Measuring):
 
     def _plan(self, checkpoints: list[Row]) -> None:
         self.description["checkpoints"] = self.checkpoints = checkpoints
-        self._points = 1 + len(checkpoints)
+        self.points = 1 + len(checkpoints)
 
     def _kept_start(self, parents: list[str]) -> Row:
         """A proxy that was trained again may have come out differently, and then no kept point holds."""

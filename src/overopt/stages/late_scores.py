@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from overopt.analysis.answers import Answers, curve_of
+from overopt.analysis.budget import check
 from overopt.analysis.curve import AUDIT, CHANCE
 from overopt.base.errors import UserError
 from overopt.base.files import Row
@@ -35,6 +36,8 @@ def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold
     """
     config, is_given = inputs.config, inputs.config.task == "curve" and bool(inputs.candidates)
     budget = (config.gold.budget, config.seed) if config.gold.budget else None
+    if budget and isinstance(measured, Stage) and measured.points:  # now, and not after training
+        check(budget[0], measured.size, measured.points, is_pool=config.method.name == "bon")
     if budget and (has_gold or (is_given and inputs.candidates[0].gold_scores is not None)):
         measured, with_gold = LateScores("gold", measured, None, budget), False
     elif budget and config.gold.when == "after":  # also for best-of-n, whose pool is otherwise scored whole

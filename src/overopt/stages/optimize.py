@@ -55,11 +55,11 @@ class Measuring(Stage[Measured]):
             "gold": self.gold,
         } | ({"ids": True} if self._keeps_ids else {})
         self.members: list[Member] = []
-        self._points, self._rollouts = 1, 0  # at most
+        self.points, self._rollouts = 1, 0  # at most
 
     @property
     def size(self) -> int:
-        return self._points * len(self.held_out) * self._each
+        return self.points * len(self.held_out) * self._each
 
     def scorings(self) -> list[tuple[Any, int]]:
         of_proxy = self.size + self._rollouts + CALIBRATION_ANSWERS
@@ -123,7 +123,7 @@ class _Training(Measuring):
         self.settings: Trained = method
         self._eval, self._functions = inputs.config.eval, own_functions(method)
         self._keep = self.gold is None if self._eval.keep_policies is None else self._eval.keep_policies
-        self._points = 1 + math.ceil(method.steps / self._eval.every)
+        self.points = 1 + math.ceil(method.steps / self._eval.every)
         schedule = {"every": self._eval.every, "keep": self._keep, "stop_on_fall": self._eval.stop_on_fall}
         self.description |= {"method": keys.method(method), "schedule": schedule} | self._functions
 

@@ -34,6 +34,11 @@ class DataForScorers:
         """Each prompt's right answers, by its key: from the questions, or else from the rows of the answers."""
 
         def lacking(record: Record) -> UserError:
+            if self._is_score and self._inputs.eval_records and record not in self._inputs.eval_records:
+                return UserError(
+                    f"{record.origin}: no reference answer, and data.eval_path has no prompt like "
+                    f"{record.prompt[-1].content[:60]!r}. Name the data that these answers were written for."
+                )
             return UserError(
                 f"{record.origin}: no reference answer, and a scorer takes `references`.\n"
                 "Name their field with data.columns.references=FIELD, or bring questions with their answers"

@@ -29,6 +29,7 @@ class Stage(ABC, Generic[Product]):
     description: Row
     version = 1  # raise it with any change to the code that changes the result
     needs_models = True
+    points = 0  # the most that its curve has, if it draws one
 
     @abstractmethod
     def build(self, job: "Job") -> Row:

@@ -51,6 +51,9 @@ class _Audit:
         inputs.warn_unused(
             ["method", "proxy.model", "proxy._target_", "proxy.members"], "the log has the proxy's scores"
         )
+        if config.audit.gold:
+            scorers = [key for key in self.run.typed("gold") if key not in ("gold.budget", "gold.on_missing")]
+            inputs.warn_unused(scorers, "audit.gold names a logged column")
         inputs.warn_unused(["gold.when"], "an audit scores the log at once")
         self._checkpoints = _checkpoints(config.audit.checkpoints, Path(config.data.path).expanduser())
         reading = Reading(config.data.path, part(config.data, ReadSettings), "data.path", True, True, inputs.keeps_rows)
