@@ -11,7 +11,7 @@ from overopt.analysis.answers import Answers
 from overopt.base import seeds
 from overopt.base.errors import UserError
 from overopt.base.files import Row, write_json
-from overopt.config import Config, NoGold, part
+from overopt.config import Config, part
 from overopt.data.containers import entries_of, format_of
 from overopt.data.limits import LARGEST_SCORE
 from overopt.data.nested import plain
@@ -21,6 +21,7 @@ from overopt.data.rows import Row as Cells
 from overopt.data.settings import ReadSettings
 from overopt.reporting.conclusions import as_text_cell
 from overopt.reporting.result import Measured, read_up_to
+from overopt.scorer_kinds import NoGold
 from overopt.scorers.background import text_of
 from overopt.store.keys import digest
 
