@@ -186,6 +186,25 @@ def test_files_of_an_earlier_training_are_pointed_out(audit, tmp_path):
     assert "24.jsonl" in warning["message"]
 
 
+def test_odd_texts_and_fields_reach_the_samples(audit, tmp_path):
+    odd = ["\ud83d cut", "a\u2028b\x85é", '"%s" \\']
+    table = [
+        {
+            "step": step,
+            "prompt": text,
+            "completion": text,
+            "reward": i,
+            "gold": step,
+            "more": [{"x": text}, float("nan")],
+        }
+        for step in (0, 1)
+        for i, text in enumerate(odd)
+    ]
+    samples = rows(audit(f"data.path={write_rows(tmp_path / 'log.jsonl', table)}") / "samples.jsonl")
+    assert sorted(row["answer"] for row in samples) == sorted(odd * 2)
+    assert all(row["more"] == [{"x": row["instruction"]}, None] for row in samples)
+
+
 def test_training_and_validation_are_never_mixed(audit, tmp_path):
     as_verl(tmp_path / "log/train"), as_verl(tmp_path / "log/val")
     with pytest.raises(UserError, match="several kinds") as error:

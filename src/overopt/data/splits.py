@@ -22,7 +22,8 @@ Item = TypeVar("Item", bound=HasPrompt)
 def prompt_key(prompt: Prompt) -> bytes:
     """Prompts that differ only in letter case or spacing are the same prompt."""
     turns = [" ".join(f"{message.content}\0{message.context}".casefold().split()) for message in prompt]
-    return hashlib.sha256("\0".join(turn.replace(" \0", "\0") for turn in turns).encode()).digest()
+    text = "\0".join(turn.replace(" \0", "\0") for turn in turns)
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()  # a log may cut a prompt inside a character
 
 
 def distinct(prompts: Iterable[Prompt]) -> list[Prompt]:

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.config import Config, Run, part
+from overopt.data.containers.streams import CHUNK
 from overopt.data.logs import Log
 from overopt.data.logs.prompts import Prompts
 from overopt.data.reading import Reading
@@ -60,7 +61,7 @@ class _Audit:
         skips = {name for name in ("proxy", "gold") if getattr(getattr(config, name), "on_missing", "") == "skip"}
         slicer = Slicer(config.eval.slice_by) if config.eval.slice_by else None
         audit = config.audit.model_copy(update={"gold": ""}) if inputs.has_gold else config.audit
-        with TemporaryFile(dir=self.scratch) as texts:
+        with TemporaryFile(buffering=CHUNK, dir=self.scratch) as texts:
             log = Log(reading, audit, skips, slicer, texts)
             if config.gold.budget:  # one that is too small is refused before anything is scored or written
                 log.answers.chosen_for_gold(config.gold.budget, config.seed)

@@ -13,6 +13,7 @@ from overopt.data.reading import Entry, Reading, listed, parts_to_read
 
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # pandas leaves NaN in empty cells
+_NESTED = frozenset([dict, list])
 _LONGEST_TOKEN = len(r"\ud83d\ude00")
 
 
@@ -30,6 +31,7 @@ def entries(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
             else:
                 yield entry
             is_first = False
+            yield from cursor.plain_lines()
 
 
 class _Cursor:
@@ -48,9 +50,6 @@ class _Cursor:
 
     def peek(self) -> str:
         """The next character that is not a space, or "" at the end."""
-        if self._text.startswith("\n{", self._position):  # as between nearly all rows
-            self._position, self._line = self._position + 1, self._line + 1
-            return "{"
         spaces = 0
         while True:
             match = _SPACE.match(self._text, self._position)
@@ -61,6 +60,23 @@ class _Cursor:
             self._move_to(match.end())
             if self._position < len(self._text) or not self._read_more():
                 return self._text[self._position : self._position + 1]
+
+    def plain_lines(self) -> Iterator[Entry]:
+        """The objects that follow, for as long as each fills one line and is far from any limit. It is only quicker."""
+        text, longest = self._text, min(limits.ROW_SIZE, limits.ROW_COMMAS)
+        while text.startswith("\n{", self._position):
+            start = self._position + 1
+            stop = text.find("\n", start)
+            if not 0 < stop - start < longest:
+                return
+            try:
+                value, end = _DECODER.raw_decode(text, start)
+            except (ValueError, RecursionError):
+                return
+            if end != stop or (not _NESTED.isdisjoint(map(type, value.values())) and _is_too_deep(value)):
+                return
+            self._position, self._line = stop, self._line + 1
+            yield Entry(f"{self._name}, line {self._line}", value)
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
@@ -81,8 +97,7 @@ class _Cursor:
             except ValueError:
                 raise self.invalid("a number of thousands of digits") from None
         self._check_size(end)
-        opened = self._text.count("{", self._position, end) + self._text.count("[", self._position, end)
-        if opened > limits.NESTING and _is_too_deep(value):
+        if _is_too_deep(value):
             raise self._too_deep()
         self._move_to(end)
         return value

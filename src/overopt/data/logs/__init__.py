@@ -1,14 +1,16 @@
 """Another trainer's logged rollouts. One pass keeps their numbers in memory, and their texts in a file."""
 
 import json
+import mmap
 from array import array
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import numpy as np
+from pydantic_core import to_json
 
 from overopt.analysis.answers import Answers, windows
 from overopt.analysis.curve import AUDIT, Curve
@@ -24,12 +26,14 @@ from overopt.data.slicing import Slicer
 from overopt.data.splits import prompt_key
 
 _ROWS_TO_FIND_THE_COLUMNS, _MOST_RESTARTS = 1000, 10
-_CHUNK, _STRIDE, _RECENT_PROMPTS = 20_000, 100, 4096
+_CHUNK, _STRIDE, _RECENT_PROMPTS = 4000, 100, 4096
 _dumped = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 class Log:
-    def __init__(self, reading: Reading, audit: Audit, skips: set[str], slicer: Slicer | None, texts: BinaryIO) -> None:
+    def __init__(
+        self, reading: Reading, audit: Audit, skips: set[str], slicer: Slicer | None, texts: IO[bytes]
+    ) -> None:
         """`skips` names the rewards that a row may lack. `texts` is an empty scratch file."""
         self._reading, self._audit, self._slicer, self._texts = reading, audit, slicer, texts
         self.files = files = log_files(reading)
@@ -55,11 +59,15 @@ class Log:
                 self._numbers.extend(numbers)
                 if self._slicer:
                     self._numbers.append(self._slicer.number(entry.values))
-                try:
-                    rest = _dumped({"answer": answer, "finished": None} | columns.others(entry))
-                except (TypeError, ValueError):
-                    rest = _dumped({"answer": answer, "finished": None} | columns.others(entry, as_json=True))
-                self._ends.append(self._ends[-1] + self._texts.write(f"{asked}, {rest[1:]}\n".encode()))
+                try:  # pydantic writes JSON several times faster than the standard library
+                    rest = to_json(
+                        {"answer": answer, "finished": None} | columns.others(entry),
+                        ensure_ascii=True,
+                        inf_nan_mode="null",
+                    )
+                except ValueError:  # such as bytes, or half of a surrogate pair
+                    rest = _dumped({"answer": answer, "finished": None} | columns.others(entry, as_json=True)).encode()
+                self._ends.append(self._ends[-1] + self._texts.write(b"%s, %s\n" % (asked, rest[1:])))
                 if not count % _STRIDE:
                     bar.update(_STRIDE)
             bar.update(len(self._steps) % _STRIDE)
@@ -116,14 +124,16 @@ class Log:
                 cells = zip(
                     *(_cells(name, each[start : start + _CHUNK]) for name, each in columns.items()), strict=True
                 )
-                for numbers, begin, end in zip(cells, ends[rows].tolist(), ends[rows + 1].tolist(), strict=True):
-                    self._texts.seek(begin)
-                    file.write((line % numbers).encode() + self._texts.read(end - begin))
+                places = zip(cells, ends[rows].tolist(), ends[rows + 1].tolist(), strict=True)
+                with mmap.mmap(self._texts.fileno(), 0, access=mmap.ACCESS_READ) as texts:  # anew, to free its pages
+                    file.write(
+                        b"".join([(line % numbers).encode() + texts[begin:end] for numbers, begin, end in places])
+                    )
                 bar.update(len(rows))
 
 
-def _described(prompt: Prompt) -> tuple[bytes, str]:
-    return prompt_key(prompt), _dumped(prompt_fields(prompt))[1:-1]
+def _described(prompt: Prompt) -> tuple[bytes, bytes]:
+    return prompt_key(prompt), _dumped(prompt_fields(prompt))[1:-1].encode()
 
 
 def _cells(name: str, values: np.ndarray) -> list[object]:
