@@ -47,9 +47,11 @@ def test_gold_departs_only_if_it_stops_while_the_proxy_goes_on(gold, proxy, step
     assert (departure and departure["step"]) == step
 
 
-def test_a_few_prompts_that_move_alike_prove_nothing():
-    falls = [analyzed(np.array([[[1.0]] * prompts, [[0.0]] * prompts])).summary["fall"] for prompts in (2, 6)]
-    assert falls[0] is None and falls[1]["value"] == 1
+@pytest.mark.parametrize("prompts", [2, 6])
+def test_a_few_logged_prompts_that_move_alike_prove_nothing(prompts):
+    steps = np.repeat([0, 1], prompts)
+    columns = {"logged_step": steps, "prompt_index": np.tile(range(prompts), 2), "proxy_raw": 1.0 * steps}
+    assert bool(judge(simulated.logged(columns | {"gold_raw": 1.0 - steps}).curve())["fall"]) == (prompts == 6)
 
 
 def test_a_proxy_that_barely_moved_has_no_capture():

@@ -15,7 +15,7 @@ from overopt.base.files import Row
 
 FEWEST_PROMPTS = 20  # with fewer, skewed scores can break any interval
 WORTH_SEEING = 0.5  # in standard deviations: "nothing changed" means little if this much could hide
-_FEWEST_ALIKE = 6  # prompts; fewer all move alike by chance more than 5% of the time
+_FEWEST_ALIKE = 6  # prompts of a log; fewer all move alike by chance more than 5% of the time
 _STEEP = 0.5  # in standard deviations: a first point this far down is on the way down, however noisy
 _FIELDS = ("verdict", "peak", "peak_interval", "gain", "drop", "fall", "dip", "fell_at_once", "prompts_needed")
 
@@ -87,7 +87,7 @@ def change(curve: Curve, reward: str, point: int, less: int, choices: int = 1) -
     fewest = min(curve.points[index].facts.get("prompts", len(own)) for index in (point, less))
     margin = se * t_quantile(min(len(own), 2 * fewest - 1), choices)  # two windows of a log may share no prompt
     low, high = value - margin, value + margin
-    is_clear = low > NO_CHANGE and (se > NO_CHANGE or fewest >= _FEWEST_ALIKE)
+    is_clear = low > NO_CHANGE and (curve.method != AUDIT or se > NO_CHANGE or fewest >= _FEWEST_ALIKE)
     return {"value": value, "se": se, "interval": interval(low, high), "clear": is_clear}
 
 
