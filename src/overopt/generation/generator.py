@@ -121,17 +121,18 @@ class Generator:
         ids = padded(prompts, self.encoder.vocabulary.pad_id, left=True)
         cache = DynamicCache(config=policy.model.config) if has_plain_cache(policy.model) else Uncached()
         read = advance(policy.model, ids, attention_mask(prompts, left=True), cache)
-        rows = [
-            Continuation(place, self.max_new_tokens, seeds.generator(request.seed, k))
-            for place, request in enumerate(requests)
-            for k in range(request.count)
-        ]
+        rows = [row for place, request in enumerate(requests) for row in self._rows(place, request)]
         answers: list[list[Answer]] = [[] for _ in requests]
         for batch in complete(policy.model, read, rows, choose, self.encoder.stop_ids, self.batch_size):
             for row in batch:
                 answers[row.prompt].append(self._answer(requests[row.prompt], row))
             bar.update(len(batch) * ranks.count())  # the other ranks are about as far
         return answers
+
+    def _rows(self, place: int, request: Request) -> list[Continuation]:
+        return [
+            Continuation(place, self.max_new_tokens, seeds.generator(request.seed, k)) for k in range(request.count)
+        ]
 
     def _draw(self, logits: Tensor, streams: list[np.random.Generator]) -> tuple[Tensor, Tensor]:
         if self.top_k is None and self.top_p is None:
