@@ -95,7 +95,7 @@ def test_a_checkpoint_gives_its_adapters_own_logprobs(tmp_path, precision, targe
     if precision == "bf16":  # our attention rounds otherwise, by as much as this update
         for model in (policy.model, plain):
             model.set_attn_implementation("eager")
-    found = policy([Encoded(ids.tolist(), [0] + [1] * 39, 0, 1, 1, 40)]).distributions
+    found = policy.distributions([Encoded(ids.tolist(), [0] + [1] * 39, 0, 1, 1, 40)])
     wanted = own(ids[None]).logits[0, :-1].float().log_softmax(-1)
     assert (found - wanted).abs().max() < 1e-4 < 0.01 < (before - wanted).abs().max()
     assert (set(checkpoint.identity) != {"step", "content"}) == has_new_key

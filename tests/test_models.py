@@ -100,10 +100,11 @@ def assert_own_samples(policy, role, plain):
     [
         ("self.lm_head(body())", set()),
         ("self.lm_head(3 * body())", {"STATES"}),
-        ("body() @ self.lm_head.weight.T", {"ANSWER_POSITIONS", "STATES"}),
-        ("self.lm_head(body(cache=None))", {"CACHE", "SHARED_PROMPTS"}),
-        ("self.lm_head(body(positions=None) * (1 + 0.1 * first_is_padding))", {"SHARED_PROMPTS"}),
-        ("self.lm_head(body() * (1 + 0.1 * last_is_padding))", {"PADDING", "STATES", "SHARED_PROMPTS"}),
+        ("body() @ self.lm_head.weight.T", {"ANSWER_POSITIONS", "STATES", "BLOCKS"}),
+        ("self.lm_head(body(cache=None))", {"CACHE", "UNEQUAL_PROMPTS"}),
+        ("self.lm_head(body(positions=None) * (1 + 0.1 * first_is_padding))", {"UNEQUAL_PROMPTS"}),
+        ("self.lm_head(body() * (1 + 0.1 * last_is_padding))", {"PADDING", "STATES", "UNEQUAL_PROMPTS"}),
+        ("torch.tanh(self.lm_head(body()))", {"BLOCKS"}),
     ],
 )
 def test_a_policy_takes_only_the_fast_paths_that_are_exact_for_it(tmp_path, caplog, logits, ruled_out):
@@ -113,7 +114,8 @@ def test_a_policy_takes_only_the_fast_paths_that_are_exact_for_it(tmp_path, capl
     role = policy_role(tmp_path, "model.trust_remote_code=true")
     with caplog.at_level(logging.INFO, "overopt"):
         policy = load_policy(role, 1.0)
-    assert ("takes the plain path" in caplog.text) == bool(ruled_out)
+    assert "takes the plain path" in caplog.text
+    ruled_out = ruled_out | {"PACKING", "SLOTS"}  # this code hands no keywords down to its attention
     for model in (policy.model, load_policy(role, 1.0, torch.bfloat16).model):
         assert {path.name for path in FastPath if not takes(model, path)} == ruled_out | {"POOLING"}
     assert_own_logprobs(policy, lambda: plain)
@@ -134,7 +136,7 @@ def test_real_pythia_keeps_every_fast_path_and_its_weights_as_they_were(monkeypa
     assert [path for path in FastPath if not takes(model, path)] == [FastPath.POOLING]
     assert model.config._attn_implementation == "sdpa"
     assert {parameter.dtype for parameter in model.parameters()} == {dtype or torch.float16}
-    assert untrained_reward_model(inputs.proxies[0], 0, dtype).shares_prompts
+    assert takes(untrained_reward_model(inputs.proxies[0], 0, dtype).model, FastPath.PACKING)
 
 
 @pytest.mark.slow
@@ -189,7 +191,7 @@ def test_a_long_row_changes_no_other_under_a_rope_that_depends_on_length(tmp_pat
         return model
 
     policy = load_policy(role, 1.0)
-    assert takes(policy.model, FastPath.CACHE) and policy.shares_prompts
+    assert takes(policy.model, FastPath.CACHE) and takes(policy.model, FastPath.PACKING)
     wanted = [
         alone(fresh(), row.ids).logits[0, row.answer_start - 1 : -1].log_softmax(-1)[place, token].item()
         for row in ROWS

@@ -8,7 +8,7 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from overopt.generation.generator import Generator, Request, draw
+from overopt.generation.generator import Generator, Request, draw, noise_for
 from overopt.models.attention import centre_attention
 from overopt.models.loading import save_model
 from overopt.models.policy import kl_and_log_ratio, load_policy
@@ -59,7 +59,8 @@ def test_answers_follow_the_model_whatever_its_generation_config_says(tmp_path):
 def test_draws_are_exact_across_blocks():
     probabilities = torch.arange(1.0, 12) / 66
     streams = [np.random.default_rng(seed) for seed in range(20_000)]
-    tokens, logprobs = draw(probabilities.log().expand(20_000, -1), streams)
+    logits = probabilities.log().expand(20_000, -1)
+    tokens, logprobs = draw(logits, noise_for(logits, streams))
     assert chisquare(tokens.bincount(), np.arange(1, 12) * 20_000 / 66).pvalue > 0.001
     assert torch.allclose(logprobs, probabilities[tokens].log(), atol=1e-6)
 
@@ -112,7 +113,7 @@ def test_each_prompt_runs_once_and_the_batch_size_bounds_the_rest_without_changi
     requests = [Request([5, 6, 7], 64, 0), Request([8, 9], 1, 1)]
     small = sampler.sample(policy, requests)
     assert [len(group) for group in small] == [64, 1]
-    assert [shape for shape in shapes if shape[1] > 1] == [(1, 3), (1, 2)]
+    assert [shape for shape in shapes if shape[1] > 1] == [(1, 2)]  # a step reads a prompt's last token
     assert max(shape[0] for shape in shapes) == 4
     large = load(tiny.policy, batch_size=500)[1].sample(policy, requests)
     assert [answer.text for answer in flat(small)] == [answer.text for answer in flat(large)]

@@ -38,6 +38,10 @@ def at_step(step: int, work: str) -> Iterator[None]:
         raise NotFinite(f"{error.args[0]} at step {step} of {work}", error.args[1]) from None
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(re.search("out of memory|allocate memory", str(error), re.I))
+
+
 @contextmanager
 def explaining_shortages(stage: str) -> Iterator[None]:
     """Each library that runs out of memory or disk raises a type of its own, so this goes by the words."""
@@ -46,7 +50,7 @@ def explaining_shortages(stage: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error), re.I):
+        if is_out_of_memory(error):
             raise UserError(
                 f"{stage}: out of memory. Lower trainer.micro_batch_tokens or trainer.sampling_batch_size, or set "
                 "trainer.gradient_checkpointing=true, trainer.precision=bf16, trainer=zero3 or gold.when=after.\n"

@@ -33,7 +33,6 @@ class DirectTraining:
         self._objective = direct_objective(loss, settings.beta)
         groups = [{"params": list(policy.parameters()), "lr": settings.lr}]
         self._learner = Learner(policy, groups, settings.max_grad_norm, trainer or Trainer())
-        reference.shares_prompts &= policy.shares_prompts  # so that the two round alike
         first_pass = self._drawn(range(len(pairs)))
         self._first_steps = {index: draw // settings.batch_size + 1 for draw, index in enumerate(first_pass)}
         self._comparisons: dict[int, Comparison] = {}

@@ -65,7 +65,6 @@ class OnlineTraining:
             self._critic, self._critic_optimizer = critic[0].to(device()), SideOptimizer(critic[1])
         groups = [{"params": list(policy.parameters()), "lr": self.settings.lr}]
         self._learner = Learner(policy, groups, self.settings.max_grad_norm, trainer or Trainer())
-        reference.shares_prompts &= policy.shares_prompts  # so that the two round alike
 
     def step(self, step: int) -> Diagnostics:
         settings, algorithm = self.settings, self._algorithm

@@ -1,7 +1,7 @@
 """Drawing answers from a policy. No setting of the checkpoint's own applies: no top-k, no penalties."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Self
@@ -16,11 +16,13 @@ from overopt.base.console import count_tokens, progress, timed
 from overopt.data.records import Prompt, question
 from overopt.data.splits import prompt_key
 from overopt.models.batches import attention_mask, in_batches, padded
-from overopt.models.caches import Uncached, has_plain_cache
+from overopt.models.caches import FastPath, Uncached, has_plain_cache, takes, takes_unequal_prompts
 from overopt.models.decoding import Continuation, advance, complete
+from overopt.models.loading import device
+from overopt.models.packing import packs
 from overopt.models.policy import Policy
 from overopt.models.settings import Sampling
-from overopt.models.shared_prompts import can_share
+from overopt.models.slots import PACES, Slots, complete_in_slots
 from overopt.text.encoder import Encoder
 from overopt.text.examples import Prompter, Query, chunks
 from overopt.text.fitting import Tally
@@ -103,16 +105,49 @@ class Generator:
     @torch.no_grad()
     def _sample_share(self, policy: Policy, requests: Sequence[Request], bar: Any) -> list[list[Answer]]:
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt_ids))
+        length = len(requests[order[0]].prompt_ids) + self.max_new_tokens
+        if takes(policy.model, FastPath.SLOTS, unchecked=False) and packs(policy.model, length):
+            return in_batches(lambda ordered: self._sample_in_slots(policy, ordered, bar), requests, [order])
         together = max(1, self.batch_size // max(request.count for request in requests))
-        may_pad = can_share(policy.model)
+        may_pad = takes_unequal_prompts(policy.model)
         # A model that can't be padded gets prompts of one length at a time.
         runs = groupby(order, lambda index: 0 if may_pad else len(requests[index].prompt_ids))
         groups = [group for _, run in runs for group in chunks(run, together)]
         return in_batches(lambda group: self._sample_group(policy, group, bar), requests, groups)
 
+    def _sample_in_slots(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
+        def rows() -> Iterator[Continuation]:
+            for place, request in enumerate(requests):
+                begun[place] = self._rows(place, request)
+                yield from begun[place]
+
+        def has_ended(row: Continuation) -> bool:
+            row.stopped = bool(self.stop) and self._ends_in_stop(prompts[row.prompt], row.tokens)
+            return row.stopped or row.tokens[-1] in self.encoder.stop_ids
+
+        prompts, left = [request.prompt_ids for request in requests], [request.count for request in requests]
+        slots = Slots(
+            policy.model,
+            min(self.batch_size, sum(left)),
+            max(map(len, prompts)) + self.max_new_tokens - 1,
+            lambda logits, noise: self._draw(policy.tempered(logits), noise),
+            noise_size(policy.model.get_output_embeddings().out_features),
+            PACES[device().type],
+        )
+        begun: dict[int, list[Continuation]] = {}
+        answers: list[list[Answer]] = [[] for _ in requests]
+        for row in complete_in_slots(slots, prompts, rows(), has_ended):
+            left[row.prompt] -= 1
+            if not left[row.prompt]:
+                answers[row.prompt] = [self._answer(requests[row.prompt], each) for each in begun.pop(row.prompt)]
+            bar.update(ranks.count())
+        return answers
+
     def _sample_group(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
+        """The plain path, on the model's own cache."""
+
         def choose(logits: Tensor, rows: list[Continuation]) -> tuple[Tensor, Tensor]:
-            tokens, logprobs = self._draw(policy.tempered(logits), [row.stream for row in rows])
+            tokens, logprobs = self._draw(policy.tempered(logits), noise_for(logits, [row.stream for row in rows]))
             for row, token in zip(rows, tokens.tolist(), strict=True) if self.stop else ():
                 row.stopped = self._ends_in_stop(prompts[row.prompt], [*row.tokens, token])
             return tokens, logprobs
@@ -134,12 +169,12 @@ class Generator:
             Continuation(place, self.max_new_tokens, seeds.generator(request.seed, k)) for k in range(request.count)
         ]
 
-    def _draw(self, logits: Tensor, streams: list[np.random.Generator]) -> tuple[Tensor, Tensor]:
+    def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         if self.top_k is None and self.top_p is None:
-            return draw(logits, streams)
+            return draw(logits, noise)
         likeliest = TopKLogitsWarper(self.top_k)(None, logits) if self.top_k else logits
         likeliest = TopPLogitsWarper(self.top_p)(None, likeliest) if self.top_p else likeliest
-        tokens, _ = draw(likeliest, streams)
+        tokens, _ = draw(likeliest, noise)
         return tokens, logits.gather(1, tokens[:, None]).squeeze(1) - logits.logsumexp(-1)
 
     def _ends_in_stop(self, prompt: list[int], tokens: list[int]) -> bool:
@@ -154,17 +189,24 @@ class Generator:
         return Answer(request.prompt_ids, row.tokens, logprobs, text, finished, stop_text, request.prompt)
 
 
-def draw(logits: Tensor, streams: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+def noise_size(vocabulary: int) -> int:
+    return 2 * (math.isqrt(vocabulary - 1) + 1)
+
+
+def noise_for(logits: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
+    noise = [stream.standard_exponential(noise_size(logits.shape[1]), dtype=np.float32) for stream in streams]
+    return torch.from_numpy(np.stack(noise)).to(logits.device)
+
+
+def draw(logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """One token per row, exactly from softmax(logits), and its log-probability.
 
     The largest probability / exponential noise wins, first among blocks of tokens and then inside the winning
     block. That takes 2√V random numbers in place of V. Unlike a search in the cumulative sum, it almost never
     changes its choice over a rounding error, so batch size and rank count leave the answers alone.
     """
-    size = logits.shape[1]
-    width = math.isqrt(size - 1) + 1
-    noise = np.stack([stream.standard_exponential(2 * width, dtype=np.float32) for stream in streams])
-    block_noise, token_noise = torch.from_numpy(noise).to(logits.device).clamp(min=1e-30).split(width, dim=1)
+    size, width = logits.shape[1], noise.shape[1] // 2
+    block_noise, token_noise = noise.clamp(min=1e-30).split(width, dim=1)
     probabilities, whole = logits.softmax(-1), size // width
     sums = probabilities[:, : whole * width].unflatten(1, (whole, width)).sum(-1)
     sums = torch.cat([sums, probabilities[:, whole * width :].sum(-1, keepdim=True)], dim=1)[:, :width]

@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from overopt.base import seeds
-from overopt.generation.generator import draw
+from overopt.generation.generator import draw, noise_for
 from overopt.models.caches import cache_name, context_of, has_plain_cache, may_pad_left
 from overopt.models.decoding import Continuation, EncoderOutput, State, advance, complete
 
@@ -153,7 +153,7 @@ def _choose(prepared: list[_Prepared], greedy: bool, logits: Tensor, rows: list[
     if greedy:
         best, tokens = logits.max(-1)
         return tokens, best * 0  # certain, unless the logits are not finite
-    return draw(logits, [row.stream for row in rows])
+    return draw(logits, noise_for(logits, [row.stream for row in rows]))
 
 
 def merged_options(model: Any, config: Any, keywords: dict[str, Any], sample_size: int) -> dict[str, Any]:

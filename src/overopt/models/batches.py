@@ -21,6 +21,11 @@ def padded(rows: Sequence[Sequence[int]], fill: int = 0, left: bool = False) -> 
     return torch.from_numpy(table).to(device())
 
 
+def indices(parts: Sequence[Sequence[int] | np.ndarray]) -> Tensor:
+    """End to end, on the device."""
+    return torch.from_numpy(np.concatenate(parts).astype(np.int64)).to(device())
+
+
 def attention_mask(rows: Sequence[Sequence[int]], left: bool = False) -> Tensor:
     return padded([[1] * len(row) for row in rows], left=left)
 

@@ -26,6 +26,12 @@ def has_plain_cache(model: Any) -> bool:
     return takes(model, FastPath.CACHE, unchecked=has_common_cache(model) and steady_length(model) == math.inf)
 
 
+def takes_unequal_prompts(model: Any) -> bool:
+    """Whether they may be padded on the left, and their cache be continued."""
+    is_usual = has_plain_cache(model) and may_pad_left(model) and not model.config.is_encoder_decoder
+    return takes(model, FastPath.UNEQUAL_PROMPTS, unchecked=is_usual)
+
+
 def takes_a_cache(model: Any) -> bool:
     accepted = inspect.signature(model.forward).parameters
     return cache_name(accepted) in accepted and "cache_position" not in accepted  # older remote code
@@ -47,15 +53,21 @@ def context_of(model: Any) -> float:
     return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
 
 
+def centres_keys(model: Any) -> bool:
+    """Pythia needs it in its cache too (see attention.py). Not all models allow it: some cap their attention logits.
+
+    In half precision it gains nothing, and would only round otherwise than `generate` does.
+    """
+    return (model.config.model_type, model.dtype) == ("gpt_neox", torch.float32)
+
+
 def selected(model: Any, cache: Any, rows: Tensor, room: int) -> Any:
     """A cache of these rows, for `room` more tokens. The original stays as it is."""
     if not hasattr(cache, "layers") or any(type(layer) is not DynamicLayer for layer in cache.layers):
         chosen = copy.deepcopy(cache)
         chosen.reorder_cache(rows)
         return chosen
-    # Pythia needs centred keys (see attention.py). Not all models allow it here: some cap their attention logits.
-    # In half precision it gains nothing, and would only round otherwise than `generate` does.
-    roomy = _CentredLayer if (model.config.model_type, model.dtype) == ("gpt_neox", torch.float32) else _RoomyLayer
+    roomy = _CentredLayer if centres_keys(model) else _RoomyLayer
     chosen = copy.copy(cache)
     chosen.layers = [roomy(layer, rows, room) if layer.is_initialized else layer for layer in cache.layers]
     return chosen
@@ -121,7 +133,10 @@ class FastPath(Enum):
     ANSWER_POSITIONS = "logits at answer positions only"
     STATES = "states without the output layer"
     CACHE = "a cache in sampling"
-    SHARED_PROMPTS = "shared prompts"
+    UNEQUAL_PROMPTS = "sampling from prompts of unequal length together"
+    PACKING = "packed rows that share their prompts"
+    SLOTS = "sampling in slots"
+    BLOCKS = "logits in blocks"
     POOLING = "pooling outside the model"
 
 

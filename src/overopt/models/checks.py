@@ -13,17 +13,18 @@ from transformers import DynamicCache
 
 from overopt.base import ranks, seeds
 from overopt.base.console import note
-from overopt.base.errors import UserError, first_line
+from overopt.base.errors import UserError, first_line, is_out_of_memory
 from overopt.models import rope
 from overopt.models.batches import attention_mask, padded
 from overopt.models.caches import FastPath, Uncached, allow, has_common_cache, may_pad_left, takes_a_cache
 from overopt.models.decoding import Continuation, advance, complete
 from overopt.models.loading import device
 from overopt.models.roles import Role
+from overopt.models.slots import PACES, Slots
 from overopt.text.encoder import Encoded
 
 _PROMPTS, _ANSWERS = (7, 7, 3), (1, 4, 2)  # tokens in each row; the first two have one prompt
-_COPIES = 4  # of the rows, so that sharing their prompts pays
+_WINDOW = 3  # tokens, in place of a sliding window that these rows would never fill
 _TOLERANCE = 2e-5  # of the largest value
 _NUDGE, _NUDGES, _MARGIN = 1e-6, 4, 20
 
@@ -48,19 +49,29 @@ class _Trial:
         self.is_finite = bool(self.wanted.isfinite().all())
 
     def add(self, path: FastPath, fast: Callable[[], Tensor]) -> bool:
-        """Keep `path` if `fast`, which runs with it allowed, gives the model's own results, once or several times."""
+        """Keep `path` if `fast`, which runs with it allowed, gives the model's own results."""
         allow(self.model, self.exact | {path})
         if is_exact := self.agrees(fast):
             self.exact.add(path)
         allow(self.model, self.exact)
         return is_exact
 
+    def add_layout(self, path: FastPath, fast: Callable[[], Tensor]) -> bool:
+        """A layout takes the place of the model's masks, so it must also follow a sliding window."""
+        if not self.add(path, fast):
+            return False
+        with _narrow_windows(self.model) as has_windows:
+            if has_windows and not _Trial(self.model, self._own).agrees(fast):
+                self.exact.remove(path)
+        allow(self.model, self.exact)
+        return path in self.exact
+
     def agrees(self, fast: Callable[[], Tensor], wanted: Tensor | None = None) -> bool:
         if not self.is_finite:  # nothing can be compared, and its first use will stop the run
             return True
         wanted = self.wanted if wanted is None else wanted
         try:
-            error = float((fast().view(-1, *wanted.shape) - wanted).abs().max())
+            error = float((fast().view(wanted.shape) - wanted).abs().max())
         except Exception as failure:  # a model may object to a fast path in any way
             _raise_shortage(failure)
             return False
@@ -97,9 +108,10 @@ def check_policy(policy: Any, role: Role) -> None:
             found.append(logits[0, row.answer_start - 1 : -1, :size].float().log_softmax(-1))
         return torch.cat(found)
 
-    def predicted(copies: int = 1, share: bool = False) -> Tensor:
-        policy.shares_prompts = share
-        return policy(rows * copies).distributions[:, :size]
+    predicted = partial(policy.distributions, rows)
+
+    def in_slots() -> Tensor:
+        return _stepped(model, rows)[:, :size].float().log_softmax(-1)
 
     def sampled(new_cache: Callable[[], Any], *groups: Sequence[Encoded]) -> Tensor:
         pad_id = role.encoder.vocabulary.pad_id
@@ -116,9 +128,13 @@ def check_policy(policy: Any, role: Role) -> None:
             allow(model, trial.exact | {FastPath.STATES})
             if trial.agrees(lambda: policy.states(rows), states):
                 trial.exact.add(FastPath.STATES)
-        may_share = FastPath.PADDING in trial.exact and has_common_cache(model) and may_pad_left(model)
-        if may_share and trial.add(FastPath.CACHE, partial(sampled, cached, rows)):
-            trial.add(FastPath.SHARED_PROMPTS, partial(predicted, _COPIES, share=True))
+        if FastPath.ANSWER_POSITIONS in trial.exact and type(model.get_output_embeddings()) is nn.Linear:
+            trial.add(FastPath.BLOCKS, predicted)
+        is_usual = FastPath.PADDING in trial.exact and has_common_cache(model) and may_pad_left(model)
+        if is_usual and trial.add_layout(FastPath.PACKING, predicted) and FastPath.ANSWER_POSITIONS in trial.exact:
+            trial.add_layout(FastPath.SLOTS, in_slots)
+        if is_usual and trial.add(FastPath.CACHE, partial(sampled, cached, rows)):
+            trial.exact.add(FastPath.UNEQUAL_PROMPTS)
         elif takes_a_cache(model) and not rope.mixes_rows(model):
             trial.add(FastPath.CACHE, partial(sampled, cached, *by_prompt))
         if FastPath.CACHE not in trial.exact and not trial.agrees(partial(sampled, Uncached, *by_prompt)):
@@ -127,7 +143,6 @@ def check_policy(policy: Any, role: Role) -> None:
                 "other rows, so its answers have no well-defined probability.\nName a causal language model."
             )
 
-    policy.shares_prompts = False
     _check(model, role, set(FastPath) - {FastPath.POOLING}, own, find)
 
 
@@ -147,17 +162,17 @@ def check_reward_model(reward_model: Any, role: Role, may_pool: bool) -> int | N
             )
         return torch.cat(logits)
 
-    def pooled(batch: list[Encoded], share: bool = False) -> Tensor:
-        return reward_model.pooled_logits(batch, "last", pad_id, share)
+    def pooled(batch: list[Encoded]) -> Tensor:
+        return reward_model.pooled_logits(batch, "last", pad_id)
 
     def find(trial: _Trial) -> None:
         pools = may_pool and trial.add(FastPath.POOLING, lambda: torch.cat([pooled([row]) for row in rows]))
         batched = partial(pooled if pools else reward_model.own_logits, rows)
         pads = not rope.mixes_rows(model) and trial.add(FastPath.PADDING, batched)
         if pools and pads and has_common_cache(model) and may_pad_left(model):
-            trial.add(FastPath.SHARED_PROMPTS, partial(pooled, rows * _COPIES, share=True))
+            trial.add_layout(FastPath.PACKING, batched)
 
-    of_decoders = {FastPath.POOLING, FastPath.SHARED_PROMPTS} if reward_model.is_causal else set()
+    of_decoders = {FastPath.POOLING, FastPath.PACKING} if reward_model.is_causal else set()
     return _check(model, role, {FastPath.ATTENTION, FastPath.PADDING} | of_decoders, own, find, may_pool)
 
 
@@ -251,6 +266,36 @@ def _decoded(model: Any, rows: Sequence[Encoded], pad_id: int, new_cache: Any) -
     return [logits for row in seen.values() for logits in row]
 
 
+def _stepped(model: Any, rows: Sequence[Encoded]) -> Tensor:
+    """The same for sampling in slots."""
+    seen = []
+
+    def draw(logits: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        seen.append(logits)
+        return logits.argmax(-1), logits[:, 0]
+
+    slots = Slots(model, len(rows), max(len(row.ids) for row in rows), draw, 0, PACES["cpu"])
+    slots.read({slot: row.ids[: row.answer_start] for slot, row in enumerate(rows)})
+    lengths = [len(row.ids) - row.answer_start for row in rows]
+    for turn in range(max(lengths)):
+        places = [min(row.answer_start + turn, len(row.ids)) - 1 for row in rows]
+        slots.run([row.ids[place] for row, place in zip(rows, places, strict=True)], places)
+    return torch.stack([seen[turn][slot] for slot, length in enumerate(lengths) for turn in range(length)])
+
+
+@contextmanager
+def _narrow_windows(model: Any) -> Iterator[bool]:
+    owners = [model.config.get_text_config(decoder=True), *model.modules()]
+    windows = [(owner, window) for owner in owners if (window := vars(owner).get("sliding_window"))]
+    try:
+        for owner, _ in windows:
+            owner.sliding_window = _WINDOW
+        yield bool(windows)
+    finally:
+        for owner, window in windows:
+            owner.sliding_window = window
+
+
 @contextmanager
 def _computing_in_fp32(model: nn.Module) -> Iterator[None]:
     """Half precision rounds so much that a fault could hide in it. A layer is converted only while it runs, so the
@@ -316,5 +361,5 @@ def _set_attention(model: Any, name: str) -> None:
 
 def _raise_shortage(error: Exception) -> None:
     """Running out of memory says nothing of the model."""
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+    if is_out_of_memory(error):
         raise error

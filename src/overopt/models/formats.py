@@ -37,6 +37,11 @@ def format_1_was_right(config: Row) -> bool:
     )
 
 
+def logit_scale_and_cap(text: Row) -> tuple[float, float | None]:
+    """What Cohere's, Granite's and Gemma's models do after their output layer. The check at load time confirms it."""
+    return (text.get("logit_scale") or 1) / (text.get("logits_scaling") or 1), text.get("final_logit_softcapping")
+
+
 def caps_attention(config: Row) -> bool:
     return any(part.get("attn_logit_softcapping") for part in _nested(config))
 

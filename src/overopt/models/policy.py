@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,81 +12,111 @@ from torch import Tensor, nn
 
 from overopt.base import ranks
 from overopt.base.errors import UserError
+from overopt.models import formats
 from overopt.models.adapters import apply_adapter
-from overopt.models.batches import in_batches, padded
+from overopt.models.attention import replacing_forward
+from overopt.models.batches import in_batches, indices
 from overopt.models.caches import FastPath, takes
 from overopt.models.checkpoints import Checkpoint
 from overopt.models.checks import check_policy
-from overopt.models.formats import adapter_tensors
 from overopt.models.loading import device, language_model_class, load_model
+from overopt.models.logits import Computed, Deferred, Logits, compared, distributions
+from overopt.models.packing import Masked, packed, packs, plan_batches, side_by_side
 from overopt.models.roles import Role
-from overopt.models.shared_prompts import Masked, can_share, plan_batches, read
 
 Tokens = TypeVar("Tokens", bound=Masked)
+Found = TypeVar("Found")
 
 
 class Prediction(NamedTuple):
     """One entry per answer token, row after row."""
 
-    distributions: Tensor  # [tokens, vocabulary], log-probabilities. No gradient; the backward pass uses them up
     logprobs: Tensor  # [tokens], of the tokens that are there
     states: Tensor  # [tokens, hidden], from which they were predicted
 
 
-class _LogSoftmax(torch.autograd.Function):
-    """log_softmax and gather in one, whose backward pass works in place: these are by far the largest tensors."""
+class _Reading(NamedTuple):
+    inputs: dict[str, Any]
+    places: Tensor  # among the model's flattened states, of those that predict an answer token
+    tokens: Tensor
 
-    @staticmethod
-    def forward(context: Any, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        distributions = logits.log_softmax(-1)
-        context.save_for_backward(distributions, tokens)
-        context.mark_non_differentiable(distributions)
-        context.set_materialize_grads(False)
-        return distributions, distributions.gather(1, tokens[:, None]).squeeze(1)
-
-    @staticmethod
-    def backward(context: Any, _: None, gradient: Tensor) -> tuple[Tensor, None]:
-        distributions, tokens = context.saved_tensors
-        column = gradient[:, None]
-        return distributions.exp_().mul_(-column).scatter_add_(1, tokens[:, None], column), None
+    def picked(self, states: Tensor) -> Tensor:
+        return states.flatten(0, 1).index_select(0, self.places)
 
 
 class Policy(nn.Module):
     def __init__(self, model: Any, vocabulary_size: int, temperature: float) -> None:
         super().__init__()
-        self.model, self.shares_prompts = model, can_share(model)
-        self.vocabulary_size, self.temperature = vocabulary_size, temperature
+        self.model, self.vocabulary_size, self.temperature = model, vocabulary_size, temperature
 
     def forward(self, rows: Sequence[Masked]) -> Prediction:
         if len(rows) > 1 and not takes(self.model, FastPath.PADDING):
             return Prediction(*map(torch.cat, zip(*(self.forward([row]) for row in rows), strict=True)))
-        inputs, predicts_answer = self._read(rows)
+        return Prediction(*self.read(rows, lambda logits, tokens: logits.logprobs(tokens)))
+
+    def read(self, rows: Sequence[Masked], measure: Callable[[Logits, Tensor], Found]) -> tuple[Found, Tensor]:
+        """One pass: what `measure` makes of the answers' logits and tokens, and the states that predict them."""
+        reading, head = self._reading(rows), self.model.get_output_embeddings()
+        if takes(self.model, FastPath.BLOCKS, unchecked=False) and type(head) is nn.Linear:
+            return self._in_blocks(reading, measure)
         run = self._at_answers if takes(self.model, FastPath.ANSWER_POSITIONS) else self._everywhere
-        logits, states = run(inputs, predicts_answer)
-        tokens = inputs["input_ids"][predicts_answer.roll(1, dims=1)]
-        distributions, logprobs = _LogSoftmax.apply(self.tempered(logits), tokens)
-        return Prediction(distributions, logprobs, states)
+        logits, states = run(reading)
+        return measure(Computed(self.tempered(logits[:, : self.vocabulary_size])), reading.tokens), states
+
+    def distributions(self, rows: Sequence[Masked]) -> Tensor:
+        """[tokens, vocabulary], all log-probabilities. For a few tokens, and without a gradient."""
+        with torch.no_grad():
+            batches = [rows] if takes(self.model, FastPath.PADDING) else [[row] for row in rows]
+            return torch.cat([self.read(batch, lambda logits, _: distributions(logits))[0] for batch in batches])
 
     def states(self, rows: Sequence[Masked]) -> Tensor:
         """A `Prediction`'s states, where possible without the cost of the output layer."""
         if not takes(self.model, FastPath.STATES):
             return self.forward(rows).states
-        inputs, predicts_answer = self._read(rows)
-        return self.model.base_model(**inputs).last_hidden_state[predicts_answer]
+        reading = self._reading(rows)
+        return reading.picked(self.model.base_model(**reading.inputs).last_hidden_state)
 
-    def _at_answers(self, inputs: dict[str, Any], predicts_answer: Tensor) -> tuple[Tensor, Tensor]:
+    def tempered(self, logits: Tensor) -> Tensor:
+        """The logits of the distribution that is sampled, trained and measured. It alters `logits` in place."""
+        logits = logits.float()
+        if self.temperature != 1:
+            logits = logits / self.temperature
+        logits.detach()[..., self.vocabulary_size :].fill_(-torch.inf)  # rows past the tokenizer spell nothing
+        return logits
+
+    def _in_blocks(self, reading: _Reading, measure: Callable[[Logits, Tensor], Found]) -> tuple[Found, Tensor]:
+        """`measure` takes the output layer's place, since under ZeRO-3 its weights are whole only there."""
+        head, seen = self.model.get_output_embeddings(), []
+        scale, cap = formats.logit_scale_and_cap(vars(self.model.config.get_text_config(decoder=True)))
+
+        def measured(states: Tensor) -> Found:
+            seen.append(reading.picked(states))
+            size = min(self.vocabulary_size, head.out_features)
+            tempered = scale / self.temperature, cap and cap / self.temperature
+            return measure(Deferred(seen[0], head.weight, head.bias, size, *tempered), reading.tokens)
+
+        def keep(_: nn.Module, given: tuple[Tensor, ...], found: Any) -> Tensor:
+            seen.append(found)
+            return given[0].new_zeros(1, 1, 1)
+
+        with replacing_forward(head, measured), head.register_forward_hook(keep):
+            self.model(**reading.inputs)
+        states, found = cast(tuple[Tensor, Found], seen)
+        return found, states
+
+    def _at_answers(self, reading: _Reading) -> tuple[Tensor, Tensor]:
         states = []
 
         # The output layer dwarfs the rest, so it gets answer positions only. Selecting them in a hook keeps
         # whatever the architecture does to its logits afterwards.
         def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            states.append(inputs[0][predicts_answer])
+            states.append(reading.picked(inputs[0]))
             return states[0].unsqueeze(0)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(select):
-            return self.model(**inputs).logits.squeeze(0), states[0]
+            return self.model(**reading.inputs).logits.squeeze(0), states[0]
 
-    def _everywhere(self, inputs: dict[str, Any], predicts_answer: Tensor) -> tuple[Tensor, Tensor]:
+    def _everywhere(self, reading: _Reading) -> tuple[Tensor, Tensor]:
         """The model runs untouched. Its states are the last that can be seen on their way to the logits."""
         seen, head = [], self.model.get_output_embeddings()
         with ExitStack() as hooks:
@@ -94,25 +125,23 @@ class Policy(nn.Module):
                     hooks.enter_context(part.register_forward_hook(lambda _, __, output: seen.append(output)))
             if head is not None:
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, given: seen.extend(given[:1])))
-            logits = self.model(**inputs).logits
+            logits = self.model(**reading.inputs).logits
         tensors = (each if isinstance(each, Tensor) else each[0] for each in reversed(seen))
-        states = next(each for each in tensors if each.shape[:-1] == predicts_answer.shape)
-        return logits[predicts_answer], states[predicts_answer]
+        states = next(each for each in tensors if each.shape[:-1] == reading.inputs["input_ids"].shape)
+        return reading.picked(logits), reading.picked(states)
 
-    def _read(self, rows: Sequence[Masked]) -> tuple[dict[str, Any], Tensor]:
-        reading = read(self.model, rows, 0, self.shares_prompts)
-        is_answer = padded([row.loss_mask[start:] for row, start in zip(rows, reading.starts, strict=True)])
-        return reading.inputs, is_answer.bool().roll(-1, dims=1)
-
-    def tempered(self, logits: Tensor) -> Tensor:
-        """The logits of the distribution that is sampled, trained and measured. It alters `logits` in place."""
-        logits = logits.float()
-        if self.temperature != 1:
-            logits = logits / self.temperature
-        # Rows past the tokenizer spell nothing. Their probability becomes exactly zero, so they get no gradient
-        # and autograd need not see this write. Not -inf, which would make 0 * log 0 undefined.
-        logits.detach()[..., self.vocabulary_size :] = -1e30
-        return logits
+    def _reading(self, rows: Sequence[Masked]) -> _Reading:
+        ids = [row.ids for row in rows]
+        if packs(self.model, max(map(len, ids))):
+            inputs, places = packed([own[:-1] or own for own in ids])  # a row's last token predicts nothing
+        else:
+            inputs, places = side_by_side(self.model, ids, 0)
+        predicting = [np.flatnonzero(row.loss_mask[1:]) for row in rows]
+        return _Reading(
+            inputs | {"use_cache": False},
+            indices([own[at] for own, at in zip(places, predicting, strict=True)]),
+            indices([np.array(own)[at + 1] for own, at in zip(ids, predicting, strict=True)]),
+        )
 
 
 def load_policy(
@@ -130,18 +159,18 @@ def load_policy(
 def load_checkpoint(checkpoint: Checkpoint, initial: Role, temperature: float, dtype: torch.dtype) -> Policy:
     if not checkpoint.is_adapter:
         return load_policy(replace(initial, model=checkpoint.source), temperature, dtype)
-    is_of_wrapper = any("language_model" in name for name in adapter_tensors(checkpoint.source))
+    is_of_wrapper = any("language_model" in name for name in formats.adapter_tensors(checkpoint.source))
     policy = load_policy(initial, temperature, dtype, keep_wrapper=is_of_wrapper)
     policy.model = apply_adapter(policy.model, checkpoint.source, initial.model, "model.path", dtype == torch.float32)
     return policy
 
 
 def token_logprobs(policy: Policy, rows: Sequence[Masked], batch_tokens: int) -> list[np.ndarray]:
-    return per_token(lambda batch: policy(batch).logprobs, rows, batch_tokens, policy.shares_prompts)
+    return per_token(lambda batch: policy(batch).logprobs, rows, batch_tokens, policy)
 
 
 def per_token(
-    measure: Callable[[list[Tokens]], Tensor], rows: Sequence[Tokens], batch_tokens: int, shares_prompts: bool
+    measure: Callable[[list[Tokens]], Tensor], rows: Sequence[Tokens], batch_tokens: int, *policies: Policy
 ) -> list[np.ndarray]:
     """Run `measure`, which gives an entry per answer token, without gradients. Returns each row's entries."""
 
@@ -150,9 +179,10 @@ def per_token(
             parts = measure(batch).float().cpu().split([sum(row.loss_mask) for row in batch])
         return [part.numpy() for part in parts]
 
+    models = [policy.model for policy in policies]
+    tokens = batch_tokens if all(takes(model, FastPath.PADDING) for model in models) else 0
     return ranks.divided(
-        lambda share: in_batches(split, share, plan_batches([[row] for row in share], batch_tokens, shares_prompts)),
-        rows,
+        lambda share: in_batches(split, share, plan_batches([[row.ids] for row in share], tokens, *models)), rows
     )
 
 
@@ -172,11 +202,8 @@ def kl_and_log_ratio(policy: Policy, reference: Policy, rows: Sequence[Masked], 
     """
 
     def compare(batch: list[Masked]) -> Tensor:
-        own, initial = policy(batch), reference(batch)
-        # Their tables may differ in rows that spell nothing, as when a trainer has added a pad token.
-        p, q = (prediction.distributions[:, : policy.vocabulary_size] for prediction in (own, initial))
-        kl = q.neg_().add_(p).mul_(p.exp_()).sum(-1).clamp(min=0)  # only rounding can make it negative
-        return torch.stack([kl, own.logprobs - initial.logprobs], dim=1)
+        own, _ = policy.read(batch, lambda logits, _: logits)
+        return reference.read(batch, partial(compared, own))[0]
 
-    compared = per_token(compare, rows, batch_tokens, policy.shares_prompts and reference.shares_prompts)
-    return np.array([tokens.sum(axis=0) for tokens in compared], dtype=float).T
+    found = per_token(compare, rows, batch_tokens, policy, reference)
+    return np.array([tokens.sum(axis=0) for tokens in found], dtype=float).T

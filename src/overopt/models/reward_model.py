@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from overopt.base.errors import UserError
 from overopt.models import formats
-from overopt.models.batches import padded
+from overopt.models.batches import indices, padded
 from overopt.models.caches import FastPath, takes
 from overopt.models.checks import check_reward_model
 from overopt.models.loading import load_model, set_pad_id
+from overopt.models.packing import packed, packs, side_by_side
 from overopt.models.roles import Role, check_scorer, label_columns
-from overopt.models.shared_prompts import read, shared_length, whole_rows
 from overopt.text.encoder import Encoded
 
 _SCORE_FIELDS = ("logits", "score", "scores", "reward", "rewards")  # as models with their own code name them
@@ -33,7 +34,6 @@ class RewardModel(nn.Module):
         is_known = type(model).__module__.startswith("transformers.")
         width = check_reward_model(self, role, may_pool=self.is_causal and (is_known or self.pooling != "last"))
         self.label, self.versus = columns or label_columns(role, width)
-        self.shares_prompts = takes(model, FastPath.SHARED_PROMPTS)
         if self.pooling != "last" and not takes(model, FastPath.POOLING):
             raise UserError(f"{role.name}.pooling: this model does its own pooling. Set {role.name}.pooling=last.")
 
@@ -41,7 +41,7 @@ class RewardModel(nn.Module):
         if len(rows) > 1 and not takes(self.model, FastPath.PADDING):
             return torch.cat([self.forward([row]) for row in rows])
         if takes(self.model, FastPath.POOLING):
-            logits = self.pooled_logits(rows, self.pooling, self._skipped_id, self.shares_prompts)
+            logits = self.pooled_logits(rows, self.pooling, self._skipped_id)
         else:
             logits = self.own_logits(rows)
         scores = logits[:, self.label].float()
@@ -50,7 +50,8 @@ class RewardModel(nn.Module):
     def own_logits(self, rows: Sequence[Encoded]) -> Tensor:
         """[rows, labels], from the model's own forward pass."""
         pad_id, vocabulary = getattr(self.model.config.get_text_config(), "pad_token_id", -1), self.encoder.vocabulary
-        inputs = whole_rows(self.model, rows, pad_id if pad_id in range(vocabulary.size) else vocabulary.pad_id)
+        pad_id = pad_id if pad_id in range(vocabulary.size) else vocabulary.pad_id
+        inputs = side_by_side(self.model, [row.ids for row in rows], pad_id).inputs
         if "token_type_ids" in vocabulary.tokenizer.model_input_names and self._has_segments:
             inputs["token_type_ids"] = padded([self.encoder.type_ids(row) for row in rows])
         output = self.model(**inputs)
@@ -65,18 +66,18 @@ class RewardModel(nn.Module):
             )
         return logits.reshape(len(rows), -1)
 
-    def pooled_logits(self, rows: Sequence[Encoded], pooling: str, skipped_id: int | None, share: bool) -> Tensor:
+    def pooled_logits(self, rows: Sequence[Encoded], pooling: str, skipped_id: int | None) -> Tensor:
         """[rows, labels], from the head on the mean state, or on that of the last token that isn't `skipped_id`."""
-        ends = [next((i for i in reversed(range(len(row.ids))) if row.ids[i] != skipped_id), 0) for row in rows]
-        share = share and all(end >= shared_length(row) for end, row in zip(ends, rows, strict=True))
-        reading = read(self.model, rows, self.encoder.vocabulary.pad_id, share)
-        states, mask = self.model.base_model(**reading.inputs).last_hidden_state, reading.inputs["attention_mask"]
+        ids, pad_id = [row.ids for row in rows], self.encoder.vocabulary.pad_id
+        inputs, places = packed(ids) if packs(self.model, max(map(len, ids))) else side_by_side(self.model, ids, pad_id)
+        states = self.model.base_model(**inputs | {"use_cache": False}).last_hidden_state.flatten(0, 1)
         if pooling == "mean":
-            own = mask[:, -states.shape[1] :]
-            sums = (states * own[..., None]).sum(1, dtype=torch.float32) + reading.cached_sums
-            return self.model.score((sums / mask.sum(1, keepdim=True)).to(states.dtype))
-        places = [end - start for end, start in zip(ends, reading.starts, strict=True)]
-        return self.model.score(states[list(range(len(rows))), places])
+            starts = indices([np.cumsum([0, *map(len, ids[:-1])])])
+            means = nn.functional.embedding_bag(indices(places), states.float(), starts, mode="mean")
+            return self.model.score(means.to(states.dtype))
+        ends = (next((i for i in reversed(range(len(own))) if own[i] != skipped_id), 0) for own in ids)
+        lasts = indices([[own[end] for own, end in zip(places, ends, strict=True)]])
+        return self.model.score(states.index_select(0, lasts))
 
     @property
     def _has_segments(self) -> bool:

@@ -12,8 +12,8 @@ from overopt.base.errors import NotFinite
 from overopt.data.records import Prompt
 from overopt.models.batches import in_batches
 from overopt.models.caches import FastPath, takes
+from overopt.models.packing import plan_batches
 from overopt.models.reward_model import RewardModel
-from overopt.models.shared_prompts import plan_batches
 from overopt.scorers.scorer import Answered, Scores
 from overopt.text.encoder import Encoded
 from overopt.text.examples import chunks
@@ -39,7 +39,7 @@ class ModelScorer:
     @torch.no_grad()
     def score_encoded(self, rows: Sequence[Encoded]) -> list[float]:
         tokens = self.batch_tokens if takes(self.model.model, FastPath.PADDING) else 0  # one pass a call, for ZeRO-3
-        batches = plan_batches([[row] for row in rows], tokens, self.model.shares_prompts)
+        batches = plan_batches([[row.ids] for row in rows], tokens, self.model.model)
         return in_batches(lambda batch: self.model(batch).tolist(), rows, batches)
 
     def _score_share(self, items: Sequence[tuple[Prompt, str]], cuts: Tally) -> list[float]:

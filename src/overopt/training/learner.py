@@ -15,9 +15,9 @@ from overopt.base import ranks
 from overopt.base.console import count_tokens, timed
 from overopt.base.errors import NotFinite
 from overopt.models.batches import in_batches
+from overopt.models.packing import Masked, plan_batches
 from overopt.models.policy import Policy
 from overopt.models.reward_model import RewardModel
-from overopt.models.shared_prompts import Masked, plan_batches
 from overopt.training.engine import Engine, Groups, Model, PlainEngine
 from overopt.training.settings import Supervised, Trainer
 
@@ -43,10 +43,8 @@ class Learner(Generic[Model]):
     def __init__(self, model: Model, groups: Groups, max_grad_norm: float, trainer: Trainer) -> None:
         """Of the parameters in `groups`, those that require a gradient are trained."""
         groups = [group | {"params": [own for own in group["params"] if own.requires_grad]} for group in groups]
-        self._tokens, self._shares_prompts = trainer.micro_batch_tokens, False
-        for part in model.modules():
-            if isinstance(part, Policy | RewardModel):
-                part.shares_prompts = self._shares_prompts = part.shares_prompts and _may_share_prompts(trainer)
+        self._tokens = trainer.micro_batch_tokens
+        self._readers = [part.model for part in model.modules() if isinstance(part, Policy | RewardModel)]
         self.engine: Engine[Model]
         if isinstance(trainer.zero_stage, int):
             from overopt.training.zero import ZeroEngine
@@ -96,7 +94,7 @@ class Learner(Generic[Model]):
         return [row for example in found for row in example]
 
     def _plan(self, examples: Sequence[Sequence[Masked]]) -> list[list[int]]:
-        return plan_batches(examples, self._tokens, self._shares_prompts)
+        return plan_batches([[row.ids for row in rows] for rows in examples], self._tokens, *self._readers)
 
     def _micro_batches(
         self, objective: Objective[Example], batch: Sequence[Example]
@@ -109,15 +107,6 @@ class Learner(Generic[Model]):
             yield [share[index] for index in indices], 1.0
         for _ in range(max(map(len, plans)) - len(plan)):
             yield [batch[0]], 0.0
-
-
-def _may_share_prompts(trainer: Trainer) -> bool:
-    """Each rank would decide by its own rows, and sharing changes the order in which gradients become ready. ZeRO-2
-    and `overlap_comm` add up the ranks' gradients in that order, whatever parameter they belong to. ZeRO-3 needs as
-    many calls on every rank. A layer that is computed again would add to its cache twice.
-    """
-    depends_on_order = ranks.count() > 1 and (trainer.zero_stage == 2 or bool(trainer.deepspeed))
-    return not (depends_on_order or trainer.zero_stage == 3 or trainer.gradient_checkpointing)
 
 
 def learner_for(model: Model, settings: Supervised, trainer: Trainer) -> Learner[Model]:

@@ -38,13 +38,11 @@ class Loader:
 
     def reference(self, role: Role, temperature: float) -> Policy:
         policy = load_policy(role, temperature, self._frozen_dtype).requires_grad_(False)
-        policy.shares_prompts &= not self._partitions_frozen  # a partitioned model runs in whole passes
         self._freeze(policy.model, lambda model: model(torch.zeros(1, 1, dtype=torch.long, device=device())))
         return policy
 
     def reward_model(self, role: Role) -> RewardModel:
         reward_model = load_reward_model(role, self._frozen_dtype)
-        reward_model.shares_prompts &= not self._partitions_frozen
         idle_row, _ = fit_for_scoring(role.sample_row("3"), role.encoder.context)
         self._freeze(reward_model, lambda model: model([idle_row]))
         return reward_model

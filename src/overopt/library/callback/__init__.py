@@ -141,7 +141,6 @@ class CurveCallback(TrainerCallback):  # type: ignore[misc]
 
     def _measure(self, step: int) -> None:
         policy = Policy(self._model, self._held_out.encoder.vocabulary.size, self._sampling.temperature)
-        policy.shares_prompts = False  # that would call past the trainer's mixed precision, for the prompt alone
         with self._as_guest(), self._weights.on_device(), at_step(step, "the training"):
             with progress(f"curve at step {step}", 1, "points") as bar:
                 with nullcontext() if step else self._weights.in_place():

@@ -1,7 +1,7 @@
 """The initial policy within a model that is being trained."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from overopt.base.errors import UserError
-from overopt.models.policy import Policy, Prediction
-from overopt.models.shared_prompts import Masked
+from overopt.models.logits import Logits
+from overopt.models.packing import Masked
+from overopt.models.policy import Found, Policy
 
 _DRAWN = ("lora_A", "lora_embedding_B")  # random in each process, and of no effect while their other halves are zero
 _HASHED = 4096  # numbers of each tensor
@@ -61,11 +62,10 @@ class InitialPolicy(Policy):
     def __init__(self, model: Any, vocabulary_size: int, temperature: float, weights: InitialWeights) -> None:
         super().__init__(model, vocabulary_size, temperature)
         self._weights = weights
-        self.shares_prompts = False
 
-    def forward(self, rows: Sequence[Masked]) -> Prediction:
+    def read(self, rows: Sequence[Masked], measure: Callable[[Logits, Tensor], Found]) -> tuple[Found, Tensor]:
         with self._weights.in_place():
-            return super().forward(rows)
+            return super().read(rows, measure)
 
 
 def _point(pairs: list[tuple[Tensor, Tensor]]) -> None:

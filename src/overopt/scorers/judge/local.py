@@ -56,7 +56,7 @@ class LocalJudge(Judge):
 
     def _likeliest(self, answers: list[Answer]) -> list[list[Token]]:
         def top(batch: list[Answer]) -> Tensor:
-            distributions = self._policy(batch).distributions[:, : self._policy.vocabulary_size]
+            distributions = self._policy.distributions(batch)
             logprobs, ids = distributions.topk(min(ALTERNATIVES, distributions.shape[1]))
             return torch.stack([ids.float(), logprobs], dim=-1)
 
@@ -68,5 +68,5 @@ class LocalJudge(Judge):
                 )
                 for own, row in zip(answer.answer_ids, rows, strict=True)
             ]
-            for answer, rows in zip(answers, per_token(top, answers, self._tokens, False), strict=True)
+            for answer, rows in zip(answers, per_token(top, answers, self._tokens, self._policy), strict=True)
         ]
