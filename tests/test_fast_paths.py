@@ -100,7 +100,7 @@ def as_on_a_gpu(replay=Recording.replay):
         graphs.append(recording)
         return partial(replay, recording)
 
-    with patch.dict(slots.PACES, cpu=slots.Pace(3, 8, 12, True)), patch("overopt.models.graphs.capture", capture):
+    with patch.dict(slots.PACES, cpu=slots.Pace(3, 4, 8, 12, True)), patch("overopt.models.graphs.capture", capture):
         yield graphs
 
 
@@ -185,17 +185,18 @@ def test_a_graph_that_fails_its_check_is_given_up_with_one_warning(tmp_path, cap
 
 def test_a_finished_answers_slot_goes_to_the_next_and_the_host_looks_once_a_round(tmp_path):
     role = support.inputs(f"model.path={support.save_model(tmp_path, WORDS, 'llama')}").policy
-    policy, steps, asked = load_policy(role, 1.0), [], [Request([2, 3], 40, 0)]
+    policy, steps, asked = load_policy(role, 1.0), [], [Request([2, 3], 80, 0)]
     policy.model.lm_head.register_forward_pre_hook(lambda _, inputs: steps.append(len(inputs[0])))
     lengths = [answer.length for answer in Generator(role.encoder, 20, 4).sample(policy, asked)[0]]
     assert min(lengths) < max(lengths) / 2
-    assert sum(steps) == sum(lengths)
-    assert steps == sorted(steps, reverse=True) and steps.count(4) >= len(steps) - 20
+    assert set(steps) == {4} and len(steps) <= sum(lengths) / 4 + 20 < sum(
+        max(lengths[n : n + 4]) for n in range(0, 80, 4)
+    )
     with (
         as_on_a_gpu() as graphs,
         patch.object(slots.Slots, "drawn", autospec=True, side_effect=slots.Slots.drawn) as looks,
     ):
-        Generator(role.encoder, 6, 40).sample(policy, asked)
+        Generator(role.encoder, 6, 80).sample(policy, asked)
     assert looks.call_count == 2 and len(graphs) <= 2
 
 

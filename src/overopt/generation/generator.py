@@ -115,6 +115,7 @@ class Generator:
         groups = [group for _, run in runs for group in chunks(run, together)]
         return in_batches(lambda group: self._sample_group(policy, group, bar), requests, groups)
 
+    @torch.inference_mode()
     def _sample_in_slots(self, policy: Policy, requests: list[Request], bar: Any) -> list[list[Answer]]:
         def rows() -> Iterator[Continuation]:
             for place, request in enumerate(requests):

@@ -1,4 +1,4 @@
-"""The one sampling loop: prompts run once, batches of rows continue their cache, and finished rows are dropped."""
+"""The plain sampling loop: prompts run once, batches of rows continue their cache, and finished rows are dropped."""
 
 import inspect
 import math

@@ -30,17 +30,18 @@ Draw = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 HasEnded = Callable[[Continuation], bool]  # by its last token
 
 _FREE_SHARE = 1 / 8  # reading new prompts takes a pass of its own, so it waits until so many slots are free
-_FEW_ROWS = 48
+_FEW_ROWS = 64
 
 
 class Pace(NamedTuple):
     steps: int  # between two looks at the tokens
-    grain: int  # a step's rows and positions are multiples of it, so that there are few shapes to record
+    rows: int  # a step has a multiple of so many: the CPU's kernels like 8, and a GPU wants few shapes to record
+    positions: int  # and it attends to a multiple of so many
     prompt_tokens: int  # in one pass
     is_recorded: bool
 
 
-PACES = {"cpu": Pace(1, 1, 2048, False), "cuda": Pace(8, 256, 8192, True)}
+PACES = {"cpu": Pace(1, 8, 1, 2048, False), "cuda": Pace(8, 256, 256, 8192, True)}
 
 
 class Slots:
@@ -73,8 +74,8 @@ class Slots:
 
     def run(self, ids: list[int], positions: list[int]) -> None:
         """Start a round of steps in the first slots, each from a token at a position. It doesn't wait for a GPU."""
-        rows = min(self.count, _rounded(len(ids), self.pace.grain))
-        length = min(self._cache.length, _rounded(max(positions) + self.pace.steps, self.pace.grain))
+        rows = min(self.count, _rounded(len(ids), self.pace.rows))
+        length = min(self._cache.length, _rounded(max(positions) + self.pace.steps, self.pace.positions))
         for tensor, values in ((self._ids, ids), (self._positions, positions)):
             tensor[:rows, 0] = torch.tensor(values + [0] * (rows - len(values)))
         self._noise[:rows] = torch.from_numpy(self.noise[:rows])
@@ -98,9 +99,10 @@ class Slots:
         with ExitStack() as stack:
             stack.callback(self._steps.clear)
             stack.callback(self._cache.layers.clear)
-            for layer in self._model.modules() if device().type == "cpu" else ():
+            is_on_mkl = device().type == "cpu" and torch.backends.mkl.is_available()
+            for layer in self._model.modules() if is_on_mkl and torch.backends.mkldnn.is_available() else ():
                 if type(layer) is nn.Linear and layer.weight.dtype == torch.float32:
-                    stack.enter_context(replacing_forward(layer, partial(_weight_first, layer)))
+                    stack.enter_context(replacing_forward(layer, partial(_for_few_rows, layer)))
             yield
 
     def _step(self, rows: int, length: int) -> None:
@@ -132,7 +134,7 @@ def complete_in_slots(
             if not seats:
                 return
             ends = {slot: len(prompts[row.prompt]) + len(row.tokens) - 1 for slot, row in seats.items()}
-            if not are_waiting and _rounded(len(seats), slots.pace.grain) <= max(seats):
+            if not are_waiting and _rounded(len(seats), slots.pace.rows) <= max(seats):
                 _close_up(slots, seats, ends)
             last = {slot: (row.tokens or prompts[row.prompt])[-1] for slot, row in seats.items()}
             slots.run(*([each.get(slot, 0) for slot in range(max(seats) + 1)] for each in (last, ends)))
@@ -233,13 +235,16 @@ class _NextTokens:
         return kernel(query, keys, values, self._masks[kernel.window]).transpose(1, 2)
 
 
-def _weight_first(layer: nn.Linear, states: Tensor) -> Tensor:
-    """With few rows, the CPU's library multiplies up to three times as fast in this order."""
-    rows = states.reshape(-1, states.shape[-1])
-    if len(rows) > _FEW_ROWS:
+def _for_few_rows(layer: nn.Linear, states: Tensor) -> Tensor:
+    """MKL is up to twice as fast on few rows if the weight comes first, and oneDNN is faster on an output layer."""
+    rows = states.reshape(-1, layer.in_features)
+    if layer.out_features > 16 * layer.in_features:
+        product = nn.functional.linear(rows.to_mkldnn(), layer.weight).to_dense()
+    elif len(rows) <= _FEW_ROWS:
+        product = torch.mm(layer.weight, rows.t()).t().contiguous()
+    else:
         return nn.Linear.forward(layer, states)
-    product = (layer.weight @ rows.T).T.contiguous().view(*states.shape[:-1], -1)
-    return product if layer.bias is None else product.add_(layer.bias)
+    return (product if layer.bias is None else product.add_(layer.bias)).view(*states.shape[:-1], -1)
 
 
 def _rounded(number: int, grain: int) -> int:
