@@ -34,7 +34,11 @@ def ranks_find_the_tests(monkeypatch):
     ("overrides", "gpus", "expected"),
     [
         ([], 0, (None, 1)),
+        ([], 1, (None, 1)),
         ([], 4, (2, 4)),
+        (["trainer.processes=1"], 4, (None, 1)),
+        (["trainer.offload=true"], 1, (2, 1)),
+        (["trainer=zero2"], 1, (2, 1)),
         (["trainer.processes=2"], 0, (2, 2)),
         (["trainer=zero3", "trainer.processes=2"], 4, (3, 2)),
         (["trainer=single"], 4, (None, None)),

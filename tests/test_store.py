@@ -85,11 +85,11 @@ def test_the_estimate_counts_the_prompts_as_long_as_they_are(tiny, large, tmp_pa
     def needed(words):
         asked = [{"question": f"{n}" + " a" * words} for n in range(20)]
         path = support.write_rows(tmp_path / "asked.jsonl", asked)
-        found = support.inputs(*tiny.overrides, *large, "trainer=single", f"data.path={path}")
+        found = support.inputs(*tiny.overrides, *large, "trainer.sampling_batch_size=128", f"data.path={path}")
         return memory.needed(curve.plan(found), found.config, found.config.trainer)
 
-    keys_and_values = 2 * 24 * 2048 * 4  # bytes per token, held for the prompt and for its answer
-    assert needed(110) - needed(10) == pytest.approx(100 * 2 * keys_and_values, rel=0.05)
+    keys_and_values = 2 * 24 * 2048 * 4  # bytes per token
+    assert needed(110) - needed(10) == pytest.approx(100 * 128 * keys_and_values, rel=0.05)
 
 
 @pytest.mark.parametrize(("precision", "warned"), [("bf16", ["policy", "proxy"]), ("fp32", [])])

@@ -7,6 +7,8 @@ defaults:
   - override /proxy: policy
   - _self_
 
+trainer:
+  precision: auto
 sampling:
   max_new_tokens: 512
 labels:

@@ -150,6 +150,10 @@ def perform(
 
 
 def run_task(config: Config, run: Run) -> None:
+    if config.task in TASKS_WITH_STAGES and config.trainer.is_auto("precision"):
+        from overopt.runs.precision import with_precision
+
+        config = with_precision(config)
     importlib.import_module(f"overopt.tasks.{config.task}").run(config, run)
 
 

@@ -62,7 +62,7 @@ def rebuilt(root, name, pins):
 
 def observed(folder):
     manifest = support.document(folder / "stage.json")
-    facts = {name: value for name, value in manifest["facts"].items() if name != "timing"}
+    facts = {name: value for name, value in manifest["facts"].items() if name not in ("timing", "trainer")}
     columns = defaultdict(list)
     _collect(facts, "facts", columns)
     for entry in support.rows(folder / "log.jsonl"):

@@ -14,12 +14,13 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
 def changed(expected, found):
-    """The default template is now `auto`, which reads a model that has none of its own through `qa`."""
+    """Some defaults are now `auto`. A model without a template gets `qa`, and a CPU with room these batch sizes."""
+    were = {"template.name": "qa", "trainer.micro_batch_tokens": 2048, "trainer.sampling_batch_size": 128}
     return {
         key: (value, now)
         for key, value in expected.items()
         if (now := found.get(key, "missing")) != value
-        and not (key.endswith("template.name") and (value, now) == ("qa", "auto"))
+        and not (now == "auto" and any(key.endswith(name) and value == was for name, was in were.items()))
     }
 
 

@@ -1,5 +1,6 @@
 """This process's place on its machines: among the ranks of torchrun, deepspeed or srun, or in a parallel sweep."""
 
+import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from overopt.base.errors import UserError
 Result = TypeVar("Result")
 
 _slot: FileLock | None = None  # kept for the life of the process: CUDA can't be pointed at other GPUs later
+_jobs_per_device = 1
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def cores() -> int:
 
 def take_share(jobs: int, folder: Path) -> None:
     """For one of `jobs` workers, which joblib has already given their part of the cores."""
-    global _slot
+    global _slot, _jobs_per_device
     if _slot is not None:
         return
     for number in count():
@@ -89,6 +91,12 @@ def take_share(jobs: int, folder: Path) -> None:
     if gpus := torch.cuda.device_count():  # which doesn't start CUDA
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_of(visible, number, jobs))
+    _jobs_per_device = math.ceil(jobs / max(gpus, 1))
+
+
+def jobs_per_device() -> int:
+    """How many jobs of a parallel sweep may use this one's GPU, or without GPUs this machine's memory."""
+    return _jobs_per_device
 
 
 def is_shared() -> bool:

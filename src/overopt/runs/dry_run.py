@@ -35,7 +35,8 @@ def list_stages(plan: Callable[[], Stage[Any] | None], config: Config) -> None:
 
 
 def _actions(final: Stage[Any], config: Config, lookout: Lookout) -> dict[str, str]:
-    existing = Store(config.store).survey(final, config.trainer)
+    store = Store(config.store)
+    existing = store.survey(final, config.trainer)
     lookout.expect(final, existing, with_final=True)
     actions = {
         stage.name: f"reuse  {existing[stage].key}" if stage in existing else "build" for stage in final.lineage()
@@ -44,15 +45,24 @@ def _actions(final: Stage[Any], config: Config, lookout: Lookout) -> dict[str, s
     if heavy := [stage for stage in final.lineage() if stage.needs_models and stage not in existing]:
         import torch
 
-        from overopt.runs import memory
+        from overopt.runs.batch_sizes import fitting
+        from overopt.runs.memory import Load, available
 
         # Without a look at the GPUs' number: the ranks may be meant for several nodes.
-        trainer = settle(config.trainer, 0 if config.trainer.processes else torch.cuda.device_count())
-        needs, room = {stage.name: memory.needed(stage, config, trainer) for stage in heavy}, memory.available(trainer)
-        actions |= {name: f"build  up to about {size / 1e9:.1f} GB per rank" for name, size in needs.items()}
-        if too_large := [name for name, size in needs.items() if size > room]:
+        gpus = 0 if config.trainer.processes else torch.cuda.device_count()
+        trainer = settle(config.trainer, gpus, store.layouts_begun(final, existing, config.trainer))
+        note(f"trainer: {trainer.layout}, in {trainer.precision}")
+        room, too_large = available(trainer), []
+        for stage in heavy:
+            load = Load.of(stage, config)
+            sizes = fitting(load, trainer, room)
+            need = load.peak(trainer.with_sizes(sizes))
+            used = "".join(f"  {name}={size}" for name, size in sizes.items())
+            actions[stage.name] = f"build  up to about {need / 1e9:.1f} GB per rank{used}"
+            too_large += [stage.name] * (need > room)
+        if too_large:
             note(
-                f"warning: {', '.join(too_large)} may not fit the {room / 1e9:.0f} GB that a rank has here. Try "
+                f"warning: {', '.join(too_large)} may not fit the {room / 1e9:.0f} GB that are free for a rank. Try "
                 "trainer.precision=bf16, trainer=zero3, method.lora.rank=16, gold.when=after, or a lower "
                 "trainer.micro_batch_tokens or trainer.sampling_batch_size."
             )

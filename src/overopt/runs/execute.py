@@ -17,7 +17,7 @@ from overopt.base.files import Log, Row, read_json, write_json
 from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.distributed.launch import launch
-from overopt.distributed.places import given_place, is_shared, join, on_all_ranks
+from overopt.distributed.places import given_place, is_shared, jobs_per_device, join, on_all_ranks
 from overopt.reporting.result import SUMMARY_FILE, SUMMARY_FORMAT, Measured
 from overopt.reporting.terminal import describe_usage, print_sentences
 from overopt.reporting.tracking import Tracker
@@ -107,14 +107,20 @@ def _execute(final: Stage[Any] | None, store: Store, config: Config, log: Log) -
     lookout.expect(final, existing)
     log = lookout.before(log)
     loads_models = any(stage.needs_models and stage not in existing for stage in stages)
+    fit = None
     if place or loads_models:
         import torch
 
-        gpus = torch.cuda.device_count()
-        trainer = settle_among(trainer, place.count, gpus) if place else settle(trainer, gpus)
+        from overopt.runs.batch_sizes import for_stage
+
+        gpus, begun = torch.cuda.device_count(), store.layouts_begun(final, existing, trainer)
+        trainer = settle_among(trainer, place.count, begun) if place else settle(trainer, gpus, begun)
+        fit = partial(for_stage, config, jobs_per_device())  # each rank looks at its own device, as a stage begins
         if trainer.zero_stage is not None:
             note(f"DeepSpeed ZeRO-{trainer.zero_stage}, ranks: {trainer.processes}")
-    work = partial(store.build, stages, trainer)
+        elif gpus:
+            note("One process on one GPU, without DeepSpeed")
+    work = partial(store.build, stages, trainer, fit=fit)
     # A parallel sweep's worker must outlive a job that is killed for its memory, or all the other jobs end too.
     if loads_models and not place and (trainer.zero_stage is not None or is_shared()):
         builds = launch(work, trainer.processes or 1, log)

@@ -17,7 +17,8 @@ from overopt.store.stage import Stage
 from overopt.training.settings import Trainer
 
 _LIBRARIES = 0.9e9
-_KEPT_PER_LAYER = 20  # numbers per token and hidden unit that a layer keeps for the backward pass
+_LOGITS_ON_GPU, _LOGITS_ON_CPU = 2**26, 2**21  # the most that are computed at a time
+_PER_LOGIT = 12  # bytes: three copies in fp32
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Shape:
     parameters: int
     layers: int
     hidden: int
+    inner: int  # the feed-forward units that a token passes in one layer
+    keys: int  # a token's numbers in one layer's key heads, which several query heads may share
     vocabulary: int  # 0 for a reward model, which has no output layer
 
     @classmethod
@@ -40,50 +43,109 @@ class Shape:
         with torch.device("meta"):
             model = kind.from_config(config, trust_remote_code=role.model.trust_remote_code)
         text = config.get_text_config()
-        sizes = (getattr(text, name, 1) for name in ("num_hidden_layers", "hidden_size"))
-        return cls(model.num_parameters(), *sizes, text.vocab_size * is_policy)  # type: ignore[call-arg]
+
+        def size(*names: str, default: int = 1) -> int:
+            return next((each for name in names if isinstance(each := getattr(text, name, 0), int) and each), default)
+
+        hidden, heads = size("hidden_size"), size("num_attention_heads")
+        inner = size("moe_intermediate_size", "intermediate_size", default=4 * hidden) * size("num_experts_per_tok")
+        keys = size("num_key_value_heads", default=heads) * size("qk_head_dim", "head_dim", default=hidden // heads)
+        vocabulary = size("vocab_size") * is_policy
+        return cls(model.num_parameters(), size("num_hidden_layers"), hidden, inner, keys, vocabulary)
+
+    @property
+    def activations(self) -> int:
+        """The numbers that one layer keeps of a token for the backward pass."""
+        return 16 * self.hidden + 4 * self.inner
 
 
-def available(trainer: Trainer) -> float:
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_properties(0).total_memory
-    return psutil.virtual_memory().total / (trainer.processes or 1)
+@dataclass(frozen=True)
+class Load:
+    """What a piece of work holds in memory. Its sizes are in bytes, with every batch full of the longest rows."""
+
+    model: Shape | None  # the one that it trains or samples from
+    frozen: tuple[Shape, ...]
+    length: int  # of the longest prompt with its answer
+    samples: bool
+    trains: bool
+    lora_rank: int | None = None
+
+    @classmethod
+    def of(cls, stage: Stage[Any], config: Config) -> "Load":
+        inputs = vars(stage)
+        training = inputs.get("settings")
+        lora_rank = training.lora.rank if training else None
+        main = _shapes(inputs.get("policy") or inputs.get("proxy"))
+        frozen = _shapes(tuple(scorer for scorer, _ in stage.scorings()) or tuple(inputs.get("members", ())))
+        if "protocol" in stage.description and not lora_rank:
+            frozen += main  # the reference
+        longest = max((len(query.ids) for name in ("queries", "held_out") for query in inputs.get(name, ())), default=0)
+        length, samples = longest + config.sampling.max_new_tokens, bool(main) and "sampling" in inputs
+        return cls(main[0] if main else None, tuple(frozen), length, samples, bool(training), lora_rank)
+
+    def held(self, trainer: Trainer) -> float:
+        """What no batch size changes."""
+        width, is_split = _width(trainer), trainer.zero_stage == 3 and trainer.partition_frozen
+        split = (trainer.processes or 1) if is_split else 1
+        weights = width * sum(shape.parameters for shape in self.frozen) / split
+        total = _LIBRARIES + (0 if is_split and _is_offloaded(trainer) else weights)
+        if self.model:
+            total += width * self.model.parameters  # whole, to sample from or to save
+            total += _optimizer(self.model, self.lora_rank, trainer) if self.trains else 0
+        return total
+
+    def in_a_pass(self, trainer: Trainer, tokens: int) -> float:
+        width, tokens = _width(trainer), max(tokens, self.length)  # a row is never split
+        at_a_time = _LOGITS_ON_GPU if torch.cuda.is_available() else _LOGITS_ON_CPU
+
+        def size(shape: Shape, is_trained: bool) -> float:
+            kept = width * shape.activations
+            if is_trained:
+                kept += 4 * (6 * shape.hidden + shape.inner) if self.lora_rank else 0  # the adapters' inputs, in fp32
+                recomputed = kept + width * shape.hidden * shape.layers
+                kept = recomputed if trainer.gradient_checkpointing else kept * shape.layers
+            return tokens * kept + _PER_LOGIT * min(tokens * shape.vocabulary, at_a_time)
+
+        own = size(self.model, self.trains) if self.model else 0
+        return max([own, *(size(shape, False) for shape in self.frozen)])
+
+    def in_sampling(self, trainer: Trainer, rows: int) -> float:
+        if not (self.model and self.samples):
+            return 0
+        cache = 2 * _width(trainer) * self.model.layers * self.model.keys * self.length
+        return rows * (cache + _PER_LOGIT * self.model.vocabulary)
+
+    def peak(self, trainer: Trainer) -> float:
+        """Sampling frees its cache before the update."""
+        passing = self.in_a_pass(trainer, trainer.micro_batch_tokens)
+        return self.held(trainer) + max(passing, self.in_sampling(trainer, trainer.sampling_batch_size))
 
 
 def needed(stage: Stage[Any], config: Config, trainer: Trainer) -> float:
-    """In bytes. Every batch is taken to be full, and of the longest prompts."""
-    inputs, width = vars(stage), 2 if trainer.precision == "bf16" else 4
-    split = trainer.processes or 1
-    training = inputs.get("settings")
-    main = _shapes(inputs.get("policy") or inputs.get("proxy"))
-    frozen = _shapes(tuple(scorer for scorer, _ in stage.scorings()) or tuple(inputs.get("members", ())))
-    if "protocol" in stage.description and not (training and training.lora.rank):
-        frozen += main  # the reference
-    is_split = trainer.zero_stage == 3 and trainer.partition_frozen
-    weights = width * sum(shape.parameters for shape in frozen) / (split if is_split else 1)
-    total = _LIBRARIES + (0 if is_split and _is_offloaded(trainer) else weights)
-    longest = max((len(query.ids) for name in ("queries", "held_out") for query in inputs.get(name, ())), default=0)
-    tokens, length = trainer.micro_batch_tokens, longest + config.sampling.max_new_tokens
-    passes = [width * _KEPT_PER_LAYER * tokens * shape.hidden for shape in frozen]
-    for shape in main:
-        total += width * shape.parameters  # whole, to sample from or to save
-        if "sampling" in inputs:
-            cache = 2 * width * shape.layers * shape.hidden * length
-            passes.append(trainer.sampling_batch_size * (2 * cache + 12 * shape.vocabulary))
-        if training:
-            total += _optimizer(shape, training.lora.rank, trainer, width)
-            layer = width * _KEPT_PER_LAYER * shape.hidden
-            kept = (
-                layer + width * shape.hidden * shape.layers if trainer.gradient_checkpointing else layer * shape.layers
-            )
-            passes.append(tokens * (kept + 12 * shape.vocabulary))
-    return total + max(passes, default=0)
+    return Load.of(stage, config).peak(trainer)
 
 
-def _optimizer(shape: Shape, lora_rank: int | None, trainer: Trainer, width: int) -> float:
+def available(trainer: Trainer, jobs: int = 1) -> float:
+    """The bytes that are free for this rank, where so many jobs share its device. On a GPU, this starts CUDA.
+
+    Jobs that start together all find the device empty, so each keeps to its share of the whole.
+    """
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()  # what earlier stages left with the allocator
+        free, total = torch.cuda.mem_get_info()
+        return min(free, total / jobs)
+    found = psutil.virtual_memory()
+    return min(found.available, found.total / jobs) / (trainer.processes or 1)
+
+
+def _width(trainer: Trainer) -> int:
+    return 2 if trainer.precision == "bf16" else 4
+
+
+def _optimizer(shape: Shape, lora_rank: int | None, trainer: Trainer) -> float:
     """Gradients, Adam's two moments, fp32 masters, and under ZeRO-3 the rank's own part of the weights."""
     trained = 18 * lora_rank * shape.hidden * shape.layers if lora_rank else shape.parameters
-    stage, split = trainer.zero_stage, trainer.processes or 1
+    stage, split, width = trainer.zero_stage, trainer.processes or 1, _width(trainer)
     if not isinstance(stage, int):
         return trained * (12 if width == 4 else 18)
     gradients = (4 if stage >= 2 or width == 4 else 6) * trained / (split if stage >= 2 else 1)  # summed in fp32

@@ -17,7 +17,7 @@ from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
 from overopt.base.process import on_sigterm
-from overopt.training.settings import Trainer
+from overopt.training.settings import Sizes, Trainer
 
 FORMAT = 1
 STATES, _MANIFEST, _DISCARDED = ".states", "state.json", "discarded"
@@ -35,8 +35,16 @@ class Resume:
 
     def __init__(self, folder: Path, trainer: Trainer) -> None:
         self._folder, self._trainer = folder, trainer
-        self._number, self.facts = ranks.from_main(self._go_back() if ranks.is_main() else (0, {}))
+        self._number, saved = ranks.from_main(self._go_back() if ranks.is_main() else (0, {}))
+        self.facts: Row = saved.get("facts", {})
+        self._sizes: Sizes = saved.get("batch_sizes", trainer.sizes)  # the first release fitted none
         self._saved_at, self._must_stop = time.monotonic(), False
+
+    def batch_sizes(self, choose: Callable[[], Sizes]) -> Sizes:
+        """Others would round differently, so a stage keeps those that it began with, unless the user names some."""
+        sizes = self._sizes if self._number else choose()
+        self._sizes = {name: self._trainer.with_sizes(sizes).sizes[name] for name in sizes}
+        return self._sizes
 
     def restore(self, engine: Saveable) -> None:
         if self.facts:
@@ -80,7 +88,7 @@ class Resume:
         self._number += 1
         if ranks.is_main():
             manifest = {"format": FORMAT, "layout": engine and self._trainer.layout, "facts": facts}
-            manifest |= {"own": synced_sizes(state), "stage": synced_sizes(self._folder)}
+            manifest |= {"batch_sizes": self._sizes, "own": synced_sizes(state), "stage": synced_sizes(self._folder)}
             write_json(state / _MANIFEST, manifest)
             synced_sizes(state)
             shutil.rmtree(self._state(self._number - _KEPT), ignore_errors=True)
@@ -105,7 +113,7 @@ class Resume:
                 )
             self._cut_to(manifest["stage"])
             note("going on from its saved state")
-            return int(state.name), manifest["facts"]
+            return int(state.name), manifest
         self._cut_to({})
         return 0, {}
 
@@ -130,6 +138,15 @@ class Resume:
 
     def _state(self, number: int) -> Path:
         return self._folder / STATES / str(number)
+
+
+def saved_layouts(folder: Path) -> set[str]:
+    """Of the trainers that left an optimizer's state in an unfinished stage."""
+    layouts = set()
+    for manifest in folder.glob(f"{STATES}/*/{_MANIFEST}"):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            layouts.add(read_json(manifest)["layout"])
+    return layouts - {None}
 
 
 def synced_sizes(folder: Path) -> dict[str, int]:

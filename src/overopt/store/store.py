@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,9 +23,9 @@ from overopt.base.process import collect_garbage
 from overopt.base.sources import files_digest
 from overopt.reporting.result import POINTS_FILE
 from overopt.store.kept import StoredLedger
-from overopt.store.resume import STATES, Resume, synced_sizes
+from overopt.store.resume import STATES, Resume, saved_layouts, synced_sizes
 from overopt.store.stage import BUILT, Job, Stage
-from overopt.training.settings import Trainer
+from overopt.training.settings import Sizes, Trainer
 
 FORMAT = 1
 MANIFEST, _LOG = OWN_FILES = "stage.json", "log.jsonl"
@@ -47,6 +47,7 @@ class Build:
 
 
 Builds = dict[Stage[Any], Build]
+Fit = Callable[[Stage[Any], Trainer], Sizes]  # the batch sizes that a stage is to use
 
 
 class Store:
@@ -63,6 +64,15 @@ class Store:
                 if self._folder(stage, key).is_dir():
                     builds[stage] = self._open(stage, key, reused=True)
         return builds
+
+    def layouts_begun(self, final: Stage[Any], existing: Builds, trainer: Trainer) -> set[str]:
+        """Those under which the stages that come next were half trained."""
+        layouts: set[str] = set()
+        for stage in final.lineage():
+            if stage not in existing and all(parent in existing for parent in stage.parents):
+                folder = self._folder(stage, self._key(stage, stage.describe(_contents(existing), trainer)))
+                layouts |= saved_layouts(self.root / DRAFTS / folder.name)
+        return layouts
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -90,7 +100,7 @@ class Store:
         """Held to build a stage, to begin using it, and to remove it."""
         return FileLock(self.root / _LOCKS / name)
 
-    def build(self, stages: list[Stage[Any]], trainer: Trainer, log: Log) -> list[Build]:
+    def build(self, stages: list[Stage[Any]], trainer: Trainer, log: Log, fit: Fit | None = None) -> list[Build]:
         """Build what is missing, in order. Every rank takes part, and the main one keeps the files."""
         builds: Builds = {}
         for stage in stages:
@@ -106,7 +116,7 @@ class Store:
                 note(f"{stage.name}: {'reused' if reused else 'building'}")
                 if not reused:
                     with explaining_shortages(stage.name):
-                        self._make(stage, folder, described, builds, trainer, log)
+                        self._make(stage, folder, described, builds, trainer, log, fit)
             builds[stage] = self._open(stage, key, reused)
             if reused and ranks.is_main():
                 os.utime(folder)  # pruning goes by the last use
@@ -117,12 +127,23 @@ class Store:
         return list(builds.values())
 
     def _make(
-        self, stage: Stage[Any], folder: Path, described: Row, builds: Builds, trainer: Trainer, log: Log
+        self,
+        stage: Stage[Any],
+        folder: Path,
+        described: Row,
+        builds: Builds,
+        trainer: Trainer,
+        log: Log,
+        fit: Fit | None,
     ) -> None:
         parents = {parent: builds[parent].folder for parent in stage.parents}
         draft = self.root / DRAFTS / folder.name
         draft.mkdir(parents=True, exist_ok=True)
         resume = Resume(draft, trainer)
+        sizes = resume.batch_sizes(lambda: fit(stage, trainer)) if fit and stage.needs_models else {}
+        if chosen := [f"trainer.{name}={size}" for name, size in sizes.items() if trainer.is_auto(name)]:
+            note(f"{stage.name}: using {' '.join(chosen)}")
+        trainer = trainer.with_sizes(sizes)
 
         def record(section: str, row: Row) -> None:
             append_jsonl(draft / _LOG, [{"section": section, "row": row}])
@@ -136,6 +157,8 @@ class Store:
                 with stopwatch() as timing:
                     facts = stage.build(Job(draft, trainer, record, resume, parents, ledger))
                 facts |= {"usage": ledger.usage} if ledger.usage else {}
+                used = {"zero_stage": trainer.zero_stage, "processes": ranks.count(), "precision": trainer.precision}
+                facts |= {"trainer": used | sizes} if sizes else {}
                 manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
                 _finish(draft, manifest | {"revision": REVISION, "facts": facts | {"timing": timing}}, folder)
             else:

@@ -1,8 +1,9 @@
 """Settings of how training executes, and of training on a fixed set of examples."""
 
+from collections.abc import Collection
 from typing import Any, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_serializer, field_validator, model_validator
 
 from overopt.base.errors import UserError
 from overopt.base.settings import Settings
@@ -14,8 +15,13 @@ _OUR_OPTIONS = (
     *("managed_gradient_accumulation", "optimizer", "scheduler", "fp16", "bf16", "amp", "torch_autocast"),
 )
 
+TOKENS, ROWS = "micro_batch_tokens", "sampling_batch_size"
+Sizes = dict[str, int]  # by those two names
+
 
 class Trainer(Settings):
+    """The precision and the batch sizes may be given as `auto`. Until a run decides them, they have these values."""
+
     zero_stage: Literal[1, 2, 3, "auto"] | None = "auto"  # until it is settled, that is one plain process
     processes: PositiveInt | None = None
     offload: bool = False
@@ -31,6 +37,29 @@ class Trainer(Settings):
     def layout(self) -> str:
         """What a saved optimizer's files depend on."""
         return f"ZeRO-{self.zero_stage} on {self.processes} ranks" if self.zero_stage else "one plain process"
+
+    @property
+    def sizes(self) -> Sizes:
+        return {TOKENS: self.micro_batch_tokens, ROWS: self.sampling_batch_size}
+
+    def is_auto(self, name: str) -> bool:
+        return name not in self.model_fields_set
+
+    def with_sizes(self, sizes: Sizes) -> Self:
+        """Those that were given stay."""
+        return self.model_copy(update={name: size for name, size in sizes.items() if self.is_auto(name)})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_is_not_given(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: each for name, each in given.items() if each != "auto" or name not in ("precision", TOKENS, ROWS)}
+
+    @field_serializer(TOKENS, ROWS)
+    def _as_given(self, size: int, info: Any) -> int | str:
+        """Each stage has sizes of its own, so the settings can't name them."""
+        return "auto" if self.is_auto(info.field_name) else size
 
     @field_validator("deepspeed")
     @classmethod
@@ -59,8 +88,8 @@ class Supervised(Settings):
     lora: Lora
 
 
-def settle(trainer: Trainer, gpus: int) -> Trainer:
-    """The trainer with `auto` and `null` decided."""
+def settle(trainer: Trainer, gpus: int, begun: Collection[str] = ()) -> Trainer:
+    """The trainer with its ZeRO stage and its ranks decided. `begun` has the layouts of half-trained stages."""
     if trainer.zero_stage is None:
         return trainer
     processes = trainer.processes or max(gpus, 1)
@@ -69,19 +98,21 @@ def settle(trainer: Trainer, gpus: int) -> Trainer:
             f"trainer.processes={processes}, but the number of visible GPUs is {gpus}, and each rank needs its own.\n"
             f"Set trainer.processes={gpus}, or run on the CPU with CUDA_VISIBLE_DEVICES set to nothing."
         )
-    return _decided(trainer, processes, gpus)
+    return _decided(trainer, processes, begun)
 
 
-def settle_among(trainer: Trainer, processes: int, gpus: int) -> Trainer:
+def settle_among(trainer: Trainer, processes: int, begun: Collection[str] = ()) -> Trainer:
     """The same for ranks that another launcher has started."""
     if trainer.zero_stage is None and processes > 1:
         raise UserError(f"trainer=single is one process, and the launcher started {processes}. Choose trainer=zero2.")
     if trainer.processes not in (None, processes):
         raise UserError(f"trainer.processes={trainer.processes}, but the launcher started {processes}. Remove it.")
-    return _decided(trainer, processes, gpus)
+    return _decided(trainer, processes, begun)
 
 
-def _decided(trainer: Trainer, processes: int, gpus: int) -> Trainer:
-    automatic = 2 if gpus or processes > 1 or trainer.offload or trainer.deepspeed else None
+def _decided(trainer: Trainer, processes: int, begun: Collection[str]) -> Trainer:
+    # Earlier releases took ZeRO-2 for a single GPU too, and only that can go on from what it saved.
+    was_zero = Trainer(zero_stage=2, processes=processes).layout in begun
+    automatic = 2 if processes > 1 or trainer.offload or trainer.deepspeed or was_zero else None
     stage = automatic if trainer.zero_stage == "auto" else trainer.zero_stage
     return trainer.model_copy(update={"zero_stage": stage, "processes": processes})
