@@ -77,6 +77,8 @@ class _Rescored(Stage[Measured]):
                     yield kept | (
                         {"gold_raw": None, CHANCE: None} if np.isnan(chance) else next(own) | {CHANCE: chance}
                     )
+            if next(own, None) is not None:
+                raise ValueError(f"{self.name} has more scores than there are answers")
 
         curve = curve_of(completed(), measured.curve)
         write_measured(job.folder, curve, completed())
