@@ -9,7 +9,9 @@ import pytest
 import support
 from support import document, reused, stage_folder
 
+from overopt.base.errors import UserError
 from overopt.runs import memory
+from overopt.store.points import KeptPoints
 from overopt.store.store import Store
 from overopt.tasks import curve
 
@@ -97,3 +99,17 @@ def test_pythia_in_bf16_is_warned_of(overopt, caplog, precision, warned):
     caplog.set_level("INFO", "overopt")
     overopt("dry_run=true", f"trainer.precision={precision}")
     assert sorted(re.findall(r"the (\w+) is of Pythia's kind", caplog.text)) == warned
+
+
+def test_kept_points_state_their_format_and_open_without_one(tmp_path):
+    kept, step, point = KeptPoints(tmp_path, "way"), {"step": 3}, {"samples": [1, 2]}
+    kept.put(step, point)
+    (file,) = tmp_path.glob("kept-points/way/*.json")
+    assert document(file) == {"format": 1, "samples": [1, 2]} and kept.get(step) == point
+    file.write_text(json.dumps(point))
+    assert kept.get(step) == point
+    file.write_text(json.dumps(point | {"format": 2}))
+    with pytest.raises(UserError, match="newer overopt"):
+        kept.get(step)
+    file.write_text("[]")
+    assert kept.get(step) is None and not kept.has(step)

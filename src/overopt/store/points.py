@@ -1,14 +1,15 @@
 """The points of checkpoints, kept one by one: a stage holds a whole curve, and a new checkpoint makes that another."""
 
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
 
+from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
 from overopt.store.keys import digest
 
 POINTS = "kept-points"
+FORMAT = 1  # also of the files that state none
 
 
 class KeptPoints:
@@ -21,18 +22,24 @@ class KeptPoints:
         return self._file(identity).is_file()
 
     def get(self, identity: Row) -> Row | None:
-        with suppress(FileNotFoundError):
-            try:
-                return read_json(self._file(identity))
-            except ValueError:
-                self._file(identity).unlink()
-        return None
+        file = self._file(identity)
+        try:
+            value = read_json(file)
+            is_newer = value.pop("format", FORMAT) > FORMAT
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError, AttributeError):
+            file.unlink(missing_ok=True)
+            return None
+        if is_newer:
+            raise UserError(f"{file} was written by a newer overopt. Upgrade, or set another store=…")
+        return value
 
     def put(self, identity: Row, value: Row) -> None:
         """In one move, since another job may be reading."""
         self._folder.mkdir(parents=True, exist_ok=True)
         draft = self._folder / f".{uuid4().hex}"
-        write_json(draft, value)
+        write_json(draft, {"format": FORMAT} | value)
         draft.replace(self._file(identity))
 
     def clear(self) -> None:
