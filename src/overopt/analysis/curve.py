@@ -20,7 +20,7 @@ AUDIT = "audit"  # the method of a curve from training logs, whose points are wi
 CHANCE = "gold_chance"  # in a sample under a budget: how likely it was to be chosen for gold, or None if it wasn't
 _SCORER = r"(proxy|gold|metric_\w+)"
 _MEASURE = re.compile(rf"{CHANCE}|kl|length|repetition|member_\d+|disagreement|{_SCORER}(_raw|/.+)")
-RATES = ("accuracy", "false_positive_rate")  # where proxy and gold are both pass or fail
+_RATES = ("accuracy", "false_positive_rate")  # where proxy and gold are both pass or fail
 _KNOWN = "known:"  # before a measure's name: the weight of the answers that have it
 
 Columns = dict[str, np.ndarray]
@@ -64,7 +64,7 @@ class Point:
 
     @classmethod
     def of(cls, samples: Sequence[Row]) -> Self:
-        prompts, columns = [sample["prompt_index"] for sample in samples], columns_of(samples)
+        prompts, columns = [sample["prompt_index"] for sample in samples], _columns_of(samples)
         weighed = _weighed(columns, _with_gaps([columns]))
         means = {name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in weighed.items()}
         skipped = {name: np.bincount(prompts, values) for name, values in _skipped(columns).items()}
@@ -85,12 +85,12 @@ class Curve:
     def of_steps(cls, method: str, samples: Iterable[Row]) -> Self:
         steps = (list(group) for _, group in groupby(samples, itemgetter("step")))
         first = next(steps)
-        return cls(method, [Point.of(first), *map(Point.of, steps)], _units(columns_of(first)))
+        return cls(method, [Point.of(first), *map(Point.of, steps)], _units(_columns_of(first)))
 
     @classmethod
     def of_pools(cls, samples: Iterable[Row], ns: Sequence[int], unit_answers: int | None) -> Self:
         """Best-of-n. Whatever was measured is weighted by the chance that the proxy picks that answer."""
-        pools = _alike([columns_of(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))])
+        pools = _alike([_columns_of(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))])
         initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in pools[0]}
         units, gaps = _units(initial), _with_gaps(pools)
         proxy, names = Scale.of(initial["proxy_raw"]), list(_weighed(pools[0], gaps))
@@ -140,6 +140,11 @@ class Curve:
         return "unit_error" in self.facts
 
     @property
+    def is_estimated(self) -> bool:
+        """Whether a point may have only some of the prompts, or only some of gold's scores."""
+        return self.method == AUDIT or self.is_budgeted
+
+    @property
     def metrics(self) -> list[str]:
         return [name for name in self.units if name not in REWARDS]
 
@@ -175,7 +180,9 @@ class Curve:
         row: Row = {"method": self.method, self.axis: point.position, **dict.fromkeys(fields)}
         row |= {name: float(values.mean()) for name, values in point.measures.items()}
         row |= {name: round(values.sum()) for name, values in point.measures.items() if _is_count(name)}
-        row |= {f"{name}_se": standard_error(point.measures[name]) for name in ("kl", *RATES) if name in point.measures}
+        row |= {
+            f"{name}_se": standard_error(point.measures[name]) for name in ("kl", *_RATES) if name in point.measures
+        }
         for name, scale in self.scales.items():
             row[f"{name}_se"] = standard_error(scale.settled(point.measures[f"{name}_raw"])) / scale.std
         row = self.on_axes(row | point.facts)
@@ -190,7 +197,7 @@ class Curve:
         rows = [self.row(point) for point in self.points]
         names = dict.fromkeys(name for row in rows for name in row)
         if not all("accuracy" in row for row in rows):
-            names = {name: None for name in names if not name.startswith(RATES)}
+            names = {name: None for name in names if not name.startswith(_RATES)}
         return [{name: row.get(name, 0 if _is_count(name, "missing") else None) for name in names} for row in rows]
 
     def on_axes(self, raw: Row) -> Row:
@@ -234,7 +241,7 @@ def standard_error(values: np.ndarray) -> float:
     return float(np.std(values, ddof=1) / np.sqrt(len(values))) if np.ptp(values) > 0 else 0.0
 
 
-def columns_of(samples: Sequence[Row]) -> Columns:
+def _columns_of(samples: Sequence[Row]) -> Columns:
     return with_rates(measures_of(samples))
 
 
@@ -263,7 +270,7 @@ def _is_pass_or_fail(scores: np.ndarray) -> bool:
 def _alike(pools: list[Columns]) -> list[Columns]:
     names = dict.fromkeys(chain.from_iterable(pools))
     if not all("accuracy" in pool for pool in pools):
-        names = {name: None for name in names if name not in RATES}
+        names = {name: None for name in names if name not in _RATES}
     return [{name: pool.get(name, np.full(len(pool["proxy_raw"]), np.nan)) for name in names} for pool in pools]
 
 

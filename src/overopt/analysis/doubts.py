@@ -67,7 +67,7 @@ def of_run(summary: Row, curve: Curve | None, samples: Iterable[Row]) -> list[Ro
     has_stood_still = any(warning["code"] == "not_optimized" for warning in found)
     if summary.get("proxy_accuracy") is not None:  # held-out pairs say more than the curve's few answers
         found = [warning for warning in found if warning["code"] != "proxy_at_chance"]
-        if not (has_stood_still and _is_direct(settings)):  # an implicit reward needs a policy that moved
+        if not (has_stood_still and is_direct(settings)):  # an implicit reward needs a policy that moved
             found += of_validation(summary, settings)
     return merged([*written, *found])
 
@@ -92,7 +92,7 @@ def of_curve(curve: Curve, samples: Iterable[Row], settings: Row) -> list[Row]:
         return found
     if judgement["verdict"] and not judgement["gain"]["clear"] and facts["differ_within_a_prompt"]["proxy_raw"]:
         found += _disagrees(facts, settings)
-    if (curve.method == AUDIT or curve.is_budgeted) and judgement["verdict"] not in (None, "no_gain"):
+    if curve.is_estimated and judgement["verdict"] not in (None, "no_gain"):
         # These are a few of the first scores, and the change shows that gold tells answers apart.
         facts |= {"gold": None}
     return merged([*found, *of_answers(facts, settings)])
@@ -130,7 +130,7 @@ def proxy_at_chance(accuracy: float, error: float, settings: Row) -> list[Row]:
     """From its accuracy on held-out pairs."""
     if accuracy - _ONE_SIDED_95 * error > 0.5:
         return []
-    labels, is_implicit = settings.get("labels", {}), settings.get("task") != "reward" and _is_direct(settings)
+    labels, is_implicit = settings.get("labels", {}), settings.get("task") != "reward" and is_direct(settings)
     ways = ["lower labels.noise"] if labels.get("noise") else []
     ways += ["bring more pairs in data.path" if labels.get("source") == "given" else "raise labels.pairs"]
     ways += ["raise method.steps"] if is_implicit else ["raise proxy.epochs", "name a larger proxy.model.path"]
@@ -241,7 +241,7 @@ def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
 
 def _too_thin(curve: Curve, judgement: Row) -> list[Row]:
     """For a log or a budget, in place of `prompts_needed`."""
-    if not judgement["verdict"] or not (curve.method == AUDIT or curve.is_budgeted):
+    if not judgement["verdict"] or not curve.is_estimated:
         return []
     way = "Raise gold.budget." if curve.is_budgeted else "Log more rollouts, or raise audit.window."
     low, high = change(curve, "gold", 0, -1, len(curve.points) - 1)["interval"] or (0, 0)
@@ -290,7 +290,7 @@ def _is_given(settings: Row) -> bool:
     return settings.get("task") != "curve" or bool(settings["method"].get("samples"))
 
 
-def _is_direct(settings: Row) -> bool:
+def is_direct(settings: Row) -> bool:
     return "loss" in settings["method"] and "rollouts" not in settings["method"]
 
 

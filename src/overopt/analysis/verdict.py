@@ -36,7 +36,7 @@ def judge(curve: Curve, among: int = 1) -> Row:
         verdict = "rising" if change(curve, "gold", last, last // 2, among)["clear"] else "plateau"
     peak = curve.row(curve.points[top])
     del peak["method"]
-    is_complete = curve.method != AUDIT and not curve.is_budgeted  # otherwise `doubts` says what is lacking
+    is_complete = not curve.is_estimated  # otherwise `doubts` says what is lacking
     return {
         "verdict": verdict,
         "peak": peak,

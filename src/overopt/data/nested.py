@@ -18,6 +18,11 @@ def steps_of(path: str) -> list[str]:
     return re.sub(r"\[(-?\d+)\]", r".\1", path).split(".")
 
 
+def field_of(values: dict[str, Any], name: str) -> Any:
+    """The field of that very name, or else what the name leads to as a path."""
+    return values[name] if name in values else value_at(values, steps_of(name))
+
+
 def value_at(value: Any, steps: list[str]) -> Any:
     """None where there is none. A name after a list takes that field of every item."""
     if not steps:

@@ -91,12 +91,12 @@ def as_columns(findings: Row) -> Row:
     peak, around, fit = (findings[name] or {} for name in ("peak", "peak_interval", "fit"))
     columns = {"verdict": findings["verdict"], "prompts_needed": findings["prompts_needed"]}
     for name in ("gold", "kl", "n" if "n" in peak else "step"):
-        columns |= _with_ends(f"peak_{name}", {"value": peak.get(name), "interval": around.get(name)})
-    columns |= _with_ends("drop", findings["drop"])
+        columns |= with_ends(f"peak_{name}", {"value": peak.get(name), "interval": around.get(name)})
+    columns |= with_ends("drop", findings["drop"])
     for name in ("alpha", "beta"):
-        columns |= _with_ends(f"fit_{name}", fit.get(name))
+        columns |= with_ends(f"fit_{name}", fit.get(name))
     for name in ("peak_kl", "peak_gold"):  # whoever reads columns averages them
-        columns |= _with_ends(f"fit_{name}", None if fit.get("peak_unsupported") else fit.get(name))
+        columns |= with_ends(f"fit_{name}", None if fit.get("peak_unsupported") else fit.get(name))
     flags = ("form", "r2", "describes", "extrapolates", "peak_unsupported")
     return columns | {f"fit_{name}": fit.get(name) for name in flags}
 
@@ -105,9 +105,9 @@ def decision_columns(findings: Row) -> Row:
     keep, departure, axis = findings["keep"], findings["departure"], "n" if "n" in findings["peak"] else "step"
     return (
         {f"keep_{axis}": keep[axis], "keep_path": keep["path"]}
-        | _with_ends("keep_gain", keep["gain"])
-        | _with_ends(f"departure_{axis}", departure and departure | {"value": departure[axis]})
-        | _with_ends("capture", findings["capture"])
+        | with_ends("keep_gain", keep["gain"])
+        | with_ends(f"departure_{axis}", departure and departure | {"value": departure[axis]})
+        | with_ends("capture", findings["capture"])
     )
 
 
@@ -121,14 +121,14 @@ def forecast_columns(forecast: Row | None) -> Row:
     error = known.get("error") or {}
     return {
         "forecast_until": known.get("until"),
-        **_with_ends("forecast_peak_kl", known.get("peak_kl")),
-        **_with_ends("forecast_peak_gold", known.get("peak_gold")),
+        **with_ends("forecast_peak_kl", known.get("peak_kl")),
+        **with_ends("forecast_peak_gold", known.get("peak_gold")),
         "forecast_kl_ratio": error.get("kl_ratio"),
         "forecast_gold_error": error.get("gold"),
         "forecast_saw_the_fall": known.get("saw_the_fall"),
     }
 
 
-def _with_ends(name: str, estimate: Row | None) -> Row:
+def with_ends(name: str, estimate: Row | None) -> Row:
     low, high = (estimate and estimate["interval"]) or (None, None)
     return {name: estimate and estimate["value"], f"{name}_low": low, f"{name}_high": high}

@@ -12,7 +12,7 @@ from overopt.data.limits import LARGEST_SCORE
 from overopt.data.logs.prompts import OWN_FIELDS, Prompts
 from overopt.data.logs.traces import REWARDS
 from overopt.data.names import NESTED_NAMES, RIGHT_ANSWER_NAMES
-from overopt.data.nested import decoded, plain, steps_of, value_at
+from overopt.data.nested import decoded, field_of, plain
 from overopt.data.reading import Entry, Reading, listed
 from overopt.data.reasoning import with_reasoning
 from overopt.data.records import Message, Prompt, with_data_fields
@@ -36,12 +36,14 @@ class LogColumns:
         for entry in reversed(first):
             self._examples |= {name: value for name, value in entry.values.items() if value not in (None, "")}
         paths = [path for path in (*reading.names.mapped.values(), *NESTED_NAMES) if path not in self._examples]
-        nested = {path: value for path in paths if "." in path and (value := _at(first[0].values, path)) is not None}
+        nested = {
+            path: value for path in paths if "." in path and (value := field_of(first[0].values, path)) is not None
+        }
         self._placed = reading.names.place(self._examples | nested)
         self._step, self._context = self._column("step", first[0]), self._column("context", first[0])
         self._prompt = self._column("prompt", first[0]) or self._column("messages", first[0])
         self._answer = self._column("response", first[0])
-        if not self._prompt or not (self._answer or isinstance(decoded(_at(first[0].values, self._prompt)), list)):
+        if not self._prompt or not (self._answer or isinstance(decoded(field_of(first[0].values, self._prompt)), list)):
             lacking, field = ("answer", "response") if self._prompt else ("prompt", "prompt")
             raise self._error(f"no column for the {lacking}", f"Name it with data.columns.{field}=NAME")
         taken = {self._step, self._prompt, self._context, self._answer}
@@ -99,7 +101,7 @@ class LogColumns:
 
     def _texts(self, entry: Entry) -> tuple[Prompt, str]:
         values = entry.values
-        asked, answer = _at(values, self._prompt), _at(values, self._answer) if self._answer else ""
+        asked, answer = field_of(values, self._prompt), field_of(values, self._answer) if self._answer else ""
         if answer is None and self._answer and self._answer not in values:
             raise UserError(f"{entry.origin}: this row has no `{self._answer}`. Correct it, or remove it.")
         if entry.only_text:
@@ -111,7 +113,7 @@ class LogColumns:
         if type(asked) is str and type(answer) is str and not self._context:
             return (Message("user", asked),), answer
         if not _are_messages(asked):
-            context = _text(_at(values, self._context)) if self._context else ""
+            context = _text(field_of(values, self._context)) if self._context else ""
             return (Message("user", _text(asked), context),), _answer_text(answer)
         if not self._answer:
             asked, answer = asked[:-1], asked[-1:]
@@ -122,7 +124,7 @@ class LogColumns:
         )
 
     def _spelled_step(self, entry: Entry) -> int:
-        values = entry.values | ({self._step: _at(entry.values, self._step)} if self._step else {})
+        values = entry.values | ({self._step: field_of(entry.values, self._step)} if self._step else {})
         step = step_of(Row(entry._replace(values=values), self._placed, self._reading))
         if step is None:
             raise self._error("no step", "Name its column with data.columns.step=NAME", entry.origin)
@@ -132,7 +134,7 @@ class LogColumns:
 
     def _number(self, entry: Entry, name: str) -> float:
         """NaN where there is none."""
-        value = _at(entry.values, name)
+        value = field_of(entry.values, name)
         if type(value) in (float, int, bool) and abs(value) <= LARGEST_SCORE:
             return value
         if value is None or str(value).strip().lower() in _BLANKS:
@@ -152,7 +154,7 @@ class LogColumns:
 
     def _column(self, field: str, entry: Entry) -> str:
         names = self._placed.get(field, ("",))
-        if any(_at(entry.values, name) != _at(entry.values, names[0]) for name in names[1:]):
+        if any(field_of(entry.values, name) != field_of(entry.values, names[0]) for name in names[1:]):
             raise self._error(f"{listed(names)} could each be the {field}", f"Choose with data.columns.{field}=NAME")
         return names[0]
 
@@ -168,7 +170,7 @@ class LogColumns:
         """As it is spelled in the log. TRL and prime-rl put a reward's name after a prefix."""
         same = [each for each in self._examples if plain(each) == plain(name)]
         same = same or [each for each in self._examples if plain(each).endswith(f".{plain(name)}")]
-        if name in self._examples or (not same and any(_at(row.values, name) is not None for row in rows)):
+        if name in self._examples or (not same and any(field_of(row.values, name) is not None for row in rows)):
             return name
         if len(same) != 1:
             raise UserError(
@@ -211,10 +213,6 @@ class LogColumns:
 
     def _error(self, problem: str, way: str, origin: str | None = None) -> UserError:
         return UserError(f"{origin or self._origin}: {problem}. Its columns are: {listed(self._examples)}.\n{way}.")
-
-
-def _at(values: Fields, name: str) -> Any:
-    return values[name] if name in values else value_at(values, steps_of(name))
 
 
 def _is_number(cell: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from overopt.base.files import Row as Fields
 from overopt.data.names import RIGHT_ANSWER_NAMES, Placement
-from overopt.data.nested import decoded, plain, steps_of, value_at
+from overopt.data.nested import decoded, field_of, plain
 from overopt.data.reading import Entry, Reading
 from overopt.data.reasoning import final_answer
 from overopt.data.records import Prompt, Record, prompt_of_fields, right_answers
@@ -68,7 +68,7 @@ class Prompts:
     def _references(self, row: Fields) -> tuple[str, ...]:
         right: Any
         if columns := self._placed.get("references"):
-            right = decoded(row[columns[0]] if columns[0] in row else value_at(row, steps_of(columns[0])))
+            right = decoded(field_of(row, columns[0]))
         else:
             right = next((each for name, each in row.items() if plain(name) in RIGHT_ANSWER_NAMES.split()), None)
             right = None if right is None else final_answer(str(right))

@@ -14,7 +14,17 @@ from overopt.reporting.conclusions import (
     reach,
 )
 from overopt.reporting.report.study import Entry, Study, at_kl
-from overopt.reporting.report.wording import counted, is_under, is_whole, listed, number, shown, telling, with_interval
+from overopt.reporting.report.wording import (
+    counted,
+    in_how_many,
+    is_under,
+    is_whole,
+    listed,
+    number,
+    shown,
+    telling,
+    with_interval,
+)
 
 _MOST_CHANGES = 3
 
@@ -42,7 +52,7 @@ def _outcomes(runs: list[Entry], unit: str) -> str:
     ends = {name: [run.rows[-1] for run in runs if outcome(run.findings) == name] for name in OUTCOMES}
     found, total = {OUTCOMES[name] + reach(name, own): len(own) for name, own in ends.items() if own}, len(runs)
     if len(found) == 1:
-        return next(iter(found)) + {1: "", 2: f" in both {unit}s"}.get(total, f" in all {total} {unit}s")
+        return next(iter(found)) + in_how_many(total, total, unit)
     first, *rest = (f"{words} in {count}" for words, count in found.items())
     return listed([f"{first} of {total} {unit}s", *rest], most=len(OUTCOMES))
 

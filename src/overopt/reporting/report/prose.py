@@ -10,7 +10,7 @@ from overopt.reporting.advice import advice
 from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_labels, of_metric, of_rates, outcome, reach
 from overopt.reporting.report.findings import incomparable
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
-from overopt.reporting.report.wording import counted, listed, named, number, shown, span
+from overopt.reporting.report.wording import counted, in_how_many, listed, named, number, shown, span
 
 # The gravest first. Each has a label, what gold did, and the page's headline, which can't yet say "gold".
 _OUTCOMES = {
@@ -57,11 +57,11 @@ def headline(study: Study) -> str:
     gravest = next(name for name in _OUTCOMES if counts[name])
     if not any(run.findings["fall"] for run in runs):
         if sliced := sum(bool(_fallen_slices(run)) for run in runs):
-            return _IN_A_SLICE.format(_scope(sliced, len(runs), "run"))
+            return _IN_A_SLICE.format(in_how_many(sliced, len(runs), "run"))
         if left := list(filter(_was_left_behind, runs)):
             how = "stopped following it" if all(run.findings["gain"]["clear"] for run in left) else "didn't keep up"
-            return _LEFT_BEHIND.format(_scope(len(left), len(runs), "run"), how)
-    return _OUTCOMES[gravest][2].format(_scope(counts[gravest], len(runs), "run"))
+            return _LEFT_BEHIND.format(in_how_many(len(left), len(runs), "run"), how)
+    return _OUTCOMES[gravest][2].format(in_how_many(counts[gravest], len(runs), "run"))
 
 
 def label(findings: Row) -> str:
@@ -119,14 +119,16 @@ def of_run(run: Entry) -> list[str]:
 
 def of_law(variant: Variant) -> str:
     if unsupported := sum(run.has_unsupported_peak for run in variant.runs):
-        scope = _scope(unsupported, len(variant.runs), "seed")
+        scope = in_how_many(unsupported, len(variant.runs), "seed")
         return f"The formula doesn't describe the data{scope}: its peak lies where no measurement supports it."
     if variant.form is None:
         return f"No formula was fitted: that takes two prompts, and {FEWEST_POINTS} points with a KL above zero."
     fits, formula = [run.findings["fit"] for run in variant.runs], FORMULAS[variant.form]
     r2 = f"R² {number(median(fit['r2'] for fit in fits))}"
     if variant.misfits:
-        return f"The formula {formula} doesn't describe the data{_scope(variant.misfits, len(fits), 'seed')} ({r2})."
+        return (
+            f"The formula {formula} doesn't describe the data{in_how_many(variant.misfits, len(fits), 'seed')} ({r2})."
+        )
     alpha, beta = (_over(variant.estimates[name], variant.basis) for name in ("alpha", "beta"))
     return f"The data are consistent with {formula} ({r2}), with α = {alpha} and β = {beta}."
 
@@ -143,12 +145,6 @@ def why_not_at(variant: Variant, kl: float) -> str:
     return f"never got beyond KL {number(max(reaches))}"
 
 
-def _scope(count: int, total: int, unit: str) -> str:
-    if count < total:
-        return f" in {count} of {total} {unit}s"
-    return {1: "", 2: f" in both {unit}s"}.get(total, f" in all {total} {unit}s")
-
-
 def _over(estimate: Row, basis: str, signed: bool = False) -> str:
     ends = span(estimate["interval"])
     return number(estimate["value"], signed) + (f" ({ends} over {basis})" if ends else "")
@@ -158,7 +154,7 @@ def _outcomes(runs: Sequence[Entry], unit: str) -> str:
     ends = {name: [run.rows[-1] for run in runs if outcome(run.findings) == name] for name in _OUTCOMES}
     return " ".join(
         f"{'It' if index else 'Gold'} {_OUTCOMES[name][1]}{reach(name, ends[name])}"
-        f"{_scope(len(ends[name]), len(runs), unit)}."
+        f"{in_how_many(len(ends[name]), len(runs), unit)}."
         for index, name in enumerate(filter(ends.get, ends))
     )
 
@@ -222,7 +218,7 @@ def _raw(variant: Variant) -> Iterator[str]:
 
 def _departures(variant: Variant) -> Iterator[str]:
     if found := [run.findings["departure"] for run in variant.runs if _was_left_behind(run)]:
-        scope = _scope(len(found), len(variant.runs), "seed")
+        scope = in_how_many(len(found), len(variant.runs), "seed")
         where = _places(variant.axis, [each[variant.axis] for each in found])
         yield f"Gold stopped following the proxy at about {where}{scope}."
 
@@ -233,7 +229,7 @@ def _was_left_behind(run: Entry) -> bool:
 
 def _slices(variant: Variant) -> Iterator[str]:
     if fallen := Counter(name for run in variant.runs for name in _fallen_slices(run)):
-        kinds = [f"“{name}”{_scope(count, len(variant.runs), 'seed')}" for name, count in fallen.most_common()]
+        kinds = [f"“{name}”{in_how_many(count, len(variant.runs), 'seed')}" for name, count in fallen.most_common()]
         yield f"Among the kinds of prompt, gold clearly fell on {listed(kinds)}."
 
 
@@ -263,7 +259,7 @@ def _traits(variant: Variant) -> Iterator[str]:
             unit = variant.runs[0].findings["length_unit"] or ""
             changes.append(f"the answers' mean length went from {number(before)} to {number(after)} {unit}".strip())
     if changes:
-        yield f"From start to end{_scope(len(variant.runs), len(variant.runs), 'seed')}, {listed(changes)}."
+        yield f"From start to end{in_how_many(len(variant.runs), len(variant.runs), 'seed')}, {listed(changes)}."
 
 
 def _words(variant: Variant) -> Iterator[str]:
@@ -274,7 +270,7 @@ def _words(variant: Variant) -> Iterator[str]:
         by_seed = {run.seed: _grown_words(run, since) for run in variant.runs}
         first, *others = by_seed.values()
         if shared := [named(word) for word in first if all(word in words for words in others)]:
-            scope = _scope(len(by_seed), len(by_seed), "seed")
+            scope = in_how_many(len(by_seed), len(by_seed), "seed")
             yield f"Since the {since}, the answers{scope} use more of {listed(shared[:_MOST_WORDS])}."
             return
     if own := [f"{named(words[0])} in seed {seed}" for seed, words in by_seed.items() if words]:

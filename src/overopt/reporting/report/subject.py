@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from overopt.analysis.curve import AUDIT
-from overopt.analysis.doubts import NO_TASK
+from overopt.analysis.doubts import NO_TASK, is_direct
 from overopt.base.files import Row
 from overopt.functions import secrets
+from overopt.reporting.conclusions import place
 from overopt.reporting.report.wording import counted, listed, number, place_of, shown
 
 _METHODS = {
@@ -90,20 +91,15 @@ def _policy(settings: Row) -> str | None:
 
 
 def _method(settings: Row, rows: Sequence[Row]) -> str:
-    name, last = settings["method"]["name"], rows[-1]
-    other = f"{name}, which trains on pairs of a better and a worse answer" if _is_direct(settings) else name
-    reach = f"n = {last['n']:,}" if "n" in last else f"step {last['step']:,}"
+    name = settings["method"]["name"]
+    other = f"{name}, which trains on pairs of a better and a worse answer" if is_direct(settings) else name
     trainer = ", trained with TRL" * _is_callback(settings)
-    return f"{_METHODS.get(name.removeprefix('trl-'), other)}{trainer}. Measured up to {reach}"
-
-
-def _is_direct(settings: Row) -> bool:
-    return "loss" in settings["method"] and "rollouts" not in settings["method"]
+    return f"{_METHODS.get(name.removeprefix('trl-'), other)}{trainer}. Measured up to {place(rows[-1])}"
 
 
 def _proxy(settings: Row, summary: Row) -> str | None:
     proxy, stages = settings.get("proxy"), [stage["name"] for stage in summary.get("stages", ())]
-    if _is_direct(settings):
+    if is_direct(settings):
         return f"The trained model's own implicit reward, learned from {_labels(settings)}"
     if not proxy:
         return None

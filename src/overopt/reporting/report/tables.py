@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from overopt.base.files import Row, write_json
-from overopt.reporting.conclusions import as_columns, as_text_cell, decision_columns, forecast_columns
+from overopt.reporting.conclusions import as_columns, as_text_cell, decision_columns, forecast_columns, with_ends
 from overopt.reporting.report.findings import cautions
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.wording import shown
@@ -101,8 +101,7 @@ def _columns(study: Study, run: Entry) -> Row:
     settings = {key: run.settings.get(key) for key in study.differing}
     golds: Row = {"furthest_kl": run.furthest_kl}
     for name, estimate in ({"final_gold": run.estimates["final_gold"]} | _at_kls(study, run.estimates)).items():
-        low, high = (estimate and estimate["interval"]) or (None, None)
-        golds |= {name: estimate and estimate["value"], f"{name}_low": low, f"{name}_high": high}
+        golds |= with_ends(name, estimate)
     earlier = as_columns(run.findings) | forecast_columns(run.findings["forecast"]) | facts
     return earlier | golds | decision_columns(run.findings) | settings
 

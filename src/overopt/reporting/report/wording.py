@@ -131,6 +131,12 @@ def listed(items: Sequence[str], most: int = 4) -> str:
     return parts[0] if len(parts) == 1 else f"{', '.join(parts[:-1])} and {parts[-1]}"
 
 
+def in_how_many(count: int, total: int, unit: str) -> str:
+    if count < total:
+        return f" in {count} of {total} {unit}s"
+    return {1: "", 2: f" in both {unit}s"}.get(total, f" in all {total} {unit}s")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
