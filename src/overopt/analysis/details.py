@@ -48,17 +48,17 @@ def _win_rates(answers: Answers) -> Row:
         chances = ((beaten + reached) / 2 - low) / np.where(high > low, high - low, 1)
         return chances, answers.gold_weights(own) * (high > low)
 
-    def terms(own: Cell, other: Cell) -> np.ndarray:
-        chances, weights = wins(own, other)
+    def terms(own: Cell, chances: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return ratio_terms(answers.totals(own, weights * chances), answers.totals(own, weights))
 
     rows: list[Row] = [{"win_rate": 0.5, "win_rate_se": 0.0}]
     for cell in map(answers.cell, range(1, len(answers.positions))):
-        if not wins(cell, start)[1].any():
+        chances, weights = wins(cell, start)
+        if not weights.any():
             rows.append({"win_rate": None, "win_rate_se": None})
             continue
-        own = terms(cell, start)
-        error = standard_error(own if is_paired else own - terms(start, cell))
+        own = terms(cell, chances, weights)
+        error = standard_error(own if is_paired else own - terms(start, *wins(start, cell)))
         rows.append({"win_rate": float(own.mean()), "win_rate_se": error})
     return {"same_prompts": is_paired, "points": rows}
 

@@ -14,6 +14,7 @@ from overopt.base.files import Row
 from overopt.base.settings import Settings
 from overopt.config import Config, Run, part
 from overopt.data.cleaning import cleaned
+from overopt.data.logs.prompts import Prompts
 from overopt.data.readers import read_records
 from overopt.data.records import Prompt, Record, prompt_of_fields, question, with_data_fields
 from overopt.data.settings import ReadSettings
@@ -247,6 +248,12 @@ class Inputs:
         """Less those that data.prompt_tokens would make a held-out prompt of."""
         opened = [replace(self._opening(text), answers=text.answers) for text in texts]
         return [replace(text, kind="text", prompt=()) for text in self.without(held_out, opened)]
+
+    def hand_to_scorers(self, prompts: Prompts) -> None:
+        """A log's prompts take the place of a file of answers."""
+        self.answered = prompts.records(self.eval_records if self.keeps_rows else ())
+        if doubt := prompts.doubt():
+            self.warn("repeated_prompts", doubt)
 
     def check_slices(self) -> None:
         """Before any work, on the prompts that the curve will be measured on."""

@@ -1,17 +1,16 @@
 """task=audit: the curve of another trainer's run, from the rollouts that it logged."""
 
 import re
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
+from overopt.analysis import budget
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.config import Config, Run, part
 from overopt.data.containers.streams import CHUNK
 from overopt.data.logs import Log
-from overopt.data.logs.prompts import Prompts
 from overopt.data.reading import Reading
 from overopt.data.settings import ReadSettings
 from overopt.data.slicing import Slicer
@@ -32,9 +31,8 @@ _CHECKPOINT = re.compile(r"(?:checkpoint|(?:global_)?step)[-_]?(\d+)(?:_hf)?")
 
 
 def run(config: Config, run: Run) -> None:
-    with ExitStack() as held:
-        scratch = Path(held.enter_context(TemporaryDirectory(prefix=".", dir=run.folder)))
-        audit = _Audit(Inputs(config, run), run, scratch)
+    with TemporaryDirectory(prefix=".", dir=run.folder) as scratch:
+        audit = _Audit(Inputs(config, run), run, Path(scratch))
         carry_out(audit.plan, audit.conclude, config, run)
 
 
@@ -64,7 +62,7 @@ class _Audit:
         with TemporaryFile(buffering=CHUNK, dir=self.scratch) as texts:
             log = Log(reading, audit, skips, slicer, texts)
             if config.gold.budget:  # one that is too small is refused before anything is scored or written
-                log.answers.chosen_for_gold(config.gold.budget, config.seed)
+                budget.check(config.gold.budget, len(log.answers), len(log.answers.positions), is_pool=False)
             self._measured = Measured(log.answers.curve(), self.scratch / SAMPLES_FILE)
             self._known = (log.answers, slicer.names if slicer else [])
             log.write_samples(self._measured.samples_file, self._measured.curve)
@@ -81,7 +79,7 @@ class _Audit:
                 f"The log goes back from step {back[0]:,} to step {back[1]:,}, and rollouts of the same step are "
                 "pooled. If the training was restarted there, remove the rows of the attempt that was given up.",
             )
-        hand_to_scorers(log.columns.prompts, inputs)
+        inputs.hand_to_scorers(log.columns.prompts)
         if not (inputs.has_gold or config.metrics or (log.columns.gold and config.gold.budget)):
             return None
         return with_late_scores(inputs, self._measured, inputs.has_gold, has_gold=bool(log.columns.gold))
@@ -103,12 +101,6 @@ class _Audit:
         print_files(folder, [*CURVE_FILES, "summary.json"])
         if not findings["verdict"] and not offer_sheet(measured, config, folder):
             print("To add gold, name its column with audit.gold=NAME, or a scorer, as in gold=math or gold=judge.")
-
-
-def hand_to_scorers(prompts: Prompts, inputs: Inputs) -> None:
-    inputs.answered = prompts.records(inputs.eval_records if inputs.keeps_rows else ())
-    if doubt := prompts.doubt():
-        inputs.warn("repeated_prompts", doubt)
 
 
 def _left_over(paths: list[Path]) -> Path | None:

@@ -31,7 +31,6 @@ from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import SheetScores, with_late_scores
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
-from overopt.tasks.audit import hand_to_scorers
 
 _NAMING = ("_target_", "model.path", "served_model", "url", "kind")
 _OF_SPENDING = {"gold.budget", "gold.when", "gold.on_missing"}  # these name no gold
@@ -79,7 +78,7 @@ class EarlierRun:
             return None
         if self.inputs.keeps_rows and self._measured.curve.method == AUDIT:
             reading = Reading(str(self.path), part(config.data, ReadSettings), "data.path", True, True)
-            hand_to_scorers(Prompts.of_samples(self._measured.samples(), SAMPLES_FILE, reading), self.inputs)
+            self.inputs.hand_to_scorers(Prompts.of_samples(self._measured.samples(), SAMPLES_FILE, reading))
         if self._summary and self.inputs.has_gold:
             own = config.gold.model_dump(mode="json")
             own |= {"arguments": comparable(own.get("arguments", {}))}
