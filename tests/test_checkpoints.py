@@ -11,6 +11,7 @@ from support import rows
 
 from overopt.base.errors import UserError
 from overopt.models.adapters import add_adapters
+from overopt.models.caches import FastPath, allow
 from overopt.models.checkpoints import find_checkpoints
 from overopt.models.loading import device, save_model
 from overopt.models.policy import load_checkpoint, load_policy
@@ -95,6 +96,7 @@ def test_a_checkpoint_gives_its_adapters_own_logprobs(tmp_path, precision, targe
     if precision == "bf16":  # our attention rounds otherwise, by as much as this update
         for model in (policy.model, plain):
             model.set_attn_implementation("eager")
+        allow(policy.model, policy.model.overopt_fast_paths - {FastPath.PACKING})
     found = policy.distributions([Encoded(ids.tolist(), [0] + [1] * 39, 0, 1, 1, 40)])
     wanted = own(ids[None]).logits[0, :-1].float().log_softmax(-1)
     assert (found - wanted).abs().max() < 1e-4 < 0.01 < (before - wanted).abs().max()

@@ -231,9 +231,8 @@ def test_an_offset_and_a_scale_on_the_proxy_change_nothing(letters, method):
 @every_method
 def test_equal_rewards_and_answers_that_are_only_eos_stay_finite(letters, method):
     def always_eos(policy):
-        policy.model.get_output_embeddings().register_forward_hook(
-            lambda *call: call[2] + 50 * torch.eye(6).to(call[2])[0]
-        )
+        head = policy.model.get_output_embeddings()
+        head.bias = torch.nn.Parameter(50 * torch.eye(6).to(head.weight)[0])
 
     training, policy, _ = online(letters, lambda _: 1, prepare=always_eos, method=method)
     diagnostics = training.step(1)

@@ -239,7 +239,7 @@ def _for_few_rows(layer: nn.Linear, states: Tensor) -> Tensor:
     """MKL is up to twice as fast on few rows if the weight comes first, and oneDNN is faster on an output layer."""
     rows = states.reshape(-1, layer.in_features)
     if layer.out_features > 16 * layer.in_features:
-        product = nn.functional.linear(rows.to_mkldnn(), layer.weight).to_dense()
+        product = torch.ops.aten.linear(rows.to_mkldnn(), layer.weight).to_dense()  # ZeRO-3 replaces the usual name
     elif len(rows) <= _FEW_ROWS:
         product = torch.mm(layer.weight, rows.t()).t().contiguous()
     else:
