@@ -9,6 +9,7 @@ import torch
 from overopt.config import Config
 from overopt.models.formats import own_class
 from overopt.models.loading import language_model_class
+from overopt.models.logits import BLOCK
 from overopt.models.published import is_published
 from overopt.models.roles import Role
 from overopt.scorers.judge import JudgeRole
@@ -17,7 +18,6 @@ from overopt.store.stage import Stage
 from overopt.training.settings import Trainer
 
 _LIBRARIES = 0.9e9
-_LOGITS_ON_GPU, _LOGITS_ON_CPU = 2**26, 2**21  # the most that are computed at a time
 _PER_LOGIT = 12  # bytes: three copies in fp32
 
 
@@ -96,7 +96,7 @@ class Load:
 
     def in_a_pass(self, trainer: Trainer, tokens: int) -> float:
         width, tokens = _width(trainer), max(tokens, self.length)  # a row is never split
-        at_a_time = _LOGITS_ON_GPU if torch.cuda.is_available() else _LOGITS_ON_CPU
+        at_a_time = BLOCK["cuda" if torch.cuda.is_available() else "cpu"]
 
         def size(shape: Shape, is_trained: bool) -> float:
             kept = width * shape.activations

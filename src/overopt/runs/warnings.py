@@ -13,7 +13,7 @@ from overopt.base.files import Log, Row, read_json
 from overopt.config import Config
 from overopt.reporting.result import POINTS_FILE, Measured
 from overopt.stages.answers import read_groups, read_scores
-from overopt.store.stage import BUILT, INITIAL_ANSWERS, Stage
+from overopt.store.stage import BEGUN, BUILT, INITIAL_ANSWERS, Stage
 from overopt.store.store import MANIFEST, Builds
 
 
@@ -40,7 +40,7 @@ class Lookout:
                 self._look_at(row["name"], Path(row["folder"]))
             elif section == INITIAL_ANSWERS:
                 self._say(doubts.of_answers(row, self._settings))
-            else:
+            elif section != BEGUN:
                 log(section, row)
 
         return listening

@@ -15,7 +15,8 @@ from overopt.training.settings import Trainer
 Product = TypeVar("Product", covariant=True)
 Input = TypeVar("Input")
 
-BUILT, INITIAL_ANSWERS = "built", "initial_answers"  # sections of the log that are read for warnings, and not by W&B
+# Sections of the log that the run reads, and W&B doesn't. The first two name a stage and its folder.
+BEGUN, BUILT, INITIAL_ANSWERS = "begun", "built", "initial_answers"
 
 
 class Stage(ABC, Generic[Product]):

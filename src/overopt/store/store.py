@@ -24,7 +24,7 @@ from overopt.base.sources import files_digest
 from overopt.reporting.result import POINTS_FILE
 from overopt.store.kept import StoredLedger
 from overopt.store.resume import STATES, Resume, saved_layouts, synced_sizes
-from overopt.store.stage import BUILT, Job, Stage
+from overopt.store.stage import BEGUN, BUILT, Job, Stage
 from overopt.training.settings import Sizes, Trainer
 
 FORMAT = 1
@@ -152,6 +152,7 @@ class Store:
         with resume.listening(), closing(StoredLedger(self.root)) as ledger:
             if ranks.is_main():
                 (draft / _LOG).touch()
+                log(BEGUN, {"name": stage.name, "folder": str(draft)})
                 for section, row in _logged(draft):
                     log(section, row)
                 with stopwatch() as timing:
