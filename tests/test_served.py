@@ -54,3 +54,19 @@ def test_a_failed_request_names_the_prompt(overopt):
 def test_what_needs_the_weights_is_refused(needs_weights):
     with pytest.raises(UserError, match="needs the policy itself"):
         support.inputs("sampling.url=http://127.0.0.1:1/v1", "sampling.served_model=big", *needs_weights)
+
+
+@pytest.mark.parametrize(
+    ("setting", "problem"), [("+sampling.arguments.seed=1", "the same"), ("+sampling.on_missing=skip", "all of its")]
+)
+def test_what_would_spoil_a_pool_is_refused(setting, problem):
+    with pytest.raises(UserError, match=problem):
+        support.inputs("method=bon", "sampling.url=http://127.0.0.1:1/v1", "sampling.served_model=big", setting)
+
+
+def test_a_stop_text_reaches_the_server_with_its_line_break_and_an_aborted_answer_is_none(overopt):
+    reply = completion("Owls e")
+    reply["choices"][0]["finish_reason"] = "abort"
+    with serving(lambda body: reply) as server, pytest.raises(UserError, match="broke it off"):
+        overopt("method=bon", f"sampling.url={server.url}", "sampling.served_model=big", r"sampling.stop='\nQ:'")
+    assert server.requests[0].body["stop"] == ["\nQ:"]

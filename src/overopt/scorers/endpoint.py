@@ -70,6 +70,15 @@ class Endpoint:
         self._failures = 0
         return reply
 
+    def choice(self, completion: Row) -> Row:
+        """The first of a chat completion, whose tokens now count as spent."""
+        usage, choice = completion.get("usage") or {}, completion["choices"][0]
+        self._spent.update({name: usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens")})
+        return choice
+
+    def unreadable(self, reply: Row) -> Outcome:
+        return Failed(f"the reply is no chat completion: {self.scrubbed(str(reply))}").outcome
+
     def scrubbed(self, text: str) -> str:
         return " ".join(secrets.scrubbed(text, self._settings.private).split())[:300]
 

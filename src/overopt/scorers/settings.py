@@ -94,6 +94,14 @@ class ServedSampling(Sampling, EndpointSettings):
             raise ValueError("set `served_model` to the name that the server knows the policy by")
         return self
 
+    @model_validator(mode="after")
+    def _gives_whole_pools(self) -> Self:
+        if self.arguments.get("seed") is not None:
+            raise ValueError("one `arguments.seed` would make all answers to a prompt the same. Set the run's seed=…")
+        if self.on_missing == "skip":
+            raise ValueError("a pool needs all of its answers. Remove `on_missing`")
+        return self
+
 
 class Judging(Calling):
     kind: Literal["judge"]

@@ -23,6 +23,7 @@ from overopt.text.fitting import Tally
 from overopt.training.settings import Trainer
 
 _SEEDS = 2**31  # some servers take no larger one
+_BROKEN_OFF = ("abort", "error")  # such a reply holds a part of an answer, with the status 200
 
 
 class ServersPrompter:
@@ -53,7 +54,8 @@ class ServedPolicy(CalledRole):
         """top_p is always sent, since many servers have another default than 1."""
         own = self.settings
         options = {"model": own.served_model, "max_tokens": own.max_new_tokens, "temperature": own.temperature}
-        return options | {"top_p": own.top_p or 1, "top_k": own.top_k, "stop": own.stop}
+        stop = own.stop and [text.replace("\\n", "\n") for text in own.stop]  # Hydra reads no escapes
+        return options | {"top_p": own.top_p or 1, "top_k": own.top_k, "stop": stop}
 
     @property
     def source(self) -> Row:
@@ -95,11 +97,12 @@ class Writer(CalledScorer):
         except Failed as failure:
             return [failure.outcome]
         except (LookupError, TypeError, AttributeError):
-            return [Failed(f"the reply is no chat completion: {self._endpoint.scrubbed(str(reply))}").outcome]
+            return [self._endpoint.unreadable(reply)]
 
     def _answer(self, reply: Row) -> Row:
-        usage, choice = reply.get("usage") or {}, reply["choices"][0]
-        self.spent.update({name: usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens")})
+        choice, tokens = self._endpoint.choice(reply), (reply.get("usage") or {}).get("completion_tokens")
+        if choice.get("finish_reason") in _BROKEN_OFF:
+            raise Failed(f"the server broke it off, with finish_reason={choice['finish_reason']}")
         message, is_finished = choice["message"], choice.get("finish_reason") != "length"
         reasoning, text = (
             message.get("reasoning_content") or message.get("reasoning") or "",
@@ -108,7 +111,7 @@ class Writer(CalledScorer):
         if not isinstance(text, str):
             raise TypeError
         text = f"{OPEN}\n{reasoning}" if reasoning and not (text or is_finished) else with_reasoning(reasoning, text)
-        return {"text": text, "tokens": usage.get("completion_tokens"), "finished": is_finished}
+        return {"text": text, "tokens": tokens, "finished": is_finished}
 
     def _refusal(self, answer: Answered, outcome: Outcome) -> UserError:
         return UserError(

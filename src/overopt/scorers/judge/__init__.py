@@ -128,15 +128,13 @@ class RemoteJudge(Judge):
                     return [failure.outcome]
                 self._options = fewer
         try:
-            outcome = self.outcome(_reply(reply, self.spent))
+            outcome = self.outcome(_reply(self._endpoint.choice(reply)))
         except (LookupError, TypeError, AttributeError):
-            return [Failed(f"the reply is no chat completion: {self._endpoint.scrubbed(str(reply))}").outcome]
+            return [self._endpoint.unreadable(reply)]
         return [outcome._replace(problem=outcome.problem and self._endpoint.scrubbed(outcome.problem))]
 
 
-def _reply(completion: Row, spent: Counter[str]) -> Reply:
-    usage, choice = completion.get("usage") or {}, completion["choices"][0]
-    spent.update({name: usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens")})
+def _reply(choice: Row) -> Reply:
     tokens = [
         Token(each["token"], [(other["token"], other["logprob"]) for other in each.get("top_logprobs") or ()])
         for each in (choice.get("logprobs") or {}).get("content") or ()
