@@ -1,169 +1,165 @@
-"""What both sides of each case are given, and how a side reports to `run.py`."""
+"""What both sides of each case are given: a policy of real shape, and prompts and answers of uneven lengths."""
 
-import ctypes
-import json
-import os
+import math
 import random
 import re
-import resource
-import sys
-import time
-import timeit
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, product
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 import torch
 import transformers
+from laps import exact, plain_logprobs, sampled
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-ON_GPU = torch.cuda.is_available()
-DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
-FOLDER = Path(os.environ.get("BENCH_FOLDER", "."))
-SMALL, LARGER, MOVED, REWARD = (str(FOLDER / name) for name in ("small", "larger", "moved", "reward"))
-NEW_TOKENS, RATE, BETA = 32, 1e-6, 0.1
-POOL, NS = 12_600, [*(2**power for power in range(13)), 6144, 8192, 12_500]
+GROUP, RATE, BETA = 8, 1e-6, 0.1
+END = "<empty_output>"  # a token that no policy here would draw, with which a peer is made to end an answer
 
 
-def tokenizer():
-    found = transformers.GPTNeoXTokenizerFast.from_pretrained(SMALL)
-    found.pad_token = "<|padding|>"
-    return found
+@dataclass(frozen=True)
+class Size:
+    model: str
+    shape: dict | None  # of a Qwen2 with random weights, which is built in place of a download
+    answers: int
+    new_tokens: int
+    prompt_tokens: int  # the median
+    matrix: int  # the side of the square matrices that show the device's best rate
+    device: str = "cpu"
 
 
-def texts(count, shortest, longest, seed):
-    """Words of one token each, so that both sides count the same tokens."""
-    words = sorted(word[1:] for word in tokenizer().get_vocab() if re.fullmatch("Ġ[a-z]{4,}", word))
-    draw = random.Random(seed)
-    return [
-        "".join(f" {word}" for word in draw.choices(words, k=draw.randint(shortest, longest))) for _ in range(count)
-    ]
+def _shape(*sizes):
+    names = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+    return dict(zip(names.split(), sizes, strict=True))
 
 
-def prompt_ids(count, length):
-    return tokenizer()(texts(count, length, length, 0)).input_ids
+SIZES = {
+    "cpu": Size("HuggingFaceTB/SmolLM2-135M-Instruct", None, 32, 96, 48, 2048),
+    "gpu": Size("the shape of Qwen2.5-1.5B", _shape(151_936, 1536, 8960, 28, 12, 2), 256, 256, 96, 8192, "cuda"),
+    "tiny": Size("a tiny Qwen2", _shape(1024, 64, 128, 2, 4, 2), 16, 12, 8, 256),
+}
 
 
-def answered():
-    """4 prompts of 128 tokens, each with 32 answers of 32."""
-    answers = iter(tokenizer()(texts(128, 32, 32, 1)).input_ids)
-    return [(prompt, next(answers)) for prompt in prompt_ids(4, 128) for _ in range(32)]
+class Work:
+    def __init__(self, size, folder):
+        self.name, self.size, self.folder = size, SIZES[size], Path(folder)
+        self.policy, self.reward = str(self.folder / size / "policy"), str(self.folder / size / "reward")
+        self.device, self.on_gpu = self.size.device, self.size.device == "cuda"
+        self.dtype = torch.bfloat16 if self.on_gpu else torch.float32
 
+    def tokenizer(self):
+        return transformers.AutoTokenizer.from_pretrained(self.policy, padding_side="left")
 
-def pairs():
-    columns = texts(16, 32, 128, 0), texts(16, 8, 64, 1), texts(16, 8, 64, 2)
-    return [dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in zip(*columns, strict=True)]
+    @cached_property
+    def _tokenizer(self):
+        return self.tokenizer()
 
+    @cached_property
+    def _words(self):
+        """Those of one token, so that both sides count the same tokens."""
+        return sorted(word[1:] for word in self._tokenizer.get_vocab() if re.fullmatch("Ġ[a-z]{4,}", word))
 
-def pools():
-    proxy, noise = np.random.default_rng(0).standard_normal((2, 2, POOL))
-    return proxy, proxy + noise
+    def _texts(self, lengths, seed):
+        draw = random.Random(seed)
+        return ["".join(f" {word}" for word in draw.choices(self._words, k=length)) for length in lengths]
 
+    def ids(self, text):
+        return self._tokenizer(text).input_ids
 
-def spaces(text):
-    return float(text.count(" "))
+    def prompts(self, each):
+        """As text, for `each` answers to a prompt."""
+        median = self.size.prompt_tokens
+        return self._texts(_log_normal(self.size.answers // each, median, 0.4, 3 * median, seed=0), seed=0)
 
+    def lengths(self, each):
+        """From each prompt's tokens to the lengths of its answers. About a quarter of them reach the limit."""
+        most = self.size.new_tokens
+        lengths = iter(_log_normal(self.size.answers, 2 * most / 3, 0.7, most, seed=1))
+        return {tuple(self.ids(text)): list(islice(lengths, each)) for text in self.prompts(each)}
 
-def exact(**values):
-    return {name: [float(value), 0] for name, value in values.items()}
+    def groups(self, each):
+        return [(len(prompt), lengths) for prompt, lengths in self.lengths(each).items()]
 
+    def answered(self):
+        """Each answer's tokens, after those of its prompt."""
+        rows = [(prompt, length) for prompt, lengths in self.lengths(GROUP).items() for length in lengths]
+        texts = self._texts([length for _, length in rows], seed=1)
+        return [(list(prompt), self.ids(text)) for (prompt, _), text in zip(rows, texts, strict=True)]
 
-def sampled(**draws):
-    """Two sides draw other answers, so their means need only agree within their errors."""
-    return {name: [float(np.mean(own)), float(np.std(own) / np.sqrt(len(own)))] for name, own in draws.items()}
+    def pairs(self):
+        """Each side's last token is left for the trainer to add."""
+        texts = iter(self._texts([own - 1 for lengths in self.lengths(2).values() for own in lengths], seed=1))
+        return [{"prompt": prompt, "chosen": next(texts), "rejected": next(texts)} for prompt in self.prompts(2)]
 
+    def check_answers(self, each, prompts, answers):
+        """They have the planned lengths, and are as likely as the other side's. A peer's last token is forced."""
+        found = {}
+        for prompt, answer in zip(prompts, answers, strict=True):
+            found.setdefault(tuple(prompt), []).append(len(answer))
+        planned = {prompt: sorted(lengths) for prompt, lengths in self.lengths(each).items()}
+        assert {prompt: sorted(own) for prompt, own in found.items()} == planned, "the answers have other lengths"
+        some = slice(None, None, max(1, len(answers) // 32))
+        logprobs = plain_logprobs(self.policy, self.dtype, prompts[some], answers[some])
+        return exact(tokens=sum(map(len, answers))) | sampled(logprob=[own[:-1].mean() for own in logprobs])
 
-@torch.no_grad()
-def likelihoods(path, prompts, answers):
-    """Of sampled answers, by a plain forward pass."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=DTYPE).to(DEVICE)
-    found = []
-    for prompt, answer in zip(prompts, answers, strict=True):
-        logits = model(torch.tensor([prompt + answer], device=DEVICE), logits_to_keep=len(answer) + 1).logits[0, :-1]
-        found.append(logits.float().log_softmax(-1)[range(len(answer)), answer].sum().item())
-    return exact(tokens=sum(map(len, answers))) | sampled(logprob=found)
-
-
-@torch.no_grad()
-def matmul_rate():
-    """Operations per second on large square matrices: the best of ten."""
-    size = 8192 if ON_GPU else 2048
-    matrix = torch.randn(size, size, device=DEVICE, dtype=DTYPE)
-    return 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=10))
-
-
-class Laps:
-    """Call it after each unit of work. It reports the time, and waits until the other side has had its turn."""
-
-    def __init__(self):
-        self._pipe, self._started, self._is_first = os.fdopen(os.dup(1), "w"), time.perf_counter(), True
-        self._counter = None
-        os.dup2(2, 1)  # what libraries print stays out of the reports
-
-    def __call__(self, check):
-        """`check` gives what the two sides must agree on. Only the first lap, which is the warm-up, is checked."""
-        if ON_GPU:
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - self._started
-        peak = (
-            torch.cuda.max_memory_allocated() if ON_GPU else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        )
-        report = {"seconds": seconds, "bytes": peak, "check": check() if self._is_first else None}
-        if self._counter:
-            self._counter.stop()
-            operations = sum(event.flops for event in self._counter.key_averages() if event.key.endswith("mm"))
-            report["ideal_seconds"] = operations / matmul_rate()
-        print(json.dumps(report), file=self._pipe, flush=True)
-        if not (order := sys.stdin.readline()):
-            os._exit(0)
-        if order == "count\n":
-            self._counter = torch.profiler.profile(with_flops=True)
-            self._counter.start()
-        self._started, self._is_first = time.perf_counter(), False
-
-
-def serve(cases):
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(-1, 1 << 30)
-        if Path(sys.argv[0]).stem == "peers" and sys.argv[1] in ("dpo", "grpo", "ppo"):
-            libc.mallopt(-4, 0)  # with their many large logits, they are faster if all freed memory is kept
-        else:  # overopt's allocator settings
-            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-            libc.mallopt(-3, 32 << 20)
-    torch.manual_seed(0)
-    cases[sys.argv[1]](Laps())
-
-
-def write_models():
-    """On a GPU they have pythia-1.4b's shape and random weights."""
-    found = transformers.AutoTokenizer.from_pretrained("EleutherAI/pythia-14m")
-    torch.manual_seed(0)
-    for path, name in ((LARGER, "70m"), (SMALL, "14m")):
-        if ON_GPU:
-            shape = {"hidden_size": 2048, "num_hidden_layers": 24, "num_attention_heads": 16, "intermediate_size": 8192}
-            config = transformers.GPTNeoXConfig(vocab_size=50_304, bos_token_id=0, eos_token_id=0, **shape)
-            with torch.device(DEVICE):  # where the weights are drawn far sooner
-                model = transformers.AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+    def write_models(self):
+        if Path(self.reward).exists():
+            return
+        transformers.logging.set_verbosity_error()  # the reward model's head is meant to be new
+        transformers.logging.disable_progress_bar()
+        torch.manual_seed(0)
+        if shape := self.size.shape:
+            tokenizer = _made_up_tokenizer(shape["vocab_size"])
+            config = transformers.Qwen2Config(tie_word_embeddings=True, eos_token_id=0, pad_token_id=0, **shape)
+            with torch.device(self.device):  # a GPU draws the weights far sooner
+                model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype)
         else:
-            model = transformers.AutoModelForCausalLM.from_pretrained(f"EleutherAI/pythia-{name}", dtype=DTYPE)
-        _save(model, found, path)
-    model.get_output_embeddings().weight.data += 0.005 * torch.randn_like(model.get_output_embeddings().weight)
-    _save(model, found, MOVED)
-    _save(
-        transformers.AutoModelForSequenceClassification.from_pretrained(SMALL, num_labels=1, pad_token_id=1),
-        found,
-        REWARD,
-    )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.size.model)
+            model = transformers.AutoModelForCausalLM.from_pretrained(self.size.model, dtype=self.dtype)
+        for part in (model, tokenizer):
+            part.save_pretrained(self.policy)
+        scorer = transformers.AutoModelForSequenceClassification.from_pretrained(self.policy, num_labels=1)
+        for part in (scorer, tokenizer):
+            part.save_pretrained(self.reward)
+        del model
+        torch.cuda.empty_cache()
 
 
-def _save(model, found, path):
-    model.save_pretrained(path)
-    found.save_pretrained(path)
-    # The older peer knows the rotary settings by other names.
-    config = json.loads(Path(path, "config.json").read_text())
-    rotary = config["rope_parameters"]
-    config |= {"rotary_pct": rotary["partial_rotary_factor"], "rotary_emb_base": rotary["rope_theta"]}
-    Path(path, "config.json").write_text(json.dumps(config))
+def _log_normal(count, median, spread, most, seed):
+    """Evenly spaced quantiles in a random order, so that no seed gives an easier set of lengths."""
+    normal = NormalDist(math.log(median), spread)
+    lengths = [min(most, max(3, round(math.exp(normal.inv_cdf((place + 0.5) / count))))) for place in range(count)]
+    random.Random(seed).shuffle(lengths)
+    return lengths
 
 
-if __name__ == "__main__":
-    write_models()
+def _made_up_tokenizer(size):
+    """Byte-level, with a token for each word of up to four letters."""
+    specials, letters = ["<|endoftext|>", END], "etaoinshrdlucmfwypvbgk"[: math.ceil(size**0.25)]
+    tokens = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    words = ("Ġ" + "".join(word) for length in range(1, 5) for word in product(letters, repeat=length))
+    words = list(islice(words, size - len(tokens)))
+    vocabulary = {token: place for place, token in enumerate(tokens + words)}
+    backend = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(specials)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=specials[0], pad_token=specials[0])
+
+
+@torch.no_grad()
+def moved(model):
+    """Away from the reference, or DPO's loss would be log 2 whatever a side computed."""
+    weight = model.model.norm.weight
+    weight *= 1 + 0.25 * torch.randn(len(weight), generator=torch.Generator().manual_seed(0)).to(weight)
+    return model
+
+
+def reward(text):
+    return text.count("e") / max(1, len(text))
+
+
+def check_scores(scores):
+    """Their mean could be too near zero to compare. The weights tell if the scores are in another order."""
+    return exact(spread=np.std(scores), size=np.average(np.abs(scores), weights=np.arange(len(scores))))
