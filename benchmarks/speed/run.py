@@ -229,7 +229,8 @@ class Bench:
 
 
 def disagreements(ours, theirs, rounding):
-    found = []
+    error, _ = ours.get("logprob_error", (0, 0))  # in nats per token, against a plain pass and not the other side
+    found = [] if error <= rounding else [f"the log-probabilities, by {error:.2g}"]
     for name in sorted(ours.keys() - {"logprob_error"}):
         (value, error), (other, other_error) = ours[name], theirs[name]
         allowed = 4 * math.hypot(error, error if other_error is None else other_error)
