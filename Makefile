@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: run test quick check bench compare judge
+.PHONY: run test quick check bench gpu-check compare judge
 
 run: $(INSTALLED)
 	$(BIN)/overopt $(ARGS)
@@ -21,6 +21,9 @@ check: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/speed/run.py $(ARGS)
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 # TRL and verl go into folders of their own, so that nothing else can come to depend on them.
 # verl gets only what `import verl` needs.
