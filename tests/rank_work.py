@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import deepspeed
 import psutil
+import pytest
 import torch
 import transformers
 
@@ -77,7 +78,7 @@ def add_up_in_bf16(trainer, folder, log):
     for stage in (1, 2):
         (earlier, _), (engine, layer) = started(stage, data_types={}), started(stage)
         step(earlier, [1])
-        earlier.save(folder / str(stage))
+        earlier._engine.save_checkpoint(str(folder / str(stage)), "zero", save_latest=False)
         engine.load(folder / str(stage))
         results[stage] = step(engine, [1] + [1 / 512] * 64), layer.weight.flatten().tolist()
     return results
@@ -119,6 +120,20 @@ def build(jobs, log):
             zero.release()
         results.append(({stage.name: made.folder for stage, made in zip(stages, builds, strict=True)}, attempts))
     return results
+
+
+def build_until(jobs, log):
+    """Each job until SIGTERM at its stop."""
+    for root, stages, trainer, (stop,) in jobs:
+        store = Store(root)
+
+        def watch(section, row, stop=stop):
+            if (section, row.get("step")) == stop:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        with pytest.raises(KeyboardInterrupt), store.in_use():
+            store.build(stages, trainer, watch)
+        zero.release()
 
 
 def memory_of_loading(role, trainer, log):

@@ -11,12 +11,13 @@ from support import document
 
 from overopt.base import ranks
 from overopt.base.errors import UserError
+from overopt.base.halving import ROWS, TOKENS
 from overopt.models.roles import policy_role
 from overopt.runs import batch_sizes, execute, precision
 from overopt.runs.memory import Load, Shape, available
 from overopt.store.store import Store
 from overopt.tasks import curve
-from overopt.training.settings import ROWS, TOKENS, Trainer
+from overopt.training.settings import Trainer
 
 GB = 10**9
 QWEN = Shape(1_543_714_304, layers=28, hidden=1536, inner=8960, keys=256, vocabulary=151_936)  # Qwen2.5-1.5B

@@ -13,6 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support import rows
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from overopt.base.errors import UserError
 from overopt.distributed.launch import launch
@@ -150,6 +151,23 @@ def test_every_trainer_gives_the_models_and_answers_of_one_plain_process_also_wh
     assert [attempts for _, attempts in results] == [1, 1, 5, 1, 5, 1, 1, 1]
     for (found, _), expected in zip(results, [ppo, dpo] * 4, strict=True):
         assert_alike(found, expected)
+
+
+@two_ranks
+def test_a_half_trained_stage_goes_on_under_any_other_trainer(planned, monkeypatch):
+    def job(store, trainer, *stops):
+        return planned(store, f"trainer={trainer}", "sft.enabled=false", *PPO, stops=stops)
+
+    monkeypatch.setattr("overopt.training.state._FILE_BYTES", 20_000)
+    rank_work.build_until([job("moved", "single", ("proxy_training", 1))], None)
+    steps = [job("moved", name, ("train", step)) for step, name in enumerate(("zero1", "zero3", "zero2"), start=1)]
+    launch(partial(rank_work.build_until, steps), RANKS, print)
+    updates = []
+    with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
+        ((moved, _),) = rank_work.build([job("moved", "single")], None)
+    ((plain, _),) = rank_work.build([job("unmoved", "single")], None)
+    assert len(updates) == 2  # the last step's, of the policy and of the critic
+    assert_alike(moved, plain)
 
 
 def test_lora_checkpointing_and_bf16_under_zero(planned):

@@ -1,5 +1,7 @@
 """Runs that are killed, stopped or short of disk, and then repeated."""
 
+import itertools
+import json
 import os
 import resource
 import shutil
@@ -18,11 +20,12 @@ from support import document, rows, wandb_records, weights
 from overopt.base.errors import UserError, release_frames
 from overopt.generation.generator import Generator
 from overopt.models.policy import Policy
+from overopt.models.reward_model import RewardModel
+from overopt.models.slots import Slots
 from overopt.scorers.ensemble import Ensemble
 from overopt.stages import answers
 from overopt.store.resume import Resume
 from overopt.training.engine import PlainEngine
-from overopt.training.settings import Trainer
 
 pytestmark = pytest.mark.slow
 
@@ -164,7 +167,7 @@ def stopped_store(tiny, tmp_path_factory, straight):
 def test_sigkill_at_any_moment_leaves_the_curve_as_it_was_and_links_the_wandb_runs(straight, tiny, tmp_path):
     command = [sys.executable, "-m", "overopt", *tiny.overrides, *SETTINGS, "store=store"]
     for attempt, sign in enumerate(
-        ["proxy-*/.states/1", "optimize-*/.states/[3-9]/engine.pt", "optimize-*/.states/1?"]
+        ["proxy-*/.states/1", "optimize-*/.states/[3-9]/trained-0.safetensors", "optimize-*/.states/1?"]
     ):
         arguments = [*command, f"hydra.run.dir=killed{attempt}"]
         with subprocess.Popen(arguments, cwd=tmp_path, env=support.environment(), stderr=subprocess.DEVNULL) as process:
@@ -184,7 +187,9 @@ def test_sigkill_at_any_moment_leaves_the_curve_as_it_was_and_links_the_wandb_ru
     ]
 
 
-@pytest.mark.parametrize("damaged", ["11/engine.pt", "11/state.json", "*/engine.pt", "../samples.jsonl"])
+@pytest.mark.parametrize(
+    "damaged", ["11/trained-0.safetensors", "11/state.json", "*/trained-0.safetensors", "../samples.jsonl"]
+)
 def test_a_truncated_state_falls_back(overopt, tmp_path, straight, stopped_store, stopping, damaged):
     shutil.copytree(stopped_store, tmp_path / "store")
     stopping(11)
@@ -231,14 +236,16 @@ def test_a_kept_error_lets_go_of_the_models():
     assert not alive()
 
 
-def test_another_trainer_is_told_how_to_go_on(overopt, stopping, monkeypatch):
-    overopt("method=bon")
-    stopping(2)
-    with pytest.raises(KeyboardInterrupt):
-        overopt()
-    monkeypatch.setattr(Trainer, "layout", "ZeRO-2 on 2 ranks")
-    with pytest.raises(UserError, match="begun by one plain process"):
-        overopt()
+@pytest.mark.parametrize(
+    ("change", "message"), [({"layout": "ZeRO-2 on 2 ranks"}, "begun by ZeRO-2 on 2 ranks"), ({"format": 3}, "newer")]
+)
+def test_a_state_that_this_trainer_cant_read_is_kept_and_explained(overopt, tmp_path, stopped_store, change, message):
+    shutil.copytree(stopped_store, tmp_path / "store")
+    (file,) = tmp_path.glob("store/.building/optimize-*/.states/11/state.json")
+    file.write_text(json.dumps(document(file) | change))
+    with pytest.raises(UserError, match=message):
+        overopt(*SETTINGS)
+    assert file.exists()
 
 
 @pytest.mark.parametrize("room", [3_000, 30_000, 150_000])  # for answers, for a model, for a state
@@ -259,6 +266,33 @@ def test_running_out_of_memory_names_the_settings(overopt, monkeypatch):
     monkeypatch.setattr(Policy, "tempered", lambda _, logits: logits.new_empty(2**50))
     with pytest.raises(UserError, match=r"samples: out of memory.*trainer\.sampling_batch_size"):
         overopt()
+
+
+def test_batches_that_run_out_of_memory_are_halved_and_change_only_the_rounding(overopt, straight, monkeypatch, caplog):
+    def refusing(kind, name, is_too_large):
+        own = getattr(kind, name)
+
+        def limited(self, *given):
+            if is_too_large(self, *given):
+                torch.empty(2**50)
+            return own(self, *given)
+
+        monkeypatch.setattr(kind, name, limited)
+
+    backward_passes = itertools.count()
+    refusing(Slots, "run", lambda slots, *_: slots.count > 40)
+    refusing(RewardModel, "forward", lambda _, rows: len(rows) > 20)
+    refusing(Policy, "read", lambda _, rows, __: len(rows) > 7)
+    # The third of a step's passes, when the policy and the critic have a part of their gradients already.
+    refusing(
+        PlainEngine, "backward", lambda engine, _: isinstance(engine._model, Policy) and next(backward_passes) == 2
+    )
+    caplog.set_level("INFO", "overopt")
+    run = overopt(*SETTINGS)
+    assert "Going on with trainer.sampling_batch_size=32." in caplog.text
+    assert "Going on with trainer.micro_batch_tokens=" in caplog.text
+    for name in ("curve.jsonl", "training.jsonl"):
+        assert rows(run / name) == [pytest.approx(row, abs=1e-3, rel=1e-3) for row in rows(straight / name)]
 
 
 def test_bf16_keeps_steps_that_are_too_small_for_it():

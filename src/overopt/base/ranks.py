@@ -103,5 +103,9 @@ def in_step(idle_pass: Callable[[], object]) -> Callable[[], None]:
     return announce
 
 
+def are_in_step() -> bool:
+    return bool(_idle_passes)
+
+
 def forget_models() -> None:
     _idle_passes.clear()

@@ -161,7 +161,8 @@ class OnlineTraining:
                 diagnostics["sampled_kl"] = summed((batch.old_logprobs - batch.reference_logprobs).sum(1))
             return Loss(total, diagnostics)
 
-        objective = Objective(loss, count=lambda index: answers[index].length, rows=lambda index: [answers[index]])
+        of_critic = list(self._critic.parameters()) if self._critic else []
+        objective = Objective(loss, lambda index: answers[index].length, lambda index: [answers[index]], of_critic)
         diagnostics = self._learner.update(objective, minibatch, lr_factor)
         if self._critic_optimizer:
             self._critic_optimizer.step(lr_factor)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from overopt.base import ranks, seeds
 from overopt.base.console import count_tokens, progress, timed
+from overopt.base.halving import ROWS, halved, within_memory
 from overopt.data.records import Prompt, question
 from overopt.data.splits import prompt_key
 from overopt.models.batches import attention_mask, in_batches, padded
@@ -97,8 +98,17 @@ class Generator:
         return [answer for group in self.sample(policy, requests) for answer in group]
 
     def sample(self, policy: Policy, requests: Sequence[Request]) -> list[list[Answer]]:
+        def of_share(share: Sequence[Request]) -> list[list[Answer]]:
+            done = bar.n
+
+            def in_batches_of(size: int) -> list[list[Answer]]:
+                bar.n = done
+                return replace(self, batch_size=size)._sample_share(policy, share, bar)
+
+            return within_memory(ROWS, self.batch_size, in_batches_of)
+
         with progress("sampling", sum(request.count for request in requests), "answers") as bar, timed("sampling"):
-            groups = ranks.divided(lambda share: self._sample_share(policy, share, bar), requests)
+            groups = ranks.divided(of_share, requests)
             count_tokens(sum(answer.length for group in groups for answer in group))
         return groups
 
@@ -127,13 +137,14 @@ class Generator:
             return row.stopped or row.tokens[-1] in self.encoder.stop_ids
 
         prompts, left = [request.prompt_ids for request in requests], [request.count for request in requests]
+        pace = PACES[device().type]
         slots = Slots(
             policy.model,
             min(self.batch_size, sum(left)),
             max(map(len, prompts)) + self.max_new_tokens - 1,
             lambda logits, noise: self._draw(policy.tempered(logits), noise),
             noise_size(policy.model.get_output_embeddings().out_features),
-            PACES[device().type],
+            pace._replace(prompt_tokens=halved(ROWS, pace.prompt_tokens)),
         )
         begun: dict[int, list[Continuation]] = {}
         answers: list[list[Answer]] = [[] for _ in requests]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from overopt.base import ranks
 from overopt.base.errors import UserError
+from overopt.base.halving import in_passes
 from overopt.models import formats
 from overopt.models.adapters import apply_adapter
 from overopt.models.attention import replacing_forward
@@ -179,11 +180,12 @@ def per_token(
             parts = measure(batch).float().cpu().split([sum(row.loss_mask) for row in batch])
         return [part.numpy() for part in parts]
 
+    def of_share(share: Sequence[Tokens], tokens: int) -> list[np.ndarray]:
+        return in_batches(split, share, plan_batches([[row.ids] for row in share], tokens, *models))
+
     models = [policy.model for policy in policies]
-    tokens = batch_tokens if all(takes(model, FastPath.PADDING) for model in models) else 0
-    return ranks.divided(
-        lambda share: in_batches(split, share, plan_batches([[row.ids] for row in share], tokens, *models)), rows
-    )
+    most = batch_tokens if all(takes(model, FastPath.PADDING) for model in models) else 1
+    return ranks.divided(lambda share: in_passes(most, partial(of_share, share)), rows)
 
 
 def joined(arrays: Sequence[np.ndarray]) -> Tensor:

@@ -8,11 +8,12 @@ import torch
 from overopt.base import ranks
 from overopt.base.console import note
 from overopt.base.errors import first_line
+from overopt.base.halving import ROWS, TOKENS
 from overopt.config import Config
 from overopt.models.roles import Role
 from overopt.runs.memory import Load, Shape, available
 from overopt.store.stage import Stage
-from overopt.training.settings import ROWS, TOKENS, Sizes, Trainer, settle
+from overopt.training.settings import Sizes, Trainer, settle
 
 _MOST_ON_GPU = {TOKENS: 16384, ROWS: 512}
 _USED = 0.8  # of the free memory: the estimate is rough, and the allocator leaves gaps

@@ -9,6 +9,7 @@ import torch
 from overopt.base import ranks
 from overopt.base.console import count_tokens, progress, timed
 from overopt.base.errors import NotFinite
+from overopt.base.halving import in_passes
 from overopt.data.records import Prompt
 from overopt.models.batches import in_batches
 from overopt.models.caches import FastPath, takes
@@ -38,9 +39,12 @@ class ModelScorer:
 
     @torch.no_grad()
     def score_encoded(self, rows: Sequence[Encoded]) -> list[float]:
-        tokens = self.batch_tokens if takes(self.model.model, FastPath.PADDING) else 0  # one pass a call, for ZeRO-3
-        batches = plan_batches([[row.ids] for row in rows], tokens, self.model.model)
-        return in_batches(lambda batch: self.model(batch).tolist(), rows, batches)
+        def scored(tokens: int) -> list[float]:
+            batches = plan_batches([[row.ids] for row in rows], tokens, self.model.model)
+            return in_batches(lambda batch: self.model(batch).tolist(), rows, batches)
+
+        may_pad = takes(self.model.model, FastPath.PADDING)
+        return in_passes(self.batch_tokens if may_pad else 1, scored)  # one pass a call, for ZeRO-3
 
     def _score_share(self, items: Sequence[tuple[Prompt, str]], cuts: Tally) -> list[float]:
         encoder, scores = self.model.encoder, []

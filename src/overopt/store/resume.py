@@ -16,10 +16,12 @@ from overopt.base import ranks
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
+from overopt.base.halving import forget_halvings, halved
 from overopt.base.process import on_sigterm
 from overopt.training.settings import Sizes, Trainer
+from overopt.training.state import is_whole
 
-FORMAT = 1
+FORMAT = 2  # in format 1, every engine saved files of its own
 STATES, _MANIFEST, _DISCARDED = ".states", "state.json", "discarded"
 _KEPT = 2  # so that a damaged state has one to fall back on
 
@@ -39,6 +41,12 @@ class Resume:
         self.facts: Row = saved.get("facts", {})
         self._sizes: Sizes = saved.get("batch_sizes", trainer.sizes)  # the first release fitted none
         self._saved_at, self._must_stop = time.monotonic(), False
+        forget_halvings()
+
+    @property
+    def sizes(self) -> Sizes:
+        """The batch sizes by now."""
+        return {name: halved(name, size) for name, size in self._sizes.items()}
 
     def batch_sizes(self, choose: Callable[[], Sizes]) -> Sizes:
         """Others would round differently, so a stage keeps those that it began with, unless the user names some."""
@@ -87,8 +95,9 @@ class Resume:
         ranks.gather(None)
         self._number += 1
         if ranks.is_main():
-            manifest = {"format": FORMAT, "layout": engine and self._trainer.layout, "facts": facts}
-            manifest |= {"batch_sizes": self._sizes, "own": synced_sizes(state), "stage": synced_sizes(self._folder)}
+            layout = self._trainer.layout if engine and not is_whole(state) else None
+            manifest = {"format": FORMAT, "layout": layout, "facts": facts}
+            manifest |= {"batch_sizes": self.sizes, "own": synced_sizes(state), "stage": synced_sizes(self._folder)}
             write_json(state / _MANIFEST, manifest)
             synced_sizes(state)
             shutil.rmtree(self._state(self._number - _KEPT), ignore_errors=True)
@@ -105,11 +114,12 @@ class Resume:
                 note(f"{state} is incomplete, so the work goes on from before it.")
                 shutil.rmtree(state)
                 continue
-            if manifest["format"] > FORMAT or manifest["layout"] not in (None, self._trainer.layout):
+            if manifest["format"] > FORMAT:
+                raise UserError(f"{self._folder} was begun by a newer overopt. Upgrade, or remove it to begin again.")
+            if manifest["layout"] not in (None, self._trainer.layout):
                 raise UserError(
-                    f"{self._folder} was begun by {manifest['layout']}, in state format {manifest['format']}, and this "
-                    f"is {self._trainer.layout}, in format {FORMAT}.\n"
-                    "Go on with the earlier trainer and version, or remove that folder to begin again."
+                    f"{self._folder} was begun by {manifest['layout']}, whose own files only it can read, and this "
+                    f"is {self._trainer.layout}.\nGo on with the earlier trainer, or remove that folder to begin again."
                 )
             self._cut_to(manifest["stage"])
             note("going on from its saved state")
@@ -141,7 +151,7 @@ class Resume:
 
 
 def saved_layouts(folder: Path) -> set[str]:
-    """Of the trainers that left an optimizer's state in an unfinished stage."""
+    """Of the trainers that left files of their own in an unfinished stage."""
     layouts = set()
     for manifest in folder.glob(f"{STATES}/*/{_MANIFEST}"):
         with suppress(OSError, ValueError, LookupError, TypeError):

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from overopt.base import ranks
+from overopt.training.state import MOMENTS, Trained, is_whole, read_whole, write_whole
 
 Model = TypeVar("Model", bound=nn.Module)
 Whole = TypeVar("Whole", bound=nn.Module, covariant=True)
 Groups = list[dict[str, Any]]  # AdamW's parameter groups
 
-_STATE = "engine.pt"
+_STATE = "engine.pt"  # in format 1
 
 
 class Engine(Protocol[Whole]):
@@ -44,7 +45,7 @@ class PlainEngine(Generic[Model]):
 
     def __init__(self, model: Model, groups: Groups, max_grad_norm: float) -> None:
         self._model, self._max_grad_norm = model, max_grad_norm
-        masters = {own: own if own.dtype == torch.float32 else own.detach().float() for own in _parameters(groups)}
+        masters = {own: own if own.dtype == torch.float32 else own.detach().float() for own in parameters_of(groups)}
         self._masters, self._copies = (
             list(masters.values()),
             [pair for pair in masters.items() if pair[0] is not pair[1]],
@@ -61,6 +62,10 @@ class PlainEngine(Generic[Model]):
                 master.grad = own.grad.float() if master.grad is None else master.grad.add_(own.grad)
                 own.grad = None
 
+    def drop_gradient(self) -> None:
+        self._model.zero_grad()
+        self._optimizer.zero_grad()
+
     def step(self, lr_factor: float) -> float:
         norm = nn.utils.clip_grad_norm_(self._masters, self._max_grad_norm)
         scale_lr(self._optimizer, lr_factor)
@@ -74,13 +79,19 @@ class PlainEngine(Generic[Model]):
         yield self._model
 
     def save(self, folder: Path) -> None:
-        torch.save({"masters": self._masters, "optimizer": self._optimizer.state_dict()}, folder / _STATE)
+        write_whole(folder, (Trained(master, **adam_state(self._optimizer, master)) for master in self._masters))
 
     def load(self, folder: Path) -> None:
-        state = torch.load(folder / _STATE, map_location="cpu", weights_only=True)
-        for master, saved in zip(self._masters, state["masters"], strict=True):
-            master.data.copy_(saved)
-        self._optimizer.load_state_dict(state["optimizer"])
+        if is_whole(folder):
+            for master, saved in zip(self._masters, read_whole(folder), strict=True):
+                master.data.copy_(saved.weight)
+                for name, tensor in adam_state(self._optimizer, master).items():
+                    tensor.copy_(getattr(saved, name))
+        else:
+            state = torch.load(folder / _STATE, map_location="cpu", weights_only=True)
+            for master, weight in zip(self._masters, state["masters"], strict=True):
+                master.data.copy_(weight)
+            self._optimizer.load_state_dict(state["optimizer"])
         self._follow_masters()
 
     def _follow_masters(self) -> None:
@@ -92,7 +103,7 @@ class SideOptimizer:
     """For a few fp32 parameters outside the engine, which are whole on every rank."""
 
     def __init__(self, groups: Groups) -> None:
-        self._parameters, self._optimizer = _parameters(groups), adamw(groups)
+        self._parameters, self._optimizer = parameters_of(groups), adamw(groups)
 
     def step(self, lr_factor: float) -> None:
         """After the engine's backward passes, which leave on each rank a gradient to be averaged."""
@@ -118,10 +129,17 @@ def adamw(groups: Groups) -> torch.optim.Optimizer:
     return torch.optim.AdamW([group | {"peak_lr": group["lr"]} for group in groups], weight_decay=0.0, fused=True)
 
 
+def adam_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
+    """AdamW itself makes it only at its first step."""
+    if not (state := optimizer.state[parameter]):
+        state |= {"step": parameter.new_zeros(()), **{name: torch.zeros_like(parameter) for name in MOMENTS}}
+    return state
+
+
 def scale_lr(optimizer: Any, factor: float) -> None:
     for group in optimizer.param_groups:
         group["lr"] = group["peak_lr"] * factor
 
 
-def _parameters(groups: Groups) -> list[Tensor]:
+def parameters_of(groups: Groups) -> list[Tensor]:
     return [parameter for group in groups for parameter in group["params"]]

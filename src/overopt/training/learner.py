@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from overopt.base import ranks
 from overopt.base.console import count_tokens, timed
 from overopt.base.errors import NotFinite
+from overopt.base.halving import TOKENS, halved, in_passes, within_memory
 from overopt.models.batches import in_batches
 from overopt.models.packing import Masked, plan_batches
 from overopt.models.policy import Policy
@@ -37,6 +39,7 @@ class Objective(Generic[Example]):
     loss: Callable[[Callable[[Any], Any], list[Example]], Loss]  # given the model's forward and some examples
     count: Callable[[Example], int]  # an example's part in the divisor: its answer tokens, or 1
     rows: Callable[[Example], Sequence[Masked]]  # what the model reads of it, all to one prompt
+    outside: Sequence[Tensor] = ()  # parameters of the loss that aren't the model's
 
 
 class Learner(Generic[Model]):
@@ -58,12 +61,26 @@ class Learner(Generic[Model]):
         """One optimizer step on the mean loss of a global batch, which every rank passes in whole."""
         count = sum(map(objective.count, batch))
         count_tokens(sum(len(row.ids) for example in batch for row in objective.rows(example)))
-        sums: Counter[str] = Counter()
-        for examples, weight in self._micro_batches(objective, batch):
-            loss = objective.loss(self.engine.forward, examples)
-            self.engine.backward(loss.total * (weight / count))
-            values = {"loss": loss.total} | loss.diagnostics
-            sums.update({name: weight * value.item() for name, value in values.items()})
+
+        def add_up(tokens: int) -> Counter[str]:
+            sums: Counter[str] = Counter()
+            for examples, weight in self._micro_batches(objective, batch, tokens):
+                loss = objective.loss(self.engine.forward, examples)
+                self.engine.backward(loss.total * (weight / count))
+                values = {"loss": loss.total} | loss.diagnostics
+                sums.update({name: weight * value.item() for name, value in values.items()})
+            return sums
+
+        def afresh(engine: PlainEngine[Model], tokens: int) -> Counter[str]:
+            engine.drop_gradient()
+            for parameter in objective.outside:
+                parameter.grad = None
+            return add_up(tokens)
+
+        if isinstance(self.engine, PlainEngine):
+            sums = within_memory(TOKENS, self._tokens, partial(afresh, self.engine))
+        else:  # a rank can't take back the gradients that it has sent to the others
+            sums = add_up(min(ranks.gather(halved(TOKENS, self._tokens))))
         parts = ranks.gather(sums)
         diagnostics = {name: sum(part[name] for part in parts) / count for name in sums}
         if not all(map(math.isfinite, diagnostics.values())):
@@ -90,18 +107,21 @@ class Learner(Generic[Model]):
             by_row = ({name: values[index] for name, values in parts.items()} for index in range(len(rows)))
             return [list(islice(by_row, len(example))) for example in examples]
 
-        found = ranks.divided(lambda share: in_batches(measured, share, self._plan(share)), batch)
+        def of_share(share: Sequence[Sequence[Masked]]) -> list[list[dict[str, np.ndarray]]]:
+            return in_passes(self._tokens, lambda tokens: in_batches(measured, share, self._plan(share, tokens)))
+
+        found = ranks.divided(of_share, batch)
         return [row for example in found for row in example]
 
-    def _plan(self, examples: Sequence[Sequence[Masked]]) -> list[list[int]]:
-        return plan_batches([[row.ids for row in rows] for rows in examples], self._tokens, *self._readers)
+    def _plan(self, examples: Sequence[Sequence[Masked]], tokens: int) -> list[list[int]]:
+        return plan_batches([[row.ids for row in rows] for rows in examples], tokens, *self._readers)
 
     def _micro_batches(
-        self, objective: Objective[Example], batch: Sequence[Example]
+        self, objective: Objective[Example], batch: Sequence[Example], tokens: int
     ) -> Iterator[tuple[list[Example], float]]:
         """This rank's part, topped up with weightless passes: ZeRO needs as many on every rank."""
         shares = ranks.shares(batch)
-        plans = [self._plan(list(map(objective.rows, share))) for share in shares]
+        plans = [self._plan(list(map(objective.rows, share)), tokens) for share in shares]
         share, plan = shares[ranks.index()], plans[ranks.index()]
         for indices in plan:
             yield [share[index] for index in indices], 1.0

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_serializer, field_validator, model_validator
 
 from overopt.base.errors import UserError
+from overopt.base.halving import ROWS, TOKENS
 from overopt.base.settings import Settings
 from overopt.models.settings import Lora
 
@@ -15,8 +16,7 @@ _OUR_OPTIONS = (
     *("managed_gradient_accumulation", "optimizer", "scheduler", "fp16", "bf16", "amp", "torch_autocast"),
 )
 
-TOKENS, ROWS = "micro_batch_tokens", "sampling_batch_size"
-Sizes = dict[str, int]  # by those two names
+Sizes = dict[str, int]  # by the names TOKENS and ROWS
 
 
 class Trainer(Settings):
@@ -35,7 +35,7 @@ class Trainer(Settings):
 
     @property
     def layout(self) -> str:
-        """What a saved optimizer's files depend on."""
+        """What an engine's own saved files depend on."""
         return f"ZeRO-{self.zero_stage} on {self.processes} ranks" if self.zero_stage else "one plain process"
 
     @property

@@ -9,14 +9,16 @@ from typing import Any, Generic
 
 import deepspeed
 import torch
+from deepspeed import utils as shards
 from torch import Tensor, nn
 
 from overopt.base import ranks
 from overopt.base.errors import UserError, first_line
 from overopt.base.files import Row
 from overopt.models.loading import DTYPES, device
-from overopt.training.engine import Groups, Model, adamw, scale_lr
+from overopt.training.engine import Groups, Model, adam_state, adamw, parameters_of, scale_lr
 from overopt.training.settings import Trainer
+from overopt.training.state import MOMENTS, Trained, is_whole, read_whole, write_whole
 
 _TAG = "zero"
 _engines: list[Any] = []
@@ -26,6 +28,7 @@ class ZeroEngine(Generic[Model]):
     def __init__(self, model: Model, groups: Groups, max_grad_norm: float, trainer: Trainer) -> None:
         self._model = model
         self._twin = _weightless_twin(model) if trainer.zero_stage == 3 else None
+        self._trained = parameters_of(groups)
         self._engine = _start(model, groups, _config(model, trainer) | {"gradient_clipping": max_grad_norm}, trainer)
 
     def forward(self, rows: Any) -> Any:
@@ -57,12 +60,52 @@ class ZeroEngine(Generic[Model]):
                     borrowed.data = borrowed.new_empty(0)
 
     def save(self, folder: Path) -> None:
-        self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+        if getattr(self._engine.optimizer, "swap_optimizer", False):  # only DeepSpeed knows what it keeps on NVMe
+            self._engine.save_checkpoint(str(folder), _TAG, save_latest=False, exclude_frozen_parameters=True)
+            return
+        step = self._adam_states()[0]["step"]
+
+        def gathered(own: Tensor) -> Trained:
+            moments = {name: shards.safe_get_full_optimizer_state(own, name) for name in MOMENTS}
+            return Trained(shards.safe_get_full_fp32_param(own), step=step, **moments)
+
+        write_whole(folder, map(gathered, self._trained))
 
     def load(self, folder: Path) -> None:
-        found, _ = self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
-        if found is None:  # DeepSpeed raises nothing
-            raise UserError(f"{folder} is not there for rank {ranks.index()}. All nodes must share the store.")
+        if not is_whole(folder):
+            found, _ = self._engine.load_checkpoint(str(folder), _TAG, load_module_strict=False)
+            if found is None:  # DeepSpeed raises nothing
+                raise UserError(f"{folder} is not there for rank {ranks.index()}. All nodes must share the store.")
+            return
+        states, step = self._adam_states(), 0.0
+        for own, saved in zip(self._trained, read_whole(folder), strict=True):
+            with deepspeed.zero.GatheredParameters([own], modifier_rank=0):
+                own.data.copy_(saved.weight)
+            if self._twin is None:
+                shards.safe_set_full_fp32_param(own, saved.weight)
+                for name in MOMENTS:
+                    shards.safe_set_full_optimizer_state(own, getattr(saved, name), name)
+            else:  # here those fail on a tensor that the ranks can't divide evenly
+                shards.safe_set_local_fp32_param(own, _own_part(saved.weight))
+                for name in MOMENTS:
+                    shards.safe_set_local_optimizer_state(own, _own_part(getattr(saved, name)), name)
+            step = max(step, float(saved.step))  # a plain process counts none for a parameter without a gradient
+        for state in states:
+            state["step"].fill_(step)
+
+    def _adam_states(self) -> list[dict[str, Tensor]]:
+        """Of this rank's flat parts. DeepSpeed itself finds the parameters in them only after a step."""
+        zero, adam = self._engine.optimizer, self._engine.basic_optimizer
+        parts = parameters_of(adam.param_groups) if self._twin is None else zero.fp32_partitioned_groups_flat
+        states = [adam_state(adam, part) for part in parts]
+        if self._twin is None:
+            zero._lazy_init_hp_params_optimizer_state()
+        return states
+
+
+def _own_part(whole: Tensor) -> Tensor:
+    padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks.count()))
+    return padded.view(ranks.count(), -1)[ranks.index()]
 
 
 def partition_frozen(model: nn.Module, idle_pass: Callable[[], object], trainer: Trainer) -> None:
