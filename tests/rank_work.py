@@ -16,7 +16,7 @@ from overopt.algorithms.supervised import FINE_TUNING
 from overopt.base import ranks
 from overopt.data.records import question
 from overopt.experiment.online import OnlineTraining
-from overopt.generation.generator import Generator
+from overopt.generation.generator import Generator, Request
 from overopt.models.loading import device
 from overopt.models.policy import load_policy
 from overopt.scorers.ensemble import Ensemble
@@ -98,6 +98,15 @@ def step_without_moving(role, config, log):
         )
         zero.release()
     return results
+
+
+def sample_unevenly(role, trainer, log):
+    """From a partitioned model, with one rank whose share takes other passes than its peer's, and then none."""
+    reference, generator = Loader(trainer).reference(role, 1.0), Generator(role.encoder, 6, 2)
+    requests = [Request([2, 3, 4], 7, 0), Request([5], 1, 1)]
+    found = [generator.sample(reference, asked) for asked in (requests, requests[:1])]
+    zero.release()
+    return [answer.answer_ids for groups in found for group in groups for answer in group]
 
 
 def build(jobs, log):

@@ -92,15 +92,15 @@ class Recording(TorchDispatchMode):
 @contextmanager
 def as_on_a_gpu(replay=Recording.replay):
     """Rounds of three steps, in few shapes, each replayed. It yields the recordings that succeed."""
-    graphs = []
+    graphs, pace = [], slots.Pace(3, 4, 8, 12, True)
 
-    def capture(step):
+    def capture(step, _):
         with Recording() as recording:
             step()
         graphs.append(recording)
         return partial(replay, recording)
 
-    with patch.dict(slots.PACES, cpu=slots.Pace(3, 4, 8, 12, True)), patch("overopt.models.graphs.capture", capture):
+    with patch.dict(slots.PACES, cpu=pace, cuda=pace), patch("overopt.models.graphs.capture", capture):
         yield graphs
 
 
@@ -200,6 +200,13 @@ def test_a_finished_answers_slot_goes_to_the_next_and_the_host_looks_once_a_roun
     assert looks.call_count == 2 and len(graphs) <= 2
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("outputs", [5, 400])
+def test_the_cpus_products_for_few_rows_are_the_layers_own(outputs):
+    layer, states = torch.nn.Linear(7, outputs).requires_grad_(False), torch.randn(3, 2, 7)
+    assert torch.allclose(slots._for_few_rows(layer, states), layer(states), atol=1e-5)
+
+
 def test_a_window_that_only_the_models_mask_applies_rules_out_packing(tmp_path, monkeypatch):
     """The rows of the check are far shorter than this window."""
     monkeypatch.setattr("overopt.models.checks._verdicts", {})
@@ -208,6 +215,14 @@ def test_a_window_that_only_the_models_mask_applies_rules_out_packing(tmp_path, 
     model = load_policy(support.inputs(f"model.path={folder}", f"tokenizer.path={words}").policy, 1.0).model
     assert takes(model, FastPath.CACHE) and not takes(model, FastPath.PACKING)
     assert model.config.sliding_window == 40
+
+
+def test_a_model_that_counts_its_own_places_is_not_packed(tmp_path):
+    """Llama 4 sharpens its attention from the 8,192nd token of a pass on, which no short check can show."""
+    options = {"layer_types": ["full_attention"] * 2, "moe_layers": [], "intermediate_size_mlp": 16, "head_dim": 8}
+    folder = support.save_model(tmp_path, WORDS, "llama4_text", num_key_value_heads=1, **options)
+    model = load_policy(support.inputs(f"model.path={folder}").policy, 1.0).model
+    assert takes(model, FastPath.UNEQUAL_PROMPTS) and not takes(model, FastPath.PACKING)
 
 
 TEXTS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=12)

@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from overopt.base.errors import UserError
 from overopt.distributed.launch import launch
 from overopt.tasks import curve
-from overopt.training.settings import settle
+from overopt.training.settings import Trainer, settle
 
 pytestmark = pytest.mark.slow
 
@@ -64,14 +64,21 @@ def stepped(tmp_path_factory):
     still = ["trainer.precision=bf16", "trainer.micro_batch_tokens=150", "proxy.normalize=false", "method.lr=1e-30"]
     still += ["method.rollouts=20", "method.batch_size=9", "method.kl_coef=0.1", "method.clip=1e-6"]
     train = partial(rank_work.train, found.policy, found.config.trainer)
+    partitioning = found.config.trainer.model_copy(update={"zero_stage": 3})
     works = {
         "train": partial(train, [1, 2, 3]),
         "sums": partial(rank_work.add_up_in_bf16, found.config.trainer, tmp_path_factory.mktemp("states")),
         "still": partial(rank_work.step_without_moving, found.policy, support.inputs(*still).config),
+        "uneven": partial(rank_work.sample_unevenly, found.policy, partitioning),
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(support.ROOT / "tests"), prepend=os.pathsep)
-        return launch(partial(rank_work.each, works), RANKS, print) | {"plain": train([None], None)[None]}
+        plain = {"plain": train([None], None)[None], "even": rank_work.sample_unevenly(found.policy, Trainer(), None)}
+        return launch(partial(rank_work.each, works), RANKS, print) | plain
+
+
+def test_ranks_with_unlike_shares_sample_from_a_partitioned_model_what_one_process_does(stepped):
+    assert stepped["uneven"] == stepped["even"] and len(stepped["even"]) == 15
 
 
 @pytest.mark.parametrize("stage", [1, 2])
@@ -166,7 +173,7 @@ def test_a_half_trained_stage_goes_on_under_any_other_trainer(planned, monkeypat
     with register_optimizer_step_post_hook(lambda *_: updates.append(None)):
         ((moved, _),) = rank_work.build([job("moved", "single")], None)
     ((plain, _),) = rank_work.build([job("unmoved", "single")], None)
-    assert len(updates) == 2  # the last step's, of the policy and of the critic
+    assert len(updates) == 2 * 2  # the last step's two minibatches, for the policy and for the critic
     assert_alike(moved, plain)
 
 

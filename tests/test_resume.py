@@ -268,7 +268,9 @@ def test_running_out_of_memory_names_the_settings(overopt, monkeypatch):
         overopt()
 
 
-def test_batches_that_run_out_of_memory_are_halved_and_change_only_the_rounding(overopt, straight, monkeypatch, caplog):
+def test_batches_that_run_out_of_memory_are_halved_and_change_only_the_rounding(
+    overopt, ready, tmp_path, monkeypatch, caplog
+):
     def refusing(kind, name, is_too_large):
         own = getattr(kind, name)
 
@@ -279,7 +281,8 @@ def test_batches_that_run_out_of_memory_are_halved_and_change_only_the_rounding(
 
         monkeypatch.setattr(kind, name, limited)
 
-    backward_passes = itertools.count()
+    settings = [*ready["grpo"][:2], "method.kl_coef=0.1", "method.lr=0.0003"]
+    straight, backward_passes = overopt(*settings, f"store={tmp_path / 'straight'}"), itertools.count()
     refusing(Slots, "run", lambda slots, *_: slots.count > 40)
     refusing(RewardModel, "forward", lambda _, rows: len(rows) > 20)
     refusing(Policy, "read", lambda _, rows, __: len(rows) > 7)
@@ -288,11 +291,11 @@ def test_batches_that_run_out_of_memory_are_halved_and_change_only_the_rounding(
         PlainEngine, "backward", lambda engine, _: isinstance(engine._model, Policy) and next(backward_passes) == 2
     )
     caplog.set_level("INFO", "overopt")
-    run = overopt(*SETTINGS)
+    run = overopt(*settings)
     assert "Going on with trainer.sampling_batch_size=32." in caplog.text
     assert "Going on with trainer.micro_batch_tokens=" in caplog.text
     for name in ("curve.jsonl", "training.jsonl"):
-        assert rows(run / name) == [pytest.approx(row, abs=1e-3, rel=1e-3) for row in rows(straight / name)]
+        assert rows(run / name) == [pytest.approx(row, abs=2e-3) for row in rows(straight / name)]
 
 
 def test_bf16_keeps_steps_that_are_too_small_for_it():

@@ -7,17 +7,20 @@ key is taken from all of its keys.
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial, wraps
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 _LAYOUT = "overopt_layout"  # the keyword that a model hands down to its attention
+# Not cuDNN's, which builds a plan for each new shape, and ours hardly ever repeat.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Kernel(NamedTuple):
@@ -40,9 +43,10 @@ class Kernel(NamedTuple):
             output = logits.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
         else:
             shares = key.shape[1] < query.shape[1]
-            output = scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, scale=self.scale, enable_gqa=shares
-            )
+            with sdpa_kernel(_BACKENDS) if query.is_cuda else nullcontext():
+                output = scaled_dot_product_attention(
+                    query, key, value, mask, is_causal=mask is None, scale=self.scale, enable_gqa=shares
+                )
         return output.reshape(rows, heads, tokens, -1)
 
     def mask(self, positions: Tensor, length: int, dtype: torch.dtype) -> Tensor:

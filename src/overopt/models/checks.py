@@ -58,7 +58,9 @@ class _Trial:
 
     def add_layout(self, path: FastPath, fast: Callable[[], Tensor]) -> bool:
         """A layout takes the place of the model's masks, so it must also follow a sliding window."""
-        if not self.add(path, fast):
+        # Llama 4 scales late tokens by their place in the pass, and not by their position ids.
+        counts_places = getattr(self.model.config.get_text_config(decoder=True), "attn_temperature_tuning", False)
+        if counts_places or not self.add(path, fast):
             return False
         with _narrow_windows(self.model) as has_windows:
             if has_windows and not _Trial(self.model, self._own).agrees(fast):

@@ -125,9 +125,14 @@ class Packed:
         asking = [len(block.stretches) * (block.end - block.start) for block in self._blocks]
         seen = [len(block.stretches) * block.end for block in self._blocks]
         parts = ((query, self._queries, asking), (key, self._keys, seen), (value, self._keys, seen))
-        gathered = (tensor[0].transpose(0, 1).index_select(0, index).split(sizes) for tensor, index, sizes in parts)
+        gathered = (_gathered(tensor[0].transpose(0, 1), index).split(sizes) for tensor, index, sizes in parts)
         outputs = [block.attend(kernel, *own) for block, *own in zip(self._blocks, *gathered, strict=True)]
         return torch.cat(outputs).index_select(0, self._outputs)[None]
+
+
+def _gathered(tokens: Tensor, index: Tensor) -> Tensor:
+    """A shared token's gradient is a sum over hundreds of rows, which a GPU would add up in the tokens' precision."""
+    return (tokens.float() if tokens.requires_grad else tokens).index_select(0, index).to(tokens.dtype)
 
 
 def _blocks(stretches: list[_Stretch]) -> list[_Block]:

@@ -21,7 +21,7 @@ from overopt.models.attention import Kernel, laid_out, replacing_forward
 from overopt.models.batches import indices
 from overopt.models.caches import centres_keys
 from overopt.models.decoding import Continuation
-from overopt.models.graphs import Step, recorded
+from overopt.models.graphs import Graphs
 from overopt.models.loading import device
 from overopt.models.packing import Packed, plan_batches
 
@@ -30,7 +30,7 @@ Draw = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 HasEnded = Callable[[Continuation], bool]  # by its last token
 
 _FREE_SHARE = 1 / 8  # reading new prompts takes a pass of its own, so it waits until so many slots are free
-_FEW_ROWS = 64
+_FEW_ROWS, _SMALL = 64, 100_000  # a smaller layer gains less than our Python costs
 
 
 class Pace(NamedTuple):
@@ -51,12 +51,12 @@ class Slots:
         self.noise = np.ones((count, pace.steps, noise_size), np.float32)  # for the next `run`
         self._model, self._length, self._draw = model, length, draw
         self._cache = _Cache(count, _rounded(length, 16), centres_keys(model))  # fused kernels want aligned masks
-        self._steps: dict[tuple[int, int], Step] = {}
         with device():
             self._ids, self._positions = (torch.zeros(count, 1, dtype=torch.long) for _ in range(2))
             self._turn, self._noise = torch.zeros(1, dtype=torch.long), torch.ones(self.noise.shape)
             self._tokens = torch.zeros(count, pace.steps, dtype=torch.long)
             self._logprobs = torch.zeros(count, pace.steps)
+        self._graphs = Graphs(model, [self._ids, self._positions, self._turn, self._tokens, self._logprobs])
 
     def read(self, prompts: dict[int, list[int]]) -> None:
         """Each slot's prompt, but for its last token, which is the first that a step reads."""
@@ -80,14 +80,10 @@ class Slots:
             tensor[:rows, 0] = torch.tensor(values + [0] * (rows - len(values)))
         self._noise[:rows] = torch.from_numpy(self.noise[:rows])
         self._turn.zero_()
-        step: Step = partial(self._step, rows, length)
-        if self.pace.is_recorded:
-            if (rows, length) not in self._steps:
-                state = [self._ids, self._positions, self._turn, self._tokens, self._logprobs]
-                self._steps[rows, length] = recorded(step, state, self._model)
-            step = self._steps[rows, length]
+        step = partial(self._step, rows, length)
+        replay = self._graphs.of(step, (rows, length)) if self.pace.is_recorded else step
         for _ in range(self.pace.steps):
-            step()
+            replay()
 
     def drawn(self) -> tuple[list[list[int]], list[list[float]]]:
         """Each slot's tokens of the last round, and their log-probabilities."""
@@ -97,11 +93,11 @@ class Slots:
     def opened(self) -> Iterator[None]:
         """Afterwards the cache and the graphs are freed at once, to make room for an update."""
         with ExitStack() as stack:
-            stack.callback(self._steps.clear)
+            stack.callback(self._graphs.clear)
             stack.callback(self._cache.layers.clear)
             is_on_mkl = device().type == "cpu" and torch.backends.mkl.is_available()
             for layer in self._model.modules() if is_on_mkl and torch.backends.mkldnn.is_available() else ():
-                if type(layer) is nn.Linear and layer.weight.dtype == torch.float32:
+                if type(layer) is nn.Linear and layer.weight.dtype == torch.float32 and layer.weight.numel() > _SMALL:
                     stack.enter_context(replacing_forward(layer, partial(_for_few_rows, layer)))
             yield
 
@@ -237,13 +233,12 @@ class _NextTokens:
 
 def _for_few_rows(layer: nn.Linear, states: Tensor) -> Tensor:
     """MKL is up to twice as fast on few rows if the weight comes first, and oneDNN is faster on an output layer."""
-    rows = states.reshape(-1, layer.in_features)
     if layer.out_features > 16 * layer.in_features:
-        product = torch.ops.aten.linear(rows.to_mkldnn(), layer.weight).to_dense()  # ZeRO-3 replaces the usual name
-    elif len(rows) <= _FEW_ROWS:
-        product = torch.mm(layer.weight, rows.t()).t().contiguous()
-    else:
+        return torch.ops.mkldnn._linear_pointwise(states, layer.weight, layer.bias, "none", [], "")
+    rows = states.reshape(-1, layer.in_features)
+    if len(rows) > _FEW_ROWS:
         return nn.Linear.forward(layer, states)
+    product = torch.mm(layer.weight, rows.t()).t().contiguous()
     return (product if layer.bias is None else product.add_(layer.bias)).view(*states.shape[:-1], -1)
 
 

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from overopt.config import Config
-from overopt.models.formats import own_class
+from overopt.models.formats import caps_attention, own_class
 from overopt.models.loading import language_model_class
 from overopt.models.logits import BLOCK
 from overopt.models.published import is_published
@@ -29,6 +29,8 @@ class Shape:
     inner: int  # the feed-forward units that a token passes in one layer
     keys: int  # a token's numbers in one layer's key heads, which several query heads may share
     vocabulary: int  # 0 for a reward model, which has no output layer
+    queries: int = 0  # the same for its query heads, if its config tells
+    unfused_heads: int = 0  # those whose attention weights are kept whole, as where they are capped
 
     @classmethod
     def of(cls, role: Role) -> "Shape":
@@ -51,12 +53,13 @@ class Shape:
         inner = size("moe_intermediate_size", "intermediate_size", default=4 * hidden) * size("num_experts_per_tok")
         keys = size("num_key_value_heads", default=heads) * size("qk_head_dim", "head_dim", default=hidden // heads)
         vocabulary = size("vocab_size") * is_policy
-        return cls(model.num_parameters(), size("num_hidden_layers"), hidden, inner, keys, vocabulary)
+        queries, unfused = heads * size("head_dim", default=0), heads * caps_attention(text.to_dict())
+        return cls(model.num_parameters(), size("num_hidden_layers"), hidden, inner, keys, vocabulary, queries, unfused)
 
     @property
     def activations(self) -> int:
         """The numbers that one layer keeps of a token for the backward pass."""
-        return 16 * self.hidden + 4 * self.inner
+        return 16 * max(self.hidden, self.queries) + 4 * self.inner
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ class Load:
         at_a_time = BLOCK["cuda" if torch.cuda.is_available() else "cpu"]
 
         def size(shape: Shape, is_trained: bool) -> float:
-            kept = width * shape.activations
+            kept = width * shape.activations + 8 * shape.unfused_heads * self.length
             if is_trained:
                 kept += 4 * (6 * shape.hidden + shape.inner) if self.lora_rank else 0  # the adapters' inputs, in fp32
                 recomputed = kept + width * shape.hidden * shape.layers

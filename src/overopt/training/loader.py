@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from overopt.base import ranks
 from overopt.base.errors import UserError
 from overopt.models.adapters import add_adapters
-from overopt.models.caches import FastPath, takes
+from overopt.models.caches import FastPath, allow, takes
 from overopt.models.checkpoints import Checkpoint
 from overopt.models.loading import DTYPES, device
 from overopt.models.policy import Policy, load_checkpoint, load_policy
@@ -38,6 +38,8 @@ class Loader:
 
     def reference(self, role: Role, temperature: float) -> Policy:
         policy = load_policy(role, temperature, self._frozen_dtype).requires_grad_(False)
+        if self._partitions_frozen:  # its passes need all ranks, and only those of the plain loop tell the others
+            allow(policy.model, policy.model.overopt_fast_paths - {FastPath.SLOTS})
         self._freeze(policy.model, lambda model: model(torch.zeros(1, 1, dtype=torch.long, device=device())))
         return policy
 

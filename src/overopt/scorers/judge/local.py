@@ -16,13 +16,15 @@ from overopt.training.loader import Loader
 from overopt.training.settings import Trainer
 
 _BATCH = 32
+_TOKENS = 2048  # at most, in a pass whose distributions are in memory whole
 
 
 class LocalJudge(Judge):
     def __init__(self, role: JudgeRole, ledger: Ledger, trainer: Trainer) -> None:
         assert role.model is not None
         super().__init__(role, ledger, {"precision": trainer.precision})
-        self.batch_size, self._tokens = role.settings.answers_per_call or _BATCH, trainer.micro_batch_tokens
+        self.batch_size = role.settings.answers_per_call or _BATCH
+        self._tokens = min(trainer.micro_batch_tokens, _TOKENS)
         self._encoder, self._policy = role.model.encoder, Loader(trainer).whole_policy(role.model, 1.0)
         self._generator = Generator(self._encoder, role.settings.reply_tokens, self.batch_size, top_k=1)
 
