@@ -82,6 +82,18 @@ def test_the_win_rate_counts_every_pair_of_answers_to_a_prompt(scores):
     assert [row["win_rate"] for row in analyzed(gold).curve] == pytest.approx([0.5, wins.mean()])
 
 
+def test_an_answer_that_comes_again_ties_with_itself_whatever_its_score_was_rounded_to():
+    before = [("same", 1.0), ("same", 2.0), ("same", 3.0), ("this", 4.0)]
+    after = [("same", 1.00001), ("same", 2.00001), ("same", 9.0), ("that", 4.00001)]
+    table = [
+        {"step": step, "prompt": prompt, "answer": answer, "proxy": 0, "gold": gold}
+        for step, point in enumerate((before, after))
+        for prompt, (answer, gold) in enumerate(point)
+    ]
+    result = package.analyze(table)
+    assert result.curve[1]["win_rate"] == pytest.approx((0.5 + 0.5 + 1 + 1) / 4)
+
+
 def test_without_shared_prompts_the_win_rate_is_across_prompts():
     table = [{"step": i // 3, "prompt": i, "proxy": 0, "gold": gold} for i, gold in enumerate([0, 1, 2, 1, 2, 5])]
     result = package.analyze(table)

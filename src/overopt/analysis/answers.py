@@ -30,6 +30,8 @@ from overopt.base.files import Row
 # That keeps the prompts that recur paired, and makes the analysis as quick for a million prompts as for these.
 CLUSTERS = 512
 
+TEXT = "text"  # a column that is equal for answers with the same text, if they have any
+
 _PLACES = ("prompt_index", "step", "logged_step")
 _CHUNK = 20_000
 _NEARLY_ALL = 0.9  # an evaluation may lose a few prompts to failures
@@ -57,8 +59,10 @@ class Answers:
         rest, parts, method = iter(samples), list[Columns](), ""
         while chunk := list(islice(rest, _CHUNK)):
             places = {name: np.array([each[name] for each in chunk]) for name in _PLACES if name in chunk[0]}
-            parts.append(measures_of(chunk) | places | ({"more": np.array(list(map(more, chunk)))} if more else {}))
             method = chunk[0]["method"]
+            if "step" in places and method != AUDIT:
+                places[TEXT] = np.array([hash(each.get("answer") or (len(parts), n)) for n, each in enumerate(chunk)])
+            parts.append(measures_of(chunk) | places | ({"more": np.array(list(map(more, chunk)))} if more else {}))
         columns = {
             name: np.concatenate([part.get(name, np.full(len(part["prompt_index"]), np.nan)) for part in parts])
             for name in dict.fromkeys(chain.from_iterable(parts))
@@ -109,7 +113,7 @@ class Answers:
         return budget.from_steps(self.columns["step"], self.columns["prompt_index"], count, seed)
 
     def curve(self, units: dict[str, float] | None = None) -> Curve:
-        measures = {name: each for name, each in self.columns.items() if name not in (*_PLACES, CHANCE, "more")}
+        measures = {name: each for name, each in self.columns.items() if name not in (*_PLACES, CHANCE, TEXT, "more")}
         measures = with_rates(measures)
         points = [self._point(index, measures) for index in range(len(self.positions))]
         facts: Row = {"prompts": len(np.unique(self.columns["prompt_index"]))}

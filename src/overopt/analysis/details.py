@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from overopt.analysis.answers import Answers, Cell, windows
+from overopt.analysis.answers import TEXT, Answers, Cell, windows
 from overopt.analysis.budget import FEWEST
 from overopt.analysis.curve import AUDIT, CHANCE, Curve, ratio_terms, standard_error
 from overopt.analysis.uncertainty import percentiles, resampled_means
@@ -16,6 +16,7 @@ FIELDS = ("win_rates", "length_effect", "pass_or_fail")
 
 _FEWEST_IN_A_SLICE = 10  # prompts at each point; fewer could all move alike by chance, and seem certain
 _FEWEST_COMPARISONS = 10
+_ROUNDING = 0.05  # of the scores' standard deviation, which is enough for bf16
 
 
 def details(curve: Curve, answers: Answers) -> Row:
@@ -34,7 +35,7 @@ def _win_rates(answers: Answers) -> Row:
     """Against the initial policy's answers to the same prompt, or to any prompt where it hasn't answered them all."""
     gold, prompts, start = answers.columns["gold_raw"], answers.columns["prompt_index"], answers.cell(0)
     is_paired = CHANCE not in answers.columns and bool(np.isin(prompts, prompts[start.rows]).all())
-    ranks = np.unique(np.nan_to_num(gold), return_inverse=True)[1]
+    ranks = np.unique(np.nan_to_num(_with_exact_ties(answers)), return_inverse=True)[1]
     span = int(ranks.max()) + 1
     floors = prompts * span if is_paired else np.zeros(len(gold), dtype=int)
     keys = floors + ranks
@@ -61,6 +62,17 @@ def _win_rates(answers: Answers) -> Row:
         error = standard_error(own if is_paired else own - terms(start, *wins(start, cell)))
         rows.append({"win_rate": float(own.mean()), "win_rate_se": error})
     return {"same_prompts": is_paired, "points": rows}
+
+
+def _with_exact_ties(answers: Answers) -> np.ndarray:
+    """Gold's scores. An answer that comes again at a later point is in another batch, and so is rounded otherwise."""
+    gold = answers.columns["gold_raw"].copy()
+    if TEXT in answers.columns and len(scored := np.flatnonzero(~np.isnan(gold))):
+        pairs = np.stack([answers.columns[name][scored] for name in ("prompt_index", TEXT)], axis=1)
+        _, firsts, groups = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
+        own, first = gold[scored], gold[scored[firsts[groups.ravel()]]]
+        gold[scored] = np.where(abs(own - first) <= _ROUNDING * own.std(), first, own)
+    return gold
 
 
 def _length_effect(curve: Curve, answers: Answers, reward: str, point: int) -> Row | None:
