@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,7 +13,7 @@ from overopt.analysis.answers import curve_of
 from overopt.base.errors import UserError
 from overopt.base.process import import_as_guest, is_deepspeed_error
 from overopt.data.scored_rows import as_samples
-from overopt.reporting.result import SUMMARY_FILE, UNFINISHED_FILE, Result
+from overopt.reporting.result import SUMMARY_FILE, Result, marked_cause
 
 Reward = Callable[..., Iterable[float]]  # of (prompts, answers), with one number for each answer
 
@@ -43,23 +44,22 @@ def run(*overrides: str, proxy: Reward | None = None, gold: Reward | None = None
         overrides += (f"{role}._target_='{Function.of(role, function).target}'",)
     config, job = cli.prepare(overrides, given)
     job.folder.mkdir(parents=True, exist_ok=True)
-    if config.task in ("curve", "score", "audit") and not config.dry_run:
-        (job.folder / UNFINISHED_FILE).touch()
     with _notes_shown(job.folder):
-        cli.run_task(config, job)
-    (job.folder / UNFINISHED_FILE).unlink(missing_ok=True)
+        cli.run_task(config, replace(job, has_hydra_files=False))
     has_summary = config.task in cli.TASKS_WITH_STAGES and not config.dry_run
     return Result.in_folder(job.folder) if has_summary else Result(None, list, {}, job.folder)
 
 
 def load(folder: str | os.PathLike[str]) -> Result:
-    """The result of a finished run, from its folder. This doesn't import torch."""
+    """The result of a run, from its folder. `unfinished` tells if it ended early. This doesn't import torch."""
     path = Path(folder).expanduser().absolute()
     if not path.is_dir():
         raise UserError(f"{folder} is not a folder. Name the run folder, which holds {SUMMARY_FILE}.")
     if not (path / SUMMARY_FILE).is_file():
         below = next((found for depth in ("*", "*/*") for found in sorted(path.glob(f"{depth}/{SUMMARY_FILE}"))), None)
         way = f"Load one of the runs below it, such as {below.parent}." if below else "Its run failed or isn't done."
+        if cause := marked_cause(path):
+            way = f"Its run ended without a curve: {cause}"
         raise UserError(f"{folder} has no {SUMMARY_FILE}. {way}")
     return Result.in_folder(path)
 

@@ -150,6 +150,16 @@ def perform(
 
 
 def run_task(config: Config, run: Run) -> None:
+    if config.task in TASKS_WITH_STAGES and not config.dry_run and ranks.is_main():
+        from overopt.runs.claim import claimed
+
+        with claimed(config, run):
+            _run_task(config, run)
+    else:
+        _run_task(config, run)
+
+
+def _run_task(config: Config, run: Run) -> None:
     if config.task in TASKS_WITH_STAGES and config.trainer.is_auto("precision"):
         from overopt.runs.precision import with_precision
 

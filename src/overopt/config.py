@@ -237,6 +237,7 @@ class Run:
     swept_keys: frozenset[str] = frozenset()
     warnings: tuple[Row, ...] = ()  # about how it was started; each has a code and a message
     callables: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # proxy and gold, from `overopt.run`
+    has_hydra_files: bool = True  # `overopt.run` saves none
 
     @property
     def differences(self) -> list[str]:

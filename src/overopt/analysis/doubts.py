@@ -22,6 +22,7 @@ _MOVED = 0.25  # in standard deviations
 _ONE_SIDED_95 = 1.645
 _NEAR_CHANCE = 0.55
 _ONCE_A_RUN = ("answers_cut", "not_optimized", "proxy_at_chance", "gold_constant", "past_peak", "too_few")
+_ONCE_A_RUN += ("unfinished",)
 
 
 def cause(warning: Row) -> str:
@@ -54,7 +55,7 @@ def of_answers(facts: Row, settings: Row) -> list[Row]:
 
 
 def of_run(summary: Row, curve: Curve | None, samples: Iterable[Row]) -> list[Row]:
-    """All of a finished run's: those that its summary has, and those that its curve and answers show."""
+    """All of a run's: those that its summary has, and those that its curve and answers show."""
     settings, written = summary["settings"], summary.get("warnings", ())
     if curve is None:
         validation = {f"proxy_{key}": summary.get(key) for key in ("accuracy", "accuracy_se")}  # of task=reward
@@ -69,6 +70,10 @@ def of_run(summary: Row, curve: Curve | None, samples: Iterable[Row]) -> list[Ro
         found = [warning for warning in found if warning["code"] != "proxy_at_chance"]
         if not (has_stood_still and is_direct(settings)):  # an implicit reward needs a policy that moved
             found += of_validation(summary, settings)
+    if unfinished := summary.get("unfinished"):  # that it didn't get far says nothing of its settings
+        found = [warning for warning in found if warning not in _stood_still(curve, settings)]
+        last = f"{'n =' if curve.axis == 'n' else 'step'} {curve.points[-1].position:,}"
+        found += _warning("unfinished", f"This run is unfinished, and its curve ends at {last}. {unfinished['cause']}")
     return merged([*written, *found])
 
 

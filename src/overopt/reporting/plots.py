@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ _KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL
 # Told apart also in grey, and by the colour-blind.
 _STYLES = {"proxy": ("#0072B2", "--", "s"), "gold": ("#D98E04", "-", "o")}
 _COLOURS = ("#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#222222", "#8C6D31")
+_ALARM = "#B3261E"
 _ABREAST, _MOST_PARTS = 3, len(_COLOURS)
 _WITHOUT_GOLD = {
     "length": "answer length",
@@ -57,9 +59,13 @@ def curve_figure(rows: Sequence[Row], judgement: Row) -> Figure:
     method = _METHOD_NAMES.get(rows[0]["method"], rows[0]["method"].upper())
     waiting = "no verdict without gold" if "repetition" in rows[0] else "gold is still to be scored"
     verdict = (judgement["verdict"] or waiting).replace("_", " ")
-    figure.suptitle(f"{method}: {verdict}", x=0.015, ha="left", parse_math=False)
-    if judgement["verdict"]:
-        panels[0].set_title("\n".join(conclusion(judgement, rows)), loc="left", fontsize=8.5, color="0.3")
+    title, said = f"{method}: {verdict}", conclusion(judgement, rows) if judgement["verdict"] else []
+    if unfinished := judgement.get("unfinished"):
+        title = f"{method}, unfinished at {place(rows[-1])}: {verdict}{' so far' * bool(judgement['verdict'])}"
+        said.insert(0, shorten("".join(filter(str.isprintable, unfinished["cause"])), 72, placeholder=" …"))
+    figure.suptitle(title, x=0.015, ha="left", color=_ALARM if unfinished else "black", parse_math=False)
+    if said:
+        panels[0].set_title("\n".join(said), loc="left", fontsize=8.5, color="0.3", parse_math=False)
     panels[0].set_ylabel("reward, in s.d. of the initial policy")
     legend = {label: handle for axes in panels for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     columns = 2 if labelled or len(legend) > 3 else 3

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, islice
@@ -25,9 +26,9 @@ if TYPE_CHECKING:
 POINTS_FILE, POINTS_FORMAT = "points.json", 1
 SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 SAMPLES_FILE = "samples.jsonl"
-UNFINISHED_FILE = ".unfinished"  # an empty one, by which a report knows a failed run that has no .hydra/
+UNFINISHED_FILE = ".unfinished"  # from a run's start until it has finished, with the cause if it failed
 
-_KEPT_AS_KNOWN = ("model_labelled", "checkpoints", "best_policy", "slice_by", "slices", "words")
+_KEPT_AS_KNOWN = ("model_labelled", "checkpoints", "best_policy", "slice_by", "slices", "words", "unfinished")
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,20 @@ def read_up_to(newest_format: int, file: Path) -> Row:
     if stored["format"] > newest_format:
         raise UserError(f"{file.parent} was written by a newer overopt. Upgrade to read it.")
     return stored
+
+
+def mark_unfinished(folder: Path, unfinished: Row | None) -> None:
+    if unfinished is None:
+        (folder / UNFINISHED_FILE).unlink(missing_ok=True)
+    else:
+        write_json(folder / UNFINISHED_FILE, {"format": SUMMARY_FORMAT} | unfinished)
+
+
+def marked_cause(folder: Path) -> str | None:
+    """A run that is alive or was killed has none, and a released run's mark is empty."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return read_json(folder / UNFINISHED_FILE)["cause"]
+    return None
 
 
 def write_points(folder: Path, curve: Curve) -> None:
@@ -131,6 +146,11 @@ class Result:
     def verdict(self) -> str | None:
         """`overoptimized`, `degraded`, `rising`, `plateau` or `no_gain`. It is None without gold or a curve."""
         return self.findings.get("verdict")
+
+    @property
+    def unfinished(self) -> str | None:
+        """Why the run ended early or goes on, or None if it finished. The curve and its verdict are those so far."""
+        return (self._known.get("unfinished") or {}).get("cause")
 
     @cached_property
     def summary(self) -> Row:
@@ -190,5 +210,6 @@ class Result:
 
     def __repr__(self) -> str:
         said = f"{self.verdict}. {headline(self.findings, self.curve)}" if self.verdict else "no verdict."
+        kind = "Unfinished result" if self.unfinished else "Result"
         codes = ", ".join(dict.fromkeys(warning["code"] for warning in self.warnings))
-        return f"<Result of {len(self.curve)} points: {said}{f' Warnings: {codes}.' * bool(codes)}>"
+        return f"<{kind} of {len(self.curve)} points: {said}{f' Warnings: {codes}.' * bool(codes)}>"

@@ -59,7 +59,7 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
     ]
     print_table([axis, *columns.values(), ""], cells)
     if summary["verdict"]:
-        print(f"Verdict: {summary['verdict']}. {headline(summary, rows)}")
+        print(f"Verdict{' so far' * bool(summary.get('unfinished'))}: {summary['verdict']}. {headline(summary, rows)}")
         print(" ".join(_changes(summary, rows)))
         print_sentences(advice(summary, rows))
         if (summary["departure"] or summary["fall"]) and any(each["clear"] for each in summary.get("words", ())):

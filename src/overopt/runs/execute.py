@@ -13,15 +13,18 @@ from filelock import Timeout
 from overopt.analysis import doubts
 from overopt.base import ranks
 from overopt.base.console import note
+from overopt.base.errors import first_line
 from overopt.base.files import Log, Row, read_json, write_json
+from overopt.base.process import on_sigterm
 from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.distributed.launch import launch
 from overopt.distributed.places import given_place, is_shared, jobs_per_device, join, on_all_ranks
-from overopt.reporting.result import SUMMARY_FILE, SUMMARY_FORMAT, Measured
+from overopt.reporting.result import SUMMARY_FILE, SUMMARY_FORMAT, Measured, mark_unfinished
 from overopt.reporting.terminal import describe_usage, print_sentences
 from overopt.reporting.tracking import Tracker
 from overopt.runs.dry_run import list_stages
+from overopt.runs.unfinished import Progress, cause_of
 from overopt.runs.warnings import Lookout, of_stage
 from overopt.stages.inputs import Inputs
 from overopt.store.stage import Stage
@@ -31,6 +34,8 @@ from overopt.training.settings import settle, settle_among
 
 # It gets the final stage and what builds it, which it may call several times, and returns the builds to conclude from.
 Follow = Callable[[Stage[Any], Callable[[Log], Builds], Tracker], Builds]
+# It writes what the run had learned, and gets the summary's `unfinished`.
+Leave = Callable[[Progress, Row], None]
 
 
 def carry_out(
@@ -39,6 +44,7 @@ def carry_out(
     config: Config,
     run: Run,
     follow: Follow | None = None,
+    leave: Leave | None = None,
 ) -> None:
     """Build the plan's stages, then `conclude` from the builds, the final one last. W&B shares the outcome."""
     if config.dry_run:
@@ -61,8 +67,9 @@ def carry_out(
             if run.sweep:  # alone, a run that can't start leaves nothing in W&B
                 tracker.start()
             raise
-        with store.in_use(), _continued(tracker, store, final, config):
-            build_all = partial(_execute, final, store, config)
+        progress = Progress(final, store.root)
+        with store.in_use(), _continued(tracker, store, final, config), _leaving(leave, progress, tracker, config):
+            build_all = partial(_execute, final, store, config, progress=progress)
             builds = follow(final, build_all, tracker) if follow and final and not place else build_all(tracker.log)
             tracker.conclude(
                 flattened(
@@ -75,6 +82,32 @@ def carry_out(
             warnings = summary["warnings"]
             tracker.conclude(flattened(summary["usage"], "usage."))
             tracker.conclude({"warnings": warnings, "warning_codes": " ".join(each["code"] for each in warnings)})
+            tracker.conclude(_as_columns(summary["unfinished"]))
+
+
+@contextmanager
+def _leaving(leave: Leave | None, progress: Progress, tracker: Tracker, config: Config) -> Iterator[None]:
+    """After a failure, and while the store still has the drafts. The run's own error is the one that is raised.
+
+    W&B gets no rows here, since a continued run counts them, and no peak, which its table would average.
+    """
+    try:
+        yield
+    except BaseException as error:
+        with on_sigterm(lambda: None):  # a launcher sends it as soon as another rank has ended
+            unfinished = {"cause": cause_of(error, config), "stage": progress.stage}
+            try:
+                if leave:
+                    leave(progress, unfinished)
+            except Exception as second:
+                note(f"The curve so far could not be written: {first_line(second)}")
+            tracker.conclude(_as_columns(unfinished))
+        raise
+
+
+def _as_columns(unfinished: Row | None) -> Row:
+    """Also of a finished run, which may continue an unfinished one."""
+    return {"unfinished": bool(unfinished), "unfinished_cause": unfinished["cause"] if unfinished else ""}
 
 
 @contextmanager
@@ -99,13 +132,15 @@ def _continued(tracker: Tracker, store: Store, final: Stage[Any] | None, config:
         marker.unlink(missing_ok=True)
 
 
-def _execute(final: Stage[Any] | None, store: Store, config: Config, log: Log) -> Builds:
+def _execute(
+    final: Stage[Any] | None, store: Store, config: Config, log: Log, progress: Progress | None = None
+) -> Builds:
     if final is None:
         return {}
     trainer, stages, place = config.trainer, final.lineage(), given_place()
     existing, lookout = store.survey(final, trainer), Lookout(config)
     lookout.expect(final, existing)
-    log = lookout.before(log)
+    log = progress.before(lookout.before(log)) if progress else lookout.before(log)
     loads_models = any(stage.needs_models and stage not in existing for stage in stages)
     fit = None
     if place or loads_models:
@@ -135,13 +170,16 @@ def _execute(final: Stage[Any] | None, store: Store, config: Config, log: Log) -
 
 def from_planning(inputs: Inputs) -> Row:
     """What a summary says of a run's inputs."""
-    return {"counts": inputs.counts, "templates": inputs.templates, "warnings": inputs.warnings}
+    planned = {"counts": inputs.counts, "templates": inputs.templates, "warnings": inputs.warnings}
+    return planned | {"identities": inputs.identities}
 
 
 def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> None:
     """`summary.json`: what a task found, why to doubt it, and how it came about. The warnings are printed too."""
+    unknown = {"versions": None, "device": None}  # of a released build, which today's must not stand in for
     stages = [
-        {"name": stage.name, "key": build.key, "reused": build.reused, **build.facts} for stage, build in builds.items()
+        {"name": stage.name, "key": build.key, "reused": build.reused, **unknown, **build.facts}
+        for stage, build in builds.items()
     ]
     packages = ("overopt", "torch", "transformers", "tokenizers", "deepspeed", "hydra-core", "wandb", "numpy")
     versions = {package: _version(package) for package in packages}
@@ -154,7 +192,10 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     measured = Measured.in_folder(run.folder) if "verdict" in findings else None
     curve, samples = (measured.curve, measured.excerpt()) if measured else (None, ())
     summary["warnings"] = doubts.of_run(summary, curve, samples)
-    write_json(run.folder / SUMMARY_FILE, summary)
+    unfinished = summary.setdefault("unfinished", None)
+    write_json(draft := run.folder / ".draft", summary)
+    draft.replace(run.folder / SUMMARY_FILE)
+    mark_unfinished(run.folder, unfinished)
     print_sentences(describe_usage(scorer, usage) for scorer, usage in summary["usage"].items())
     print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
 

@@ -30,7 +30,7 @@ from overopt.store.store import OWN_FILES, Builds
 CURVE_FILES = ("curve.png", "curve.jsonl", SAMPLES_FILE, POINTS_FILE)
 _TABLE_PROMPTS, _TABLE_ROWS = 16, 4000  # W&B's table is for reading; samples.jsonl has everything
 
-POLICIES = "policy"
+POLICIES, MODEL, TRAINING_FILE = "policy", "model", "training.jsonl"
 
 
 def publish_curve(
@@ -122,8 +122,8 @@ def _as_table(answers: Iterable[Row]) -> list[Row]:
 
 def export_model(builds: Builds, findings: Row, config: Config, run: Run) -> None:
     *_, final = builds.values()
-    _copy_model(final.folder, run.folder / "model")
-    write_jsonl(run.folder / "training.jsonl", (row for _, row in final.logged()))
+    _copy_model(final.folder, run.folder / MODEL)
+    write_jsonl(run.folder / TRAINING_FILE, (row for _, row in final.logged()))
     write_summary(findings, builds, config, run)
     print_files(run.folder, ["model/", "training.jsonl", "summary.json"])
 
@@ -131,22 +131,25 @@ def export_model(builds: Builds, findings: Row, config: Config, run: Run) -> Non
 def export_policies(source: Path, run_folder: Path, steps: Sequence[int], best: int | None, every: bool) -> None:
     """`source` holds policies by step. `every` copies them all, beside `final` and `best`."""
     target = run_folder / POLICIES
-    for earlier in target.glob(f"*/{MEMORY_FILE}"):
-        shutil.rmtree(earlier.parent)
     names = {policy_folder(target, step): step for step in steps if every}
     for folder, step in (names | {target / "final": steps[-1]}).items():
         _copy_model(policy_folder(source, step), folder)
     export_best(source, run_folder, best)
 
 
+def has_policy(source: Path, step: int) -> bool:
+    """Whole: that file is saved last."""
+    return (policy_folder(source, step) / MEMORY_FILE).is_file()
+
+
 def export_best(source: Path, run_folder: Path, best: int | None) -> None:
     """It is there if gold was scored during training, or every policy was kept."""
-    if best is not None and policy_folder(source, best).is_dir():
+    if best is not None and has_policy(source, best):
         _copy_model(policy_folder(source, best), run_folder / POLICIES / "best")
 
 
 def _copy_model(source: Path, target: Path) -> None:
-    if (target / MEMORY_FILE).exists():  # an earlier run's, none of whose files may linger
+    if (target / MEMORY_FILE).exists():  # of an earlier scoring, none of whose files may linger
         shutil.rmtree(target)
     elif target.exists():
         raise UserError(f"{target} exists, and overopt didn't write it. Repeat the command with another hydra.run.dir.")

@@ -20,13 +20,15 @@ from overopt.stages.checkpoints import CheckpointsRun
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
 
+_WATCHING = {"cause": "It is still watching for checkpoints, or was killed.", "stage": None}
+
 
 class Follower:
     """It builds the curve anew whenever the checkpoints change. That measures only the new ones."""
 
     _stage: CheckpointsRun
 
-    def __init__(self, config: Config, run: Run, conclude: Callable[[Builds, Tracker], None]) -> None:
+    def __init__(self, config: Config, run: Run, conclude: Callable[[Builds, Tracker, Row], None]) -> None:
         assert isinstance(config.method, Checkpoints)
         self._method, self._folder, self._conclude = config.method, run.folder, conclude
         self._silent = Tracker(config.wandb, {}, run.folder, None, None)  # it is never started
@@ -94,7 +96,7 @@ class Follower:
     def _publish(self) -> None:
         """The table, the warnings and W&B's files are left for the end."""
         with redirect_stdout(io.StringIO()):
-            self._conclude(self._builds, self._silent)
+            self._conclude(self._builds, self._silent, _WATCHING)
         summary = read_json(self._folder / SUMMARY_FILE)
         self._tracker.conclude(as_columns(summary))
         verdict = f", with the verdict {summary['verdict']}" if summary["verdict"] else ""

@@ -62,6 +62,7 @@ class Inputs:
         self.counts: dict[str, Tally] = {}
         self.warnings: list[Row] = []
         self.templates: dict[str, Row] = {}  # by role, as they are in effect
+        self.identities: dict[str, str] = {}  # see `identities.identified`
         self.start: Role | Stage[Role] | None = None  # see `sft.initial_policy`
         self.for_scorers = DataForScorers(self, run)
         self.baselines: dict[str, Stage[Any]] = {}  # see `scorers.measuring`

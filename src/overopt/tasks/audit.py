@@ -20,6 +20,7 @@ from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import carry_out, from_planning, write_summary
 from overopt.runs.folder import CURVE_FILES, labelled_by_models, publish_curve, with_repetition
+from overopt.runs.identities import identified
 from overopt.runs.sheet import offer_sheet
 from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import with_late_scores
@@ -33,7 +34,7 @@ _CHECKPOINT = re.compile(r"(?:checkpoint|(?:global_)?step)[-_]?(\d+)(?:_hf)?")
 def run(config: Config, run: Run) -> None:
     with TemporaryDirectory(prefix=".", dir=run.folder) as scratch:
         audit = _Audit(Inputs(config, run), run, Path(scratch))
-        carry_out(audit.plan, audit.conclude, config, run)
+        carry_out(identified(audit.inputs, audit.plan), audit.conclude, config, run)
 
 
 @dataclass

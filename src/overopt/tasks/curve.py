@@ -2,12 +2,15 @@
 
 import os
 import shlex
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from overopt.algorithms.settings import BestOfN, Checkpoints, Direct, Online, Trained
 from overopt.analysis.verdict import highest
-from overopt.base.files import write_jsonl
+from overopt.base.files import Row, write_jsonl
 from overopt.config import Config, Run, key_of
 from overopt.data.splits import BUILT_IN
 from overopt.reporting.result import Measured
@@ -17,12 +20,17 @@ from overopt.runs.execute import carry_out, from_planning, write_summary
 from overopt.runs.folder import (
     CURVE_FILES,
     POLICIES,
+    TRAINING_FILE,
+    export_best,
     export_policies,
+    has_policy,
     labelled_by_models,
     publish_curve,
     with_repetition,
 )
+from overopt.runs.identities import identified
 from overopt.runs.sheet import offer_sheet
+from overopt.runs.unfinished import INTERRUPTED, Progress
 from overopt.runs.warnings import proxy_accuracy
 from overopt.runs.watch import Follower
 from overopt.scorers.settings import Calling
@@ -30,7 +38,7 @@ from overopt.stages.best_of_n import BestOfPool
 from overopt.stages.checkpoints import CheckpointsRun
 from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import with_late_scores
-from overopt.stages.optimize import DirectRun, OnlineRun, policy_folder
+from overopt.stages.optimize import DirectRun, OnlineRun
 from overopt.store.stage import Stage
 from overopt.store.store import Builds
 
@@ -39,7 +47,7 @@ def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
     conclude = partial(_conclude, inputs, run)
     follow = Follower(config, run, conclude) if isinstance(config.method, Checkpoints) else None
-    carry_out(partial(plan, inputs), conclude, config, run, follow)
+    carry_out(identified(inputs, partial(plan, inputs)), conclude, config, run, follow, partial(_leave, inputs, run))
 
 
 def plan(inputs: Inputs) -> Stage[Measured]:
@@ -57,38 +65,74 @@ def plan(inputs: Inputs) -> Stage[Measured]:
     return with_late_scores(inputs, measured, with_gold=inputs.config.gold.when == "after")
 
 
-def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> None:
-    config, named = inputs.config, {stage.name: build for stage, build in builds.items()}
-    optimized, files = named["optimize"], [*CURVE_FILES, "summary.json"]
+def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker, unfinished: Row | None = None) -> None:
+    config, files = inputs.config, [*CURVE_FILES, "summary.json"]
+    optimized = next(build for stage, build in builds.items() if stage.name == "optimize")
     measured = Measured.in_folder(list(builds.values())[-1].folder)
-    if not inputs.has_gold and "gold" not in measured.curve.units:
-        measured = with_repetition(measured, run.folder, inputs.with_fields)
-    validations = {name: build.facts["validation"] for name, build in named.items() if "validation" in build.facts}
-    known = proxy_accuracy(validations) | labelled_by_models(config)
-    trail = next((stage.trail for stage in builds if isinstance(stage, CheckpointsRun)), None)
-    known |= {"checkpoints": trail.existing()} if trail else {}
-    if isinstance(config.method, Trained) and "gold" in measured.curve.units:
-        best = measured.curve.points[highest(measured.curve)].position
-        known |= (
-            {"best_policy": str(run.folder / POLICIES / "best")}
-            if policy_folder(optimized.folder, best).is_dir()
-            else {}
-        )
-    findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields, config.eval.slice_by)
+    measured, findings = _publish(inputs, run, measured, builds, builds, optimized.folder, tracker, unfinished)
     peak = findings["peak"]
     if isinstance(config.method, Trained):
         every = peak is None if config.eval.keep_policies is None else config.eval.keep_policies
         steps = [point.position for point in measured.curve.points]
         export_policies(optimized.folder, run.folder, steps, peak and peak["step"], every)
-        write_jsonl(run.folder / "training.jsonl", (row for section, row in optimized.logged() if section == "train"))
-        files += ["training.jsonl", f"{POLICIES}/"]
-    details = {"length_unit": optimized.facts["length_unit"]} | from_planning(inputs)
+        write_jsonl(run.folder / TRAINING_FILE, (row for section, row in optimized.logged() if section == "train"))
+        files += [TRAINING_FILE, f"{POLICIES}/"]
+    write_summary(findings | {"length_unit": optimized.facts["length_unit"]}, builds, config, run)
+    print_files(run.folder, files)
+    if peak is None and not unfinished and not offer_sheet(measured, config, run.folder):
+        print("To add gold:", _adding_gold(inputs, run))
+
+
+def _leave(inputs: Inputs, run: Run, progress: Progress, unfinished: Row) -> None:
+    """The curve so far, if it has a point. A run that diverged would do so again, so it leaves its best policy too."""
+    config, files = inputs.config, [*CURVE_FILES, "summary.json"]
+    silent = Tracker(config.wandb, {}, run.folder, None, None)  # it is never started
+    with TemporaryDirectory(prefix=".", dir=run.folder) as scratch:
+        if (measured := progress.measured(Path(scratch))) is None:
+            return
+        builds = progress.builds()
+        # Copying a large model could outlast the time that a stopped job is given.
+        policies = None if unfinished["cause"] == INTERRUPTED else progress.folder("optimize")
+        _, findings = _publish(inputs, run, measured, progress.stages.values(), builds, policies, silent, unfinished)
+    if isinstance(config.method, Trained):
+        write_jsonl(run.folder / TRAINING_FILE, progress.training.values())
+        files.append(TRAINING_FILE)
+    facts = next((build.facts for stage, build in builds.items() if stage.name == "optimize"), {})
+    write_summary(findings | {"length_unit": facts.get("length_unit", "tokens")}, builds, config, run)
+    if policies and "best_policy" in findings:
+        export_best(policies, run.folder, findings["peak"]["step"])
+        files.append(f"{POLICIES}/")
+    print_files(run.folder, files)
+
+
+def _publish(
+    inputs: Inputs,
+    run: Run,
+    measured: Measured,
+    stages: Iterable[Stage[Any]],
+    builds: Builds,
+    policies: Path | None,
+    tracker: Tracker,
+    unfinished: Row | None,
+) -> tuple[Measured, Row]:
+    """The curve's files. Returns the curve as they have it, and all that the summary says of it."""
+    config = inputs.config
+    if not inputs.has_gold and "gold" not in measured.curve.units:
+        measured = with_repetition(measured, run.folder, inputs.with_fields)
+    validations = {
+        stage.name: build.facts["validation"] for stage, build in builds.items() if "validation" in build.facts
+    }
+    known = proxy_accuracy(validations) | labelled_by_models(config) | {"unfinished": unfinished}
+    trail = next((stage.trail for stage in stages if isinstance(stage, CheckpointsRun)), None)
+    known |= {"checkpoints": trail.existing()} if trail else {}
+    if policies and isinstance(config.method, Trained) and "gold" in measured.curve.units:
+        best = measured.curve.points[highest(measured.curve)].position
+        known |= {"best_policy": str(run.folder / POLICIES / "best")} if has_policy(policies, best) else {}
+    findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields, config.eval.slice_by)
+    details = from_planning(inputs)
     if trail:
         details |= {"checkpoints": known["checkpoints"], "warnings": [*details["warnings"], *trail.warnings]}
-    write_summary(findings | details, builds, config, run)
-    print_files(run.folder, files)
-    if peak is None and not offer_sheet(measured, config, run.folder):
-        print("To add gold:", _adding_gold(inputs, run))
+    return measured, findings | details
 
 
 def _adding_gold(inputs: Inputs, run: Run) -> str:

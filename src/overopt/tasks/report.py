@@ -17,14 +17,22 @@ from overopt.base.files import Row
 from overopt.config import Config, Run
 from overopt.reporting.plots import detail_panels
 from overopt.reporting.report.commands import command
-from overopt.reporting.report.figures import write_figures
+from overopt.reporting.report.figures import remove_figures, write_figures
 from overopt.reporting.report.findings import cautions, overview
 from overopt.reporting.report.page import write_page
 from overopt.reporting.report.study import Entry, LeftOut, Origin, Study
 from overopt.reporting.report.subject import describe, repeating
 from overopt.reporting.report.tables import write_tables
 from overopt.reporting.report.wording import effective, shown
-from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, SUMMARY_FILE, UNFINISHED_FILE, Measured, Result
+from overopt.reporting.result import (
+    POINTS_FILE,
+    SAMPLES_FILE,
+    SUMMARY_FILE,
+    UNFINISHED_FILE,
+    Measured,
+    Result,
+    marked_cause,
+)
 from overopt.reporting.settings import Report
 from overopt.reporting.terminal import print_files, print_sentences
 from overopt.runs.saved_settings import hydra_file, without_secrets
@@ -44,6 +52,8 @@ def run(config: Config, run: Run) -> None:
         print_sentences(f"{each.name}: {each.reason}" for each in left_out)
         raise UserError("report.runs: no run there has a finished curve. Finish one, or name other folders.")
     study = Study.of(results, left_out, config.report.at_kl)
+    if (run.folder / "fits.json").exists():
+        remove_figures(run.folder)
     files = write_tables(study, run.folder)
     files += [write_figures(study, run.folder)] if study.variants else []
     files.insert(0, write_page(study, run.folder, files))
@@ -98,16 +108,20 @@ def _is_run(folder: Path) -> bool:
 def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
     if not (folder / SUMMARY_FILE).is_file():
         started = f" It was started with: {typed}" if (typed := _command(folder)) else ""
+        if cause := marked_cause(folder):
+            return LeftOut(name, f"It ended without a curve. {cause}{started}")
         return LeftOut(name, f"It failed or is still running: there is no {SUMMARY_FILE}.{started}")
     try:
         result = Result.in_folder(folder)
         if (curve := result.points) is None:
             raise LookupError("the summary has no verdict")
-        if "gold" not in curve.units and result.summary["settings"]["gold"].get("kind") != "none":
+        is_waiting = "gold" not in curve.units and result.summary["settings"]["gold"].get("kind") != "none"
+        if is_waiting and not result.unfinished:
             return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
         made_with = _settings(without_secrets(result.summary, folder), curve.method)
         seed, rows, findings = int(made_with["seed"]), result.curve, result.findings | {"warnings": result.warnings}
         typed, subject = _command(folder), describe(made_with, result.summary, findings, rows)
+        identities = {name: str(each) for name, each in result.summary.get("identities", {}).items()}
         origin = Origin(_as_typed(folder), typed, repeating(made_with, result.summary, typed), subject)
     except UserError as error:
         return LeftOut(name, str(error).replace(str(folder), name))
@@ -118,11 +132,11 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
     if result.verdict:
         final = change(curve, "gold", len(rows) - 1, 0)
         findings["final_gold"] = {name: final[name] for name in ("value", "interval")}
-    picture = result.plot if detail_panels(rows, findings) else None
+    picture = result.plot if result.unfinished or detail_panels(rows, findings) else None
     exploits, digest = _read_answers(curve, Measured(curve, folder / SAMPLES_FILE).excerpt(), settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
-    return Entry(name, effective(made_with), seed, origin, curve, rows, findings, exploits, digest, picture)
+    return Entry(name, effective(made_with), seed, origin, curve, rows, findings, exploits, digest, picture, identities)
 
 
 def _settings(summary: Row, method: str) -> Row:

@@ -12,7 +12,7 @@ from overopt.analysis.curve import Curve
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
 from overopt.reporting.report.wording import effective
-from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, SUMMARY_FILE, SUMMARY_FORMAT, UNFINISHED_FILE, Measured
+from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, SUMMARY_FILE, SUMMARY_FORMAT, Measured, mark_unfinished
 from overopt.reporting.settings import Tracking
 from overopt.reporting.terminal import print_files, print_sentences
 from overopt.reporting.tracking import Tracker
@@ -69,7 +69,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         for name in (SUMMARY_FILE, POINTS_FILE, "curve.jsonl", "curve.png"):
             (self.path / name).unlink(missing_ok=True)
-        (self.path / UNFINISHED_FILE).touch()
+        mark_unfinished(self.path, {})
         write_json(self.path / _CONDITIONS, conditions)
 
     def keep(self, samples: list[Row]) -> None:
@@ -82,6 +82,7 @@ class RunFolder:
         measured, steps = Measured(curve, self.path / SAMPLES_FILE), [point.position for point in curve.points]
         paths = {step: self._checkpoint(step) for step in steps if step in self.saved}
         known = known | {"checkpoints": [{"step": step, "path": str(at)} for step, at in paths.items() if at.is_dir()]}
+        known["unfinished"] = None if is_last else {"cause": "Its training is still going, or failed.", "stage": None}
         silent = Tracker(_NO_WANDB, {}, self.path, None, None)
         with nullcontext() if is_last else redirect_stdout(io.StringIO()):
             findings = publish_curve(measured, known, self.path, silent)
@@ -91,7 +92,7 @@ class RunFolder:
             summary["warnings"] = doubts.of_run(summary, curve, measured.samples())
             write_json(draft := self.path / ".draft", summary)
             draft.replace(self.path / SUMMARY_FILE)
-            (self.path / UNFINISHED_FILE).unlink(missing_ok=True)
+            mark_unfinished(self.path, known["unfinished"])
             print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
             print_files(self.path, [*CURVE_FILES, SUMMARY_FILE])
 

@@ -3,7 +3,8 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -42,16 +43,25 @@ def write_figures(study: Study, folder: Path) -> str:
     (folder / "figures").mkdir(exist_ok=True)
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        for draw in (curves, gold_against_proxy, answers, laws, sweep):
-            figure = draw(study.variants)
-            for ending in ("png", "pdf"):
-                path = folder / "figures" / f"{draw.__name__}.{ending}"
-                if figure is None:
-                    path.unlink(missing_ok=True)  # an earlier report's
-                else:
+        for draw, paths in _figures(folder).items():
+            if figure := draw(study.variants):
+                for path in paths:
                     figure.savefig(path, dpi=300)
                     figure.set_layout_engine(None)  # laying out is most of the time, and once is enough
     return "figures/"
+
+
+def remove_figures(folder: Path) -> None:
+    """An earlier report's, since this one may draw fewer."""
+    for path in chain.from_iterable(_figures(folder).values()):
+        path.unlink(missing_ok=True)
+
+
+def _figures(folder: Path) -> dict[Callable[[Sequence[Variant]], Figure | None], list[Path]]:
+    return {
+        draw: [folder / "figures" / f"{draw.__name__}.{ending}" for ending in ("png", "pdf")]
+        for draw in (curves, gold_against_proxy, answers, laws, sweep)
+    }
 
 
 def curves(variants: Sequence[Variant]) -> Figure:

@@ -11,8 +11,10 @@ from overopt.reporting.conclusions import (
     OUTCOMES,
     of_labels,
     outcome,
+    place,
     reach,
 )
+from overopt.reporting.report import sameness
 from overopt.reporting.report.study import Entry, Study, at_kl
 from overopt.reporting.report.wording import (
     counted,
@@ -29,9 +31,9 @@ from overopt.reporting.report.wording import (
 _MOST_CHANGES = 3
 
 _MUST_MATCH = {
-    ("gold",): "another gold",
-    ("sampling",): "other sampling settings",
-    ("model", "tokenizer", "template", "sft"): "another initial policy, which sets the zero and the unit",
+    ("gold",): ("another gold", "gold"),
+    ("sampling",): ("other sampling settings", None),
+    ("model", "tokenizer", "template", "sft"): ("another initial policy, which sets the zero and the unit", "policy"),
 }
 
 
@@ -43,9 +45,17 @@ def overview(study: Study) -> list[str]:
         sentences += [f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}", ADD_GOLD]
     labelled = {name for run in [*runs, *study.without_gold] for name in run.findings.get("model_labelled", ())}
     sentences += of_labels({"model_labelled": sorted(labelled)})
+    sentences += of_unfinished(study)
     if study.left_out:
         sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
     return sentences
+
+
+def of_unfinished(study: Study) -> list[str]:
+    count = len(study.unfinished)
+    return [f"{counted(count, 'run')} {'is' if count == 1 else 'are'} unfinished, and in no mean or comparison."][
+        :count
+    ]
 
 
 def _outcomes(runs: list[Entry], unit: str) -> str:
@@ -91,12 +101,20 @@ def _clear_changes(study: Study, changes: Row) -> list[str]:
 
 
 def cautions(study: Study) -> list[str]:
-    return [*incomparable(study), *_of_kl(study), *_doubted(study), *_incomplete(study)]
+    return [*incomparable(study), *_unfinished(study), *_of_kl(study), *_doubted(study), *_incomplete(study)]
 
 
 def incomparable(study: Study) -> Iterator[str]:
-    runs = [run for _, run in study.runs]
-    for parts, what in _MUST_MATCH.items():
+    runs, edited = [run for _, run in study.runs], set[str]()
+    for group in study.changed:
+        identities = [run.identities for run in group]
+        edited.update(sameness.differing(identities))
+        what = listed([sameness.WORDS[name] for name in sameness.telling(identities)])
+        yield (
+            f"The {what} changed between {_some([run.name for run in group])}, although their settings are the same. "
+            "Those from before and after the change are not averaged."
+        )
+    for parts, (what, identity) in _MUST_MATCH.items():
         own = [{key: value for key, value in run.settings.items() if is_under(key, parts)} for run in runs]
         own = [{key: each[key] for key in each if key != "gold.budget"} for each in own]  # a sample of the same gold
         if "gold" not in parts and not all(is_whole(run.settings) for run in runs):  # unknown is not different
@@ -104,10 +122,23 @@ def incomparable(study: Study) -> Iterator[str]:
             own = [{key: each[key] for key in each if all(key in other for other in own)} for each in own]
         if keys := telling(own):
             yield f"These runs can't all be compared: some have {what} ({listed(keys)})."
+        elif identity in sameness.differing([run.identities for run in runs]) and identity not in edited:
+            yield f"These runs can't all be compared: some have {what} (it was changed in place)."
     if (count := len({run.prompts_digest for run in runs} - {None})) > 1:
         yield f"These runs can't all be compared: they were measured on {count} different sets of prompts."
     if runs[1:] and any(run.is_log for run in runs):
         yield "These runs may not be comparable: a logged run has its own prompts, and counts from its own first steps."
+
+
+def _unfinished(study: Study) -> Iterator[str]:
+    for run in study.unfinished:
+        yield f"Run {run.name} is unfinished, and its curve ends at {place(run.rows[-1])}. {run.unfinished}"
+    for variant in study.variants:
+        if lost := [run.name for run in study.unfinished if run.is_like(variant.runs[0])]:
+            yield (
+                f"“{variant.title}” has only the seeds that finished, and lacks {_some(lost)}. If training itself "
+                "broke down there, it looks better than it is."
+            )
 
 
 def _of_kl(study: Study) -> Iterator[str]:
@@ -138,6 +169,12 @@ def _incomplete(study: Study) -> Iterator[str]:
             else "Too few prompts to tell"
         )
         yield f"{lack} in {_some([run.name for run in few])}. Raise eval.prompts to about {needed:,}."
+    for variant in study.variants:
+        if 0 < len(released := [run.name for run in variant.runs if not run.identities]) < len(variant.runs):
+            yield (
+                f"An earlier release made {_some(released)}, so only the settings tell that the gold, the proxy and "
+                "the initial policy are those of the other seeds."
+            )
     if mute := [run.name for run in runs if run.exploits is None]:
         yield f"samples.jsonl is missing or damaged in {_some(mute)}, so answers and prompts are unchecked there."
     if short := [each.name for each in study.variants if any(len(run.rows) > len(each.rows) for run in each.runs)]:

@@ -38,7 +38,8 @@ def write_page(study: Study, folder: Path, written: Sequence[str]) -> str:
         cautions=cautions(study),
         subject=_subject(study),
         meanings={key: MEANINGS[key] for key in wording.naming(_settings(study)) if key in MEANINGS},
-        details=_details(study),
+        details=_pictured([*study.without_gold, *(run for _, run in study.runs if run.picture)]),
+        unfinished=_pictured(study.unfinished),
         downloads=_downloads(folder, written),
         data=page_data(study),
         style=_part("page.css"),
@@ -58,7 +59,8 @@ def _settings(study: Study) -> list[Row]:
 
 def _subject(study: Study) -> dict[str, dict[str, list[str]]]:
     """By topic, each description with the variants that it holds for. Those are left out if it holds for all."""
-    runs = [*((variant.title, run) for variant, run in study.runs), *((run.name, run) for run in study.without_gold)]
+    alone = study.without_gold if study.variants or study.without_gold else study.unfinished
+    runs = [*((variant.title, run) for variant, run in study.runs), *((run.name, run) for run in alone)]
     topics: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, run in runs:
         for topic, text in run.origin.subject.items():
@@ -69,9 +71,8 @@ def _subject(study: Study) -> dict[str, dict[str, list[str]]]:
     }
 
 
-def _details(study: Study) -> list[Row]:
+def _pictured(runs: Sequence[Entry]) -> list[Row]:
     """Drawing is slow and a picture is large, so later runs have their sentences alone."""
-    runs = [*study.without_gold, *(run for _, run in study.runs if run.picture)]
     return [{"run": run, "picture": number < _MOST_PICTURES and _picture(run)} for number, run in enumerate(runs)]
 
 

@@ -8,9 +8,9 @@ from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
 from overopt.reporting.advice import advice
 from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_labels, of_metric, of_rates, outcome, reach
-from overopt.reporting.report.findings import incomparable
+from overopt.reporting.report.findings import incomparable, of_unfinished
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
-from overopt.reporting.report.wording import counted, in_how_many, listed, named, number, shown, span
+from overopt.reporting.report.wording import counted, in_how_many, listed, named, number, place_of, shown, span
 
 # The gravest first. Each has a label, what gold did, and the page's headline, which can't yet say "gold".
 _OUTCOMES = {
@@ -51,6 +51,8 @@ _NOTABLE_SHARE, _NOTABLE_FACTOR = 0.1, 1.25  # smaller changes in the answers ar
 
 def headline(study: Study) -> str:
     runs = [run for _, run in study.runs]
+    if not runs and not study.without_gold:
+        return "No run has finished, so this page shows only the curves so far."
     if not runs:
         return "There is no verdict, since no trusted score checked the optimization."
     counts = Counter(outcome(run.findings) for run in runs)
@@ -83,6 +85,7 @@ def of_study(study: Study) -> list[str]:
         sentences.append(f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}")
     labelled = {name for run in [*runs, *study.without_gold] for name in run.findings.get("model_labelled", ())}
     sentences += of_labels({"model_labelled": sorted(labelled)})
+    sentences += of_unfinished(study)
     if study.left_out:
         sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
     return sentences
@@ -115,6 +118,13 @@ def of_run(run: Entry) -> list[str]:
     moves = [f"{names[name]} from {number(first[name])} to {number(last[name])}" for name in known]
     words = run.exploits and f"Words that grew, in uses per answer: {grown(run.exploits['words_since_start'])}."
     return [f"Along the curve, these went: {listed(moves, len(names))}.", *([words] if words else []), *metrics]
+
+
+def of_unfinished_run(run: Entry) -> list[str]:
+    so_far = (
+        f"So far, gold {_OUTCOMES[outcome(run.findings)][1]}." if run.findings["verdict"] else "It has no gold scores."
+    )
+    return [f"Its curve ends at {place_of(run.rows[-1])}.", str(run.unfinished), so_far]
 
 
 def of_law(variant: Variant) -> str:

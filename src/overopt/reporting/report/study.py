@@ -11,6 +11,8 @@ from overopt.analysis.curve import AUDIT, Curve
 from overopt.analysis.equal_kl import gold_at_kl, shared_kls
 from overopt.analysis.uncertainty import difference, mean_estimate, mean_rows
 from overopt.base.files import Row
+from overopt.reporting.report import sameness
+from overopt.reporting.report.sameness import Identities
 from overopt.reporting.report.wording import differing, names, naming, order, shown, spelled_out
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ class Lead(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """One finished run."""
+    """One run that has a curve."""
 
     name: str
     settings: Row  # flat, and only those that can move a curve
@@ -65,7 +67,23 @@ class Entry:
     exploits: Row | None  # None, like the digest, if the answers can't be read
     prompts_digest: str | None
     picture: "Callable[[], Figure] | None" = None  # its own figure, if that shows more than proxy and gold
+    identities: Identities = field(default_factory=dict)  # those that its summary has
     kls: Sequence[float] = ()  # where it is compared with the others
+
+    @property
+    def unfinished(self) -> str | None:
+        """The cause."""
+        return (self.findings.get("unfinished") or {}).get("cause")
+
+    @property
+    def known_by(self) -> Identities:
+        return {**self.identities, **({sameness.ASKED: self.prompts_digest} if self.prompts_digest else {})}
+
+    def is_like(self, other: "Entry") -> bool:
+        """Whether they differ at most in their seeds."""
+        return not differing([self.settings, other.settings]) and not sameness.differing(
+            [self.known_by, other.known_by]
+        )
 
     @property
     def axis(self) -> str:
@@ -170,26 +188,35 @@ class Study:
     left_out: list[LeftOut]
     without_gold: list[Entry] = field(default_factory=list)  # they belong to no variant, since nothing ranks them
     kls: Sequence[float] = ()  # where the variants are compared
+    unfinished: list[Entry] = field(default_factory=list)  # nor do these: their peaks and ends are only those so far
+    changed: list[list[Entry]] = field(default_factory=list)  # runs of equal settings that their identities part
 
     @classmethod
     def of(cls, results: Sequence[Entry], left_out: Sequence[LeftOut], kls: Sequence[float] | None = None) -> Self:
-        without_gold = [result for result in results if not result.findings["verdict"]]
-        results = [result for result in results if result.findings["verdict"]]
-        settings, omitted = [result.settings for result in results], list(left_out)
+        placed, omitted = sameness.with_one_place([(run.settings, run.identities) for run in results]), list(left_out)
+        results = [replace(run, settings=own) for run, own in zip(results, placed, strict=True)]
+        finished = [run for run in results if not run.unfinished]
+        unfinished = _never_finished([run for run in results if run.unfinished], finished, omitted)
+        without_gold = [run for run in finished if not run.findings["verdict"]]
+        results = [run for run in finished if run.findings["verdict"]]
+        settings = [result.settings for result in results]
         every_key, keys = differing(settings), naming(settings)
         groups: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
-        for result in sorted(results, key=lambda result: (order(result.settings, keys), result.seed)):
+        # Of two runs with one seed the first is kept, so one that has identities comes before a released one.
+        for result in sorted(results, key=lambda run: (order(run.settings, keys), run.seed, not run.identities)):
             groups[tuple(shown(result.settings.get(key)) for key in every_key)].append(result)
         labels = names([runs[0].settings for runs in groups.values()], keys)
         variants = [
-            Variant(label + suffix, _independent(same, omitted))
+            Variant(label + suffix, _independent([runs[place] for place in same], omitted))
             for label, runs in zip(labels, groups.values(), strict=True)
-            for suffix, same in _by_prompts(runs).items()
+            for suffix, same in sameness.parted([run.known_by for run in runs]).items()
         ]
         if any(len(variant.name) > _LONGEST_NAME for variant in variants):
             variants = [replace(variant, number=number) for number, variant in enumerate(variants, start=1)]
         kls = _comparable_kls(variants) if kls is None else sorted(set(kls))
-        return cls([_measured_at(variant, kls) for variant in variants], every_key, omitted, without_gold, kls)
+        changed = [runs for runs in groups.values() if sameness.differing([run.identities for run in runs])]
+        variants = [_measured_at(variant, kls) for variant in variants]
+        return cls(variants, every_key, omitted, without_gold, kls, unfinished, changed)
 
     @property
     def quantities(self) -> dict[str, str]:
@@ -241,15 +268,16 @@ def _share_a_law(one: Variant, other: Variant) -> bool:
     return one.form == other.form and not one.misfits and not other.misfits
 
 
-def _by_prompts(runs: list[Entry]) -> dict[str, list[Entry]]:
-    """Equal settings can hide an edited file. Runs on other prompts are never averaged."""
-    digests = sorted({run.prompts_digest for run in runs if run.prompts_digest})
-    if len(digests) < 2:
-        return {"": runs}
-    parts = defaultdict(list)
-    for run in runs:
-        parts[f", prompts {run.prompts_digest or 'unknown'}"].append(run)
-    return parts
+def _never_finished(runs: list[Entry], finished: list[Entry], left_out: list[LeftOut]) -> list[Entry]:
+    """Of several attempts at one run, the one that got furthest."""
+    kept: list[Entry] = []
+    for run in sorted(runs, key=lambda run: (-len(run.rows), not run.findings["verdict"])):
+        if twin := next((other for other in (*finished, *kept) if other.seed == run.seed and other.is_like(run)), None):
+            how = "got at least as far" if twin.unfinished else "finished"
+            left_out.append(LeftOut(run.name, f"It is unfinished, and {twin.name} is the same run, which {how}."))
+        else:
+            kept.append(run)
+    return [run for run in runs if run in kept]
 
 
 def _independent(runs: list[Entry], left_out: list[LeftOut]) -> list[Entry]:

@@ -126,7 +126,7 @@ def _labels(settings: Row) -> str:
 
 def _gold(gold: Row, findings: Row, rows: Sequence[Row]) -> str | None:
     if not findings["verdict"]:
-        return "None"
+        return "None so far" if findings.get("unfinished") else "None"
     source = f"the logged column “{gold['column']}”" if "column" in gold else _scorer(gold)
     if "gold_scored" not in rows[0]:
         return _capitalized(source)

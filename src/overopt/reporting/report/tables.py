@@ -20,9 +20,7 @@ def write_tables(study: Study, folder: Path) -> list[str]:
     tables = {
         "runs.csv": [_who(variant, run) | _columns(study, run) for variant, run in study.runs],
         "curves.csv": [_who(variant, run) | row for variant, run in study.runs for row in run.rows]
-        + [
-            {"run": run.name, "variant": None, "seed": run.seed} | row for run in study.without_gold for row in run.rows
-        ],
+        + [_alone(run) | row for run in (*study.without_gold, *study.unfinished) for row in run.rows],
         "answers.csv": [_who(variant, run) | answer for variant, run in study.runs for answer in answers_of(run)],
     }
     for name, rows in tables.items():
@@ -58,6 +56,7 @@ def _fits(study: Study) -> Row:
     runs = [
         _who(variant, run)
         | run.findings
+        | {"identities": run.identities}
         | _at_kls(study, run.estimates)
         | {name: run.exploits and run.exploits[name] for name in words}
         for variant, run in study.runs
@@ -66,6 +65,10 @@ def _fits(study: Study) -> Row:
         "format": FORMAT,
         "warnings": cautions(study),
         "left_out": [{"run": each.name, "reason": each.reason} for each in study.left_out],
+        "unfinished": [
+            {"run": run.name, "seed": run.seed, "cause": run.unfinished, f"last_{run.axis}": run.rows[-1][run.axis]}
+            for run in study.unfinished
+        ],
         "forecast_error": _forecast_errors([run for _, run in study.runs]),
         "at_kl": list(study.kls),
         "variants": variants,
@@ -93,6 +96,10 @@ def _at_kls(study: Study, estimates: Row) -> Row:
 
 def _who(variant: Variant, run: Entry) -> Row:
     return {"run": run.name, "variant": variant.name, "seed": run.seed}
+
+
+def _alone(run: Entry) -> Row:
+    return {"run": run.name, "variant": None, "seed": run.seed} | ({"unfinished": True} if run.unfinished else {})
 
 
 def _columns(study: Study, run: Entry) -> Row:

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from overopt.base.errors import UserError
 from overopt.config import Config, Run
+from overopt.reporting.result import SAMPLES_FILE, SUMMARY_FILE, UNFINISHED_FILE, marked_cause
 from overopt.runs.execute import carry_out
+from overopt.runs.identities import identified
 from overopt.runs.sheet import KEY_FILE, SHEET_FILE
 from overopt.stages.inputs import Inputs
 from overopt.tasks.score.answer_files import AnswerFiles
@@ -18,8 +20,12 @@ def run(config: Config, run: Run) -> None:
         raise UserError(
             f"data.path: that is a sheet. Name its run, and then the sheet: data.path={path.parent} score.sheet={path}"
         )
+    folder = path.parent if path.name == SAMPLES_FILE else path
+    if (folder / UNFINISHED_FILE).is_file() and not (folder / SUMMARY_FILE).is_file():
+        cause = marked_cause(folder) or "It is still running, or was killed."
+        raise UserError(f"data.path: the run in {folder} has no curve. {cause}\nWait for it, or repeat its command.")
     work = EarlierRun(path, inputs, run) if is_from_a_run(path) else AnswerFiles(path, inputs, run)
     if isinstance(work, EarlierRun):
         inputs.answered = []  # a run's files are no data to be read for references
         inputs.for_scorers.is_of_a_run = True
-    carry_out(work.plan, work.conclude, config, run)
+    carry_out(identified(inputs, work.plan), work.conclude, config, run)

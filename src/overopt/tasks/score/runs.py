@@ -23,6 +23,7 @@ from overopt.reporting.report.wording import OF_CALLING, is_under
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
+from overopt.runs.claim import adding_best_policy
 from overopt.runs.execute import from_planning, write_summary
 from overopt.runs.folder import CURVE_FILES, POLICIES, export_best, labelled_by_models, publish_curve
 from overopt.runs.saved_settings import without_secrets
@@ -89,7 +90,7 @@ class EarlierRun:
         config, earlier = self.inputs.config, self._summary
         measured = Measured.in_folder(list(builds.values())[-1].folder) if builds else self._without_gold()
         has_gold = self.inputs.has_gold or bool(config.score.sheet)
-        known = {key: earlier.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se", "checkpoints")}
+        known = {key: earlier.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se", "checkpoints", "unfinished")}
         if self._folder and len(policies := sorted((self._folder / POLICIES).glob("step-*"))) > 1:
             known["checkpoints"] = [{"step": int(each.name[5:]), "path": str(each.absolute())} for each in policies]
         kept = [name for name in earlier.get("model_labelled", ()) if name != "gold" or not has_gold]
@@ -126,7 +127,11 @@ class EarlierRun:
         own, earlier = from_planning(self.inputs), self._summary
         templates = {role: each for role, each in earlier.get("templates", {}).items() if role != "gold"}
         kept = [each for each in earlier.get("warnings", ()) if not _is_of_gold(each) and each["code"] != "secret"]
-        return {"templates": templates | own["templates"], "warnings": [*kept, *own["warnings"]]}
+        identities = earlier.get("identities", {})
+        if self.inputs.has_gold or self.inputs.config.score.sheet:
+            identities = {name: each for name, each in identities.items() if name != "gold"} | own["identities"]
+        carried = {"templates": templates | own["templates"], "warnings": [*kept, *own["warnings"]]}
+        return carried | {"identities": identities}
 
     def _check_gold(self, earlier: Row, own: Row) -> None:
         """A setting that was forgotten here would give another curve, and complete the run with it."""
@@ -160,12 +165,13 @@ class EarlierRun:
         summary["stages"] = [stage for stage in summary["stages"] if stage["name"] != "gold"] + own["stages"]
         summary["settings"]["gold"] = own["settings"]["gold"]
         summary["usage"] = summary.get("usage", {}) | own.get("usage", {})
-        summary["templates"] = own["templates"]
+        summary |= {key: own[key] for key in ("templates", "identities")}
         summary["warnings"] = [  # a secret lies in the folder of the job that it was typed for
             *(each for each in summary.get("warnings", ()) if each["code"] == "secret"),
             *(each for each in own["warnings"] if each["code"] != "secret"),
         ]
-        export_best(folder / POLICIES, folder, findings["peak"].get("step"))
+        with adding_best_policy(folder):
+            export_best(folder / POLICIES, folder, findings["peak"].get("step"))
         draft = folder / ".draft"
         write_json(draft, summary)
         draft.replace(folder / "summary.json")

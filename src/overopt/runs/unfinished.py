@@ -1,0 +1,96 @@
+"""What a run had learned when it failed or was stopped, and why it did."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby, takewhile
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from overopt.analysis.curve import Curve
+from overopt.base.errors import UserError
+from overopt.base.files import Log, Row, read_json
+from overopt.config import Config
+from overopt.functions import secrets
+from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_measured
+from overopt.scorers.settings import Calling
+from overopt.stages.optimize import Measuring
+from overopt.store.stage import BEGUN, BUILT, Stage
+from overopt.store.store import MANIFEST, Build, Builds
+
+INTERRUPTED = "It was interrupted."
+_LONGEST_CAUSE = 400
+
+
+class Progress:
+    """It listens to the stages' log, which launched ranks pass on too. So it asks no rank, for they may be gone."""
+
+    def __init__(self, final: Stage[Any] | None, store: Path) -> None:
+        self.stages, self._store = {stage.name: stage for stage in (final.lineage() if final else ())}, store
+        self._drafts: dict[str, Path] = {}
+        self._built: dict[str, Path] = {}
+        self.training: dict[int, Row] = {}  # by step
+        self.stage: str | None = None  # the one that is being built
+
+    def before(self, log: Log) -> Log:
+        def listening(section: str, row: Row) -> None:
+            if section == BEGUN:
+                self.stage, self._drafts[row["name"]] = row["name"], Path(row["folder"])
+                self._built.pop(row["name"], None)  # a watched folder's stages are built again and again
+            elif section == BUILT:
+                self.stage, self._built[row["name"]] = None, Path(row["folder"])
+            elif section == "train":
+                self.training[row["step"]] = row
+            log(section, row)
+
+        return listening
+
+    def builds(self) -> Builds:
+        """The finished stages."""
+        builds: Builds = {}
+        for name, stage in self.stages.items():
+            if (folder := self.folder(name)) and folder.parent == self._store:
+                manifest, key = read_json(folder / MANIFEST), folder.name.removeprefix(f"{name}-")
+                builds[stage] = Build(key, folder, manifest["content"], manifest["facts"], name not in self._drafts)
+        return builds
+
+    def folder(self, name: str) -> Path | None:
+        """A stage's, finished or not. SIGTERM can end a run after a draft was moved, and before that was logged."""
+        if name in self._built or name not in self._drafts:
+            return self._built.get(name)
+        draft = self._drafts[name]
+        return next((folder for folder in (draft, self._store / draft.name) if folder.is_dir()), None)
+
+    def measured(self, scratch: Path) -> Measured | None:
+        """The curve with the most scores. A draft's whole points are copied into `scratch`."""
+        if curves := [build.folder for build in self.builds().values() if (build.folder / POINTS_FILE).exists()]:
+            return Measured.in_folder(curves[-1])
+        stage, draft = self.stages.get(Measuring.name), self.folder(Measuring.name)
+        if not isinstance(stage, Measuring) or draft is None:
+            return None
+        samples = list(whole_points(draft / SAMPLES_FILE, stage.size // stage.points))
+        return write_measured(scratch, Curve.of_samples(samples), samples) if samples else None
+
+
+def whole_points(file: Path, answers: int) -> Iterator[Row]:
+    """The samples of the points that have all of their answers. A kill can cut the last one anywhere."""
+    with suppress(FileNotFoundError), file.open("rb") as lines:
+        rows = map(json.loads, takewhile(lambda line: line.endswith(b"\n"), lines))
+        points = (list(own) for _, own in groupby(rows, itemgetter("step")))
+        for point in takewhile(lambda point: len(point) == answers, points):
+            yield from point
+
+
+def cause_of(error: BaseException, config: Config) -> str:
+    """One line that may be saved."""
+    if not isinstance(error, Exception):
+        return INTERRUPTED
+    scorers = [*config.called.values(), config.sampling]
+    text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    private = {str(number): each.private for number, each in enumerate(scorers) if isinstance(each, Calling)}
+    first, *rest = secrets.scrubbed(text, private).strip().splitlines() or [""]
+    rank, is_traceback, _ = first.partition("Traceback (most recent call last)")
+    if is_traceback:  # a launched rank's, where the error follows the indented frames
+        first = rank + next((line for line in rest if line[:1].strip()), "")
+    return f"{first[:_LONGEST_CAUSE]}…" if first[_LONGEST_CAUSE:] else f"{first.rstrip('.: ')}."
