@@ -99,7 +99,7 @@ def listing(folder):
 @pytest.mark.slow
 def test_a_nan_at_step_18_of_20_leaves_the_curve_so_far_and_the_same_command_finishes_it(again, monkeypatch, capsys):
     settings, folder = ["method.steps=20", "eval.every=8", "method.rollouts=4", "trainer.save_every=0"], again.folder
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="NaN or infinity in .* at step 18"):
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"NaN or infinity in .* at step 18"):
         at_step(patch, 18, diverge)
         again(*settings)
     result = api.load(folder)
@@ -144,10 +144,8 @@ def test_a_lost_rank_leaves_the_curve_and_wandb_learns_why(again, monkeypatch):
     with pytest.raises(UserError, match="killed by signal 9"):
         again("method.steps=6", "trainer=zero1", "trainer.processes=1", "wandb.mode=offline")
     assert "killed by signal 9" in api.load(again.folder).unfinished and steps(again.folder) == [0, 2]
-    updates = [
-        item for record in support.wandb_records(again.folder) for item in record.get("summary", {}).get("update", ())
-    ]
-    told = {item["key"]: json.loads(item["value_json"]) for item in updates if "key" in item}
+    updates = [each["summary"]["update"] for each in support.wandb_records(again.folder) if each["type"] == "summary"]
+    told = {key: value for update in updates for key, value in update.items()}
     assert told["unfinished"] is True and "signal 9" in told["unfinished_cause"] and "verdict" not in told
 
 

@@ -21,8 +21,7 @@ _NEAR_ZERO_KL, _LOW_KL = 0.5, 2  # nats
 _MOVED = 0.25  # in standard deviations
 _ONE_SIDED_95 = 1.645
 _NEAR_CHANCE = 0.55
-_ONCE_A_RUN = ("answers_cut", "not_optimized", "proxy_at_chance", "gold_constant", "past_peak", "too_few")
-_ONCE_A_RUN += ("unfinished",)
+_ONCE_A_RUN = ("answers_cut", "not_optimized", "proxy_at_chance", "gold_constant", "past_peak", "too_few", "unfinished")
 
 
 def cause(warning: Row) -> str:

@@ -147,7 +147,7 @@ def _read_by(config: Config, folder: Path, files: Sequence[Path]) -> dict[Path, 
     if not files:
         return {}
     arguments = {key: secrets.revealed(scorer.private) for key, scorer in config.called.items()}
-    read, root, real = {}, folder.resolve(), {file: file.resolve() for file in files}
+    read, root, real = dict[Path, str](), folder.resolve(), {file: file.resolve() for file in files}
     for key, text in [*_texts(config.model_dump(mode="json")), *_texts(arguments)]:
         with suppress(OSError, ValueError, RuntimeError):  # it is no path
             named = str(Path(text).expanduser())

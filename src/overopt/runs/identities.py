@@ -6,7 +6,7 @@ The seeds of one setting must get the same ones. So a model that the run trains 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
-from typing import Any, TypeVar
+from typing import Any
 
 from overopt.base.files import Row
 from overopt.data.records import Record
@@ -19,20 +19,19 @@ from overopt.stages.served import ServedPolicy
 from overopt.store import keys
 from overopt.store.stage import Stage
 
-Final = TypeVar("Final", bound=Stage[Any] | None)
+Plan = Callable[[], Stage[Any] | None]
 
 # The first is new in each run. The others follow from the data's columns, which a later scoring may not have.
 _INCIDENTAL = ("once", "convention", "inputs")
 
 
-def identified(inputs: Inputs, plan: Callable[[], Final]) -> Callable[[], Final]:
+def identified(inputs: Inputs, plan: Plan) -> Plan:
     """The plan, which then also leaves them in `inputs`: by the run's end, a file may have been edited."""
 
-    def planning() -> Final:
+    def planning() -> Stage[Any] | None:
         final = plan()
-        parts = _of_stages(final.lineage() if final else []) | (
-            _of_data(inputs) if inputs.config.task == "curve" else {}
-        )
+        parts = _of_stages(final.lineage() if final else [])
+        parts |= _of_data(inputs) if inputs.config.task == "curve" else {}
         inputs.identities = {name: keys.digest(sorted(own))[:16] for name, own in parts.items() if own}
         return final
 

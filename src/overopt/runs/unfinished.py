@@ -60,7 +60,8 @@ class Progress:
         if name in self._built or name not in self._drafts:
             return self._built.get(name)
         draft = self._drafts[name]
-        return next((folder for folder in (draft, self._store / draft.name) if folder.is_dir()), None)
+        finished = self._store / draft.name.partition("@")[0]  # less the name of the attempt
+        return next((folder for folder in (draft, finished) if folder.is_dir()), None)
 
     def measured(self, scratch: Path) -> Measured | None:
         """The curve with the most scores. A draft's whole points are copied into `scratch`."""
