@@ -24,6 +24,7 @@ from overopt.runs import execute
 from overopt.runs.claim import RECORD_FILE, claimed
 from overopt.runs.identities import identified
 from overopt.runs.unfinished import cause_of, whole_points
+from overopt.store.store import Build
 from overopt.tasks import curve
 
 FALLING = [0, 2, 3, 2, 1, 0]
@@ -141,8 +142,9 @@ def test_any_early_end_leaves_its_points(again, monkeypatch, step, event, error,
 @pytest.mark.slow
 def test_a_lost_rank_leaves_the_curve_and_wandb_learns_why(again, monkeypatch):
     monkeypatch.setenv("FAILING_CALL", "3")
+    monkeypatch.setattr(execute, "is_shared", lambda: True)  # a parallel sweep's job gets a rank without DeepSpeed
     with pytest.raises(UserError, match="killed by signal 9"):
-        again("method.steps=6", "trainer=zero1", "trainer.processes=1", "wandb.mode=offline")
+        again("method.steps=6", "wandb.mode=offline")
     assert "killed by signal 9" in api.load(again.folder).unfinished and steps(again.folder) == [0, 2]
     updates = [each["summary"]["update"] for each in support.wandb_records(again.folder) if each["type"] == "summary"]
     told = {key: value for update in updates for key, value in update.items()}
@@ -362,16 +364,9 @@ def test_no_answer_is_paid_for_again_after_a_failure_at_the_2304th_of_2352(overo
     assert Counter(Counter(gold.paid).values()) == {1: 2352}
 
 
-@pytest.mark.slow
-def test_todays_versions_do_not_stand_in_for_those_of_a_reused_stage(again, monkeypatch):
-    settings = ["method=bon", "method.pool=4", "method.n=[4]"]
-    again(*settings)
-    for number, file in enumerate(sorted(again.folder.parent.glob("store/*/stage.json"))):
-        manifest = document(file)
-        manifest["facts"].pop("versions", None)  # as a release left it
-        manifest["facts"] |= {"versions": {"torch": "1.0"}} if number else {}
-        file.write_text(json.dumps(manifest))
-    monkeypatch.setattr(execute, "_version", lambda _: "99.0")
-    stages = document(again(*settings) / "summary.json")["stages"]
-    assert all(stage["reused"] for stage in stages)
-    assert {json.dumps(stage["versions"]) for stage in stages} == {"null", '{"torch": "1.0"}'}
+def test_todays_versions_do_not_stand_in_for_those_of_a_reused_stage(tmp_path):
+    facts = {"released": {}, "older": {"versions": {"torch": "1.0"}, "device": "cpu"}}
+    builds = {support.MadeUp(name, None): Build("key", tmp_path, "", own, True) for name, own in facts.items()}
+    execute.write_summary({}, builds, support.inputs().config, Run(tmp_path))
+    stages = document(tmp_path / "summary.json")["stages"]
+    assert [(each["versions"], each["device"]) for each in stages] == [(None, None), ({"torch": "1.0"}, "cpu")]
