@@ -147,10 +147,11 @@ def test_a_nan_score_names_its_step_and_leaves_nothing_half_written(overopt, tmp
     assert not [*tmp_path.glob("store/.building/*"), *tmp_path.glob("run1/*")]
 
 
-def test_a_damaged_stage_is_named(overopt):
-    (stage_folder(overopt(), "proxy") / "model.safetensors").write_bytes(b"cut")
-    with pytest.raises(UserError, match=r"proxy-\w+ is damaged"):
-        overopt()
+def test_a_damaged_stage_is_named_and_built_again(overopt, caplog):
+    caplog.set_level("INFO", "overopt")
+    (weights := stage_folder(overopt(), "proxy") / "model.safetensors").write_bytes(b"cut")
+    assert [name for name, was in reused(overopt()).items() if not was] == ["proxy"]
+    assert f"{weights.parent} is damaged" in caplog.text
 
 
 SCORED = [

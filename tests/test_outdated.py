@@ -19,6 +19,8 @@ def measure(job, counts, unit, gold, schedule):
     points = [{"position": i, "proxy_raw": [0] * 3, "gold_raw": [mean] * 3} for i, mean in enumerate(gold)]
     curve = {"method": "ppo", "units": {"proxy": 1, "gold": unit}, "unit_answers": None, "points": points}
     write_json(job.folder / "points.json", curve)
+    for point in points:
+        job.log("curve", point)
     return {"counts": {"texts": counts}}
 
 
@@ -45,7 +47,7 @@ def test_a_released_build_is_reused_unless_it_would_differ_today(tmp_path, train
     old = built()
     assert (built().reused, old.key) == (True, stage.key(stage.describe({}, trainer)))
     manifest = document(old.folder / "stage.json")
-    del manifest["revision"]
+    del manifest["revision"], manifest["log"], manifest["checksum"]
     (old.folder / "stage.json").write_text(json.dumps(manifest))
     assert bool(store.survey(stage, trainer)) == is_reused
     new = built()

@@ -62,7 +62,8 @@ def rebuilt(root, name, pins):
 
 def observed(folder):
     manifest = support.document(folder / "stage.json")
-    facts = {name: value for name, value in manifest["facts"].items() if name not in ("timing", "trainer")}
+    of_the_machine = ("timing", "trainer", "versions", "device")
+    facts = {name: value for name, value in manifest["facts"].items() if name not in of_the_machine}
     columns = defaultdict(list)
     _collect(facts, "facts", columns)
     for entry in support.rows(folder / "log.jsonl"):

@@ -1,9 +1,9 @@
 """Finding a model or tokenizer, on disk or on the hub, without loading it."""
 
-import hashlib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,17 @@ from typing import Any
 from overopt.base.errors import HubError, UserError, first_line
 from overopt.base.files import Row, read_json
 from overopt.base.settings import Filled, Settings
+from overopt.base.stamps import Stamps, changed, files_digest, stamps
 
 ADAPTER_CONFIG = "adapter_config.json"
 
 _SAFE_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# What a job may go on writing beside a model, and no loader reads.
+_NEVER_LOADED = re.compile(
+    r"^\.|^events\.out\.|\.(log|out|err|md|csv|jsonl|png)$|(^|[._-])logs?\.txt$|(state|results)\.json$"
+)
 
 
 class ModelSettings(Settings):
@@ -24,15 +29,6 @@ class ModelSettings(Settings):
     revision: str | None = None
     trust_remote_code: bool = False
     allow_pickle: bool = False
-
-
-def files_digest(folder: Path, paths: Iterable[Path]) -> str:
-    """A hash of the contents of these files, and of their names within the folder."""
-    digest = hashlib.sha256()
-    for path in sorted(filter(Path.is_file, paths)):
-        with path.open("rb") as file:
-            digest.update(path.relative_to(folder).as_posix().encode() + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
 
 
 @contextmanager
@@ -57,10 +53,23 @@ class Source:
     trust_remote_code: bool
     allow_pickle: bool
     config: Row
+    found: Stamps | None = field(default=None, compare=False, repr=False)  # a folder's files, before any was read
 
     @cached_property
     def identity(self) -> str:
-        return self.commit or files_digest(Path(self.path), Path(self.path).iterdir())
+        if self.commit:
+            return self.commit
+        try:
+            return files_digest(Path(self.path), Path(self.path).iterdir())
+        finally:
+            self.check_unchanged()
+
+    def check_unchanged(self) -> None:
+        if self.found is not None and (file := changed(self.found, _loadable(Path(self.path), self.setting))):
+            raise UserError(
+                f"{self.setting}: {file} has changed since this run began, so the run stops rather than mix two "
+                "models.\nRepeat the command to use the folder as it is now, or name a copy that nothing writes to."
+            )
 
     def check_weights(self) -> None:
         """For a folder, what would otherwise show only when the model's turn comes."""
@@ -127,17 +136,18 @@ def locate(model: ModelSettings, setting: str, marker: str = "config.json") -> S
     """`marker` is the JSON file that such a folder or repository must have."""
     folder = Path(model.path).expanduser()
     if folder.is_dir():
-        path, commit, file = str(folder.resolve()), None, folder / marker
+        folder = folder.resolve()
+        path, commit, file, found = str(folder), None, folder / marker, _loadable(folder, setting)
     else:
         file = _download(model, setting, marker)
-        path, commit = model.path, file.parent.name
+        path, commit, found = model.path, file.parent.name, None
     try:
         config = read_json(file)
     except (OSError, ValueError) as error:
         raise UserError(
             f"{setting}: {model.path} has no readable {marker}. Name a folder written by save_pretrained."
         ) from error
-    return Source(setting, path, commit, model.trust_remote_code, model.allow_pickle, config)
+    return Source(setting, path, commit, model.trust_remote_code, model.allow_pickle, config, found)
 
 
 def locate_model_or_adapter(model: ModelSettings, setting: str) -> Source:
@@ -155,6 +165,15 @@ def locate_model_or_adapter(model: ModelSettings, setting: str) -> Source:
         if isinstance(error.__cause__, EntryNotFoundError):
             return locate(model, setting, ADAPTER_CONFIG)
         raise
+
+
+def _loadable(folder: Path, setting: str) -> Stamps:
+    try:
+        return stamps(path for path in folder.iterdir() if not _NEVER_LOADED.search(path.name))
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise UserError(f"{setting}: {error}. Check the folder's permissions.") from error
 
 
 def _download(model: ModelSettings, setting: str, name: str) -> Path:

@@ -6,6 +6,7 @@ from asyncio import CancelledError
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from traceback import extract_tb
 from typing import Any, Self
 from uuid import uuid4
@@ -34,14 +35,32 @@ class Function:
     @property
     def identity(self) -> Row:
         """With the files that name and define it, so that an edit rebuilds what it made."""
-        sources = None if self.given is not None else modules.digests(self.target, self.load())
-        if sources is None:
+        if self._planned is None:
             return {"target": self.target, "once": self.once}
         # A store may hold what the same function gave when it was called by position.
         call = {} if self._convention.goes_by_position(self.signature()) else {"call": "by name"}
-        return {"target": modules.without_folder(self.target), "sources": sources} | call
+        return {"target": modules.without_folder(self.target), "sources": self._planned[0]} | call
 
     def load(self) -> Callable[..., Any]:
+        """A launched rank imports it anew, and must get what was planned with."""
+        found = self._imported()
+        if self._planned and modules.running(self.target, found) != self._planned[1]:
+            raise UserError(
+                f"{self.setting}: the file of {self.target} has changed since this run began, so the run stops rather "
+                "than mix two functions.\nRepeat the command to use the file as it is now."
+            )
+        return found
+
+    @cached_property
+    def _planned(self) -> tuple[list[str], list[str | None]] | None:
+        """Its files' digests for keys, and as they were imported. They are fixed at its first use."""
+        if self.given is not None:
+            return None
+        found = self._imported()
+        sources = modules.digests(self.target, found)
+        return None if sources is None else (sources, modules.running(self.target, found))
+
+    def _imported(self) -> Callable[..., Any]:
         try:
             found = self.given if self.given is not None else modules.imported(self.target)
         except UserError:

@@ -6,11 +6,13 @@ import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterator
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,27 @@ _DEEPEST = 4  # how far `label` follows the functions and values that a function
 
 _as_imported: dict[Path, str] = {}  # the digest of each file at the time when `imported` ran it
 _noted: set[Path] = set()
+
+
+class _FromSource(SourceFileLoader):
+    """It notes the very bytes that it runs. Python's cached bytecode can miss an edit made within a second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = self.get_data(self.path)
+        self.digest = hashlib.sha256(source).hexdigest()
+        return self.source_to_code(source, self.path)
+
+
+class _UsersModules:
+    """A finder that has all but installed libraries loaded `_FromSource`."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.origin and type(spec.loader) is SourceFileLoader:
+            is_installed = "-packages" in spec.origin or spec.origin.startswith(sysconfig.get_path("stdlib"))
+            spec.loader = spec.loader if is_installed else _FromSource(name, spec.origin)
+        return spec
 
 
 @contextmanager
@@ -53,26 +76,39 @@ def without_folder(target: str) -> str:
 
 def imported(target: str) -> Any:
     known = set(sys.modules)
-    with beside_its_files(target):
-        if (own := _named_file(target)) and _module_name(own) not in known:
-            _run_file(own)
-        found = pkgutil.resolve_name(_dotted(target))
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _UsersModules)
+    try:
+        with beside_its_files(target):
+            if (own := _named_file(target)) and _module_name(own) not in known:
+                _run_file(own)
+            found = pkgutil.resolve_name(_dotted(target))
+    finally:
+        sys.meta_path.remove(_UsersModules)
     for name, file in _files(target, found):
+        if isinstance(loader := getattr(sys.modules.get(name), "__loader__", None), _FromSource):
+            _as_imported[file] = loader.digest
         # Our own files may have been installed after the process began, so their age tells nothing.
-        if name not in known or (name.partition(".")[0] == "overopt" and file not in _as_imported):
+        elif name not in known or (name.partition(".")[0] == "overopt" and file not in _as_imported):
             _as_imported[file] = _digest(file)
+        elif file not in _as_imported and (digest := _digest(file)) and _is_older_than_process(file):
+            _as_imported[file] = digest
     return found
 
 
+def running(target: str, function: Callable[..., Any]) -> list[str | None]:
+    """The digests of the files that name and define it, as they were imported. None where that isn't known."""
+    return [_as_imported.get(file) for _, file in _files(target, function)]
+
+
 def digests(target: str, function: Callable[..., Any]) -> list[str] | None:
-    """Of the files that name and define it. None if they may not hold the code that is running."""
+    """For a key. None if the files may not hold the code that is running."""
     found = []
     for module, file in _files(target, function):
         if module == "overopt.losses" and _short(inspect.getsource(function)) in _RELEASED_LOSSES:
             found.append(_RELEASED_FILE)
-        elif _is_as_imported(file):
-            found.append(_digest(file))
-        else:
+        elif (digest := _digest(file)) and digest == _as_imported.get(file):
+            found.append(digest)
+        else:  # a notebook may have reloaded parts of it, so even the digest at its import can't stand for it
             if file not in _noted:
                 _noted.add(file)
                 note(
@@ -138,12 +174,12 @@ def _dotted(target: str) -> str:
 
 
 def _run_file(file: Path) -> None:
-    """Compiled here, since Python's cached bytecode can miss an edit that was made within a second."""
-    spec = importlib.util.spec_from_file_location(_module_name(file), file)
+    loader = _FromSource(_module_name(file), str(file))
+    spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+        loader.exec_module(module)
     except BaseException:
         del sys.modules[spec.name]
         raise
@@ -158,14 +194,18 @@ def _files(target: str, function: Any) -> list[tuple[str, Path]]:
     return [(module.__name__, Path(file)) for module, file in files if module and file]
 
 
-def _is_as_imported(file: Path) -> bool:
-    if file in _as_imported:
-        return _as_imported[file] == _digest(file)
-    return file.stat().st_mtime < psutil.Process().create_time()
+def _is_older_than_process(file: Path) -> bool:
+    """An old file that was moved here keeps its time of writing, but not its time of change."""
+    status = file.stat()
+    return max(status.st_mtime, status.st_ctime) < psutil.Process().create_time()
 
 
 def _digest(file: Path) -> str:
-    return hashlib.sha256(file.read_bytes()).hexdigest()
+    """Empty if it is gone, as it is for a moment when some editors save."""
+    try:
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    except FileNotFoundError:
+        return ""
 
 
 def _short(text: str) -> str:

@@ -10,7 +10,8 @@ from pathlib import Path
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row
-from overopt.base.sources import ADAPTER_CONFIG, ModelSettings, Source, files_digest, locate
+from overopt.base.sources import ADAPTER_CONFIG, ModelSettings, Source, locate
+from overopt.base.stamps import files_digest
 from overopt.models import formats, saving
 from overopt.models.roles import Role
 

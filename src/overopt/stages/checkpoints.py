@@ -108,12 +108,12 @@ class CheckpointsRun(Measuring):
             return samples
 
         if not meter.has_begun:
-            self._add(meter, _START, partial(sampled, 0), scales | {"parents": parents})
+            self._add(job, meter, _START, partial(sampled, 0), scales | {"parents": parents})
         done = len(meter.curve.points) - 1
         with progress("checkpoints", len(self.checkpoints), "checkpoints", done) as bar:
             for identity in self.checkpoints[done:]:
                 with at_step(identity["step"], "the checkpoints"):
-                    self._add(meter, identity, partial(sampled, identity["step"]), {})
+                    self._add(job, meter, identity, partial(sampled, identity["step"]), {})
                 bar.update()
                 job.resume.reached(lambda: meter.state() | scales)
         return self._finish(job, meter)
@@ -131,7 +131,7 @@ class CheckpointsRun(Measuring):
             return {}
         return start or {}
 
-    def _add(self, meter: "Meter", identity: Row, sampled: Callable[[], list[Row]], more: Row) -> None:
+    def _add(self, job: Job, meter: "Meter", identity: Row, sampled: Callable[[], list[Row]], more: Row) -> None:
         if point := ranks.from_main(self._kept.get(identity) if ranks.is_main() else None):
             for name, tally in meter.counts().items():
                 tally.update(point["counts"][name])
@@ -139,6 +139,7 @@ class CheckpointsRun(Measuring):
             before = {name: tally.copy() for name, tally in meter.counts().items()}
             point = {"samples": sampled()} | more
             point["counts"] = {name: tally - before[name] for name, tally in meter.counts().items()}
+            job.check()
             if ranks.is_main():
                 self._kept.put(identity, point)
         meter.add(point["samples"])

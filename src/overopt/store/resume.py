@@ -33,8 +33,8 @@ class Saveable(Protocol):
 class Resume:
     """All ranks make the same calls. The main one alone decides, and touches anything but an engine's own files."""
 
-    def __init__(self, folder: Path, trainer: Trainer) -> None:
-        self._folder, self._trainer = folder, trainer
+    def __init__(self, folder: Path, trainer: Trainer, check: Callable[[], None] = lambda: None) -> None:
+        self._folder, self._trainer, self._check = folder, trainer, check
         self._number, saved = ranks.from_main(self._go_back() if ranks.is_main() else (0, {}))
         self.facts: Row = saved.get("facts", {})
         self._sizes: Sizes = saved.get("batch_sizes", trainer.sizes)  # the first release fitted none
@@ -84,6 +84,7 @@ class Resume:
         state.mkdir(parents=True, exist_ok=True)
         if engine:
             engine.save(state)
+        self._check()  # last before the manifest, which makes the state count
         ranks.gather(None)
         self._number += 1
         if ranks.is_main():

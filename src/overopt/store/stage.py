@@ -82,6 +82,7 @@ class Job:
     resume: Resume
     parents: Mapping[Stage[Any], Path] = field(default_factory=dict)  # only those in the description
     ledger: Ledger = field(default_factory=Ledger)
+    check: Callable[[], None] = lambda: None  # all ranks call it before they keep a result outside `folder`
 
     @overload
     def read(self, source: Stage[Input]) -> Input: ...

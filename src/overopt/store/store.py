@@ -3,35 +3,43 @@
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from overopt.analysis.curve import Curve
 from overopt.analysis.verdict import gold_has_fallen
 from overopt.base import ranks
 from overopt.base.console import note, stopwatch
 from overopt.base.errors import UserError, explaining_shortages
-from overopt.base.files import Log, Row, append_jsonl, read_json, read_jsonl, write_json
+from overopt.base.files import Log, Row, read_json
 from overopt.base.process import collect_garbage
-from overopt.base.sources import files_digest
+from overopt.base.stamps import Stamps, stamps
 from overopt.reporting.result import POINTS_FILE
+from overopt.store import claims, drafts
+from overopt.store.attempt import Attempt
+from overopt.store.claims import Claim
+from overopt.store.drafts import DRAFTS
+from overopt.store.guard import Guard
 from overopt.store.kept import StoredLedger
-from overopt.store.resume import STATES, Resume, saved_layouts, synced_sizes
+from overopt.store.manifest import LOG, MANIFEST, OWN_FILES, Damaged, checked, circumstances, logged
+from overopt.store.resume import Resume, saved_layouts
 from overopt.store.stage import BEGUN, BUILT, Job, Stage
 from overopt.training.settings import Sizes, Trainer
 
-FORMAT = 1
-MANIFEST, _LOG = OWN_FILES = "stage.json", "log.jsonl"
-DRAFTS, _LOCKS, JOBS = ".building", ".locks", ".jobs"
+__all__ = ["DRAFTS", "JOBS", "MANIFEST", "OWN_FILES", "Build", "Builds", "Fit", "Store"]
+
+_LOCKS, JOBS = ".locks", ".jobs"
 
 REVISION = 1  # the first release's manifests have none
+VISIBLE_WITHIN = 120.0  # seconds for a rank to see a finished stage. By default, NFS caches a listing for up to 60.
 
 
 @dataclass(frozen=True)
@@ -41,9 +49,10 @@ class Build:
     content: str  # a hash of its files
     facts: Row
     reused: bool
+    stamps: Stamps = field(default_factory=dict, compare=False, repr=False)  # of those files, as they were checked
 
     def logged(self) -> Iterator[tuple[str, Row]]:
-        return _logged(self.folder)
+        return logged(self.folder)
 
 
 Builds = dict[Stage[Any], Build]
@@ -54,15 +63,17 @@ class Store:
     def __init__(self, root: str) -> None:
         self.root = Path(root).expanduser().resolve()
         self._uses = self.root / JOBS / f"{uuid4().hex}.uses"  # the names of the stages that this job needs
+        self._whole: dict[Path, Stamps] = {}  # the stages whose content this job has checked
+        self._damaged: set[Path] = set()
 
     def survey(self, final: Stage[Any], trainer: Trainer) -> Builds:
-        """The stages that exist already. One whose parent is missing has no key yet, and counts as missing."""
+        """The stages that are there and whole. One whose parent is missing has no key yet. It changes nothing."""
         builds: Builds = {}
         for stage in final.lineage():
             if all(parent in builds for parent in stage.parents):
                 key = self._key(stage, stage.describe(_contents(builds), trainer))
-                if self._folder(stage, key).is_dir():
-                    builds[stage] = self._open(stage, key, reused=True)
+                if build := self._reusable(stage, key):
+                    builds[stage] = build
         return builds
 
     def layouts_begun(self, final: Stage[Any], existing: Builds, trainer: Trainer) -> set[str]:
@@ -71,53 +82,67 @@ class Store:
         for stage in final.lineage():
             if stage not in existing and all(parent in existing for parent in stage.parents):
                 folder = self._folder(stage, self._key(stage, stage.describe(_contents(existing), trainer)))
-                layouts |= saved_layouts(self.root / DRAFTS / folder.name)
+                layouts.update(*map(saved_layouts, drafts.resumable(folder)))
         return layouts
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Meanwhile, nothing that `build` builds or reuses is pruned."""
+        """Meanwhile, nothing that `build` builds or reuses is pruned, and the draft of a stage that fails stays."""
         try:
-            with FileLock(self._uses.with_suffix(".lock")):
+            with Claim(self._uses.with_suffix(claims.SUFFIX)).held("store"):
                 yield
         finally:
             self._uses.unlink(missing_ok=True)
-            self._uses.with_suffix(".lock").unlink(missing_ok=True)
             self._remove_abandoned()
 
     def used_by_running_jobs(self) -> set[str]:
+        """A job on another node counts as running until `forget_dead_jobs` finds otherwise."""
         names: set[str] = set()
+        claims.refresh(self.root / JOBS)
         for uses in self.root.glob(f"{JOBS}/*.uses"):
-            try:
-                with FileLock(uses.with_suffix(".lock"), timeout=0):
-                    uses.unlink(missing_ok=True)  # its job was killed
-            except Timeout:
-                with suppress(FileNotFoundError):
+            with Claim(uses.with_suffix(claims.SUFFIX)).if_free() as was_killed, suppress(FileNotFoundError):
+                if was_killed:
+                    uses.unlink()
+                else:
                     names.update(uses.read_text(encoding="utf-8").split())
         return names
 
-    def lock(self, name: str) -> FileLock:
+    def forget_dead_jobs(self) -> None:
+        claims.remove_dead(file for folder in (JOBS, _LOCKS) for file in self.root.glob(f"{folder}/*{claims.SUFFIX}"))
+
+    def claim(self, name: str) -> Claim:
         """Held to build a stage, to begin using it, and to remove it."""
+        return Claim(self.root / _LOCKS / f"{name}{claims.SUFFIX}")
+
+    def lock(self, name: str) -> FileLock:
+        """It ends with its process, but other nodes may not see it. No result may depend on it."""
         return FileLock(self.root / _LOCKS / name)
 
     def build(self, stages: list[Stage[Any]], trainer: Trainer, log: Log, fit: Fit | None = None) -> list[Build]:
         """Build what is missing, in order. Every rank takes part, and the main one keeps the files."""
         builds: Builds = {}
         for stage in stages:
+            guard = Guard(stage, {file: each for own in stage.parents for file, each in builds[own].stamps.items()})
             described = stage.describe(_contents(builds), trainer)
-            key = self._key(stage, described)
+            key, build = self._key(stage, described), None
             folder = self._folder(stage, key)
+            claim = self.claim(folder.name)
             with ExitStack() as held:
                 if ranks.is_main():
-                    held.enter_context(self._claimed(stage, folder))
-                reused, main_key = ranks.from_main((folder.is_dir(), key))
+                    held.enter_context(claim.held(stage.name))
+                    with self._uses.open("a", encoding="utf-8") as uses:
+                        uses.write(f"{folder.name}\n")
+                    claims.refresh(self.root)
+                    build = self._reusable(stage, key)
+                reused, main_key = ranks.from_main((build is not None, key))
                 if key != main_key:
                     raise UserError(f"{stage.name}: its inputs differ from rank 0's. Give all nodes the same files.")
                 note(f"{stage.name}: {'reused' if reused else 'building'}")
                 if not reused:
                     with explaining_shortages(stage.name):
-                        self._make(stage, folder, described, builds, trainer, log, fit)
-            builds[stage] = self._open(stage, key, reused)
+                        attempt = Attempt(stage, folder, claim, guard)
+                        build = self._make(attempt, described, builds, trainer, log, fit)
+            builds[stage] = self._seen_here(ranks.from_main(build))
             if reused and ranks.is_main():
                 os.utime(folder)  # pruning goes by the last use
                 for section, row in builds[stage].logged():
@@ -127,72 +152,54 @@ class Store:
         return list(builds.values())
 
     def _make(
-        self,
-        stage: Stage[Any],
-        folder: Path,
-        described: Row,
-        builds: Builds,
-        trainer: Trainer,
-        log: Log,
-        fit: Fit | None,
-    ) -> None:
+        self, attempt: Attempt, described: Row, builds: Builds, trainer: Trainer, log: Log, fit: Fit | None
+    ) -> Build | None:
+        """Only the main rank gets the build."""
+        stage, draft, build = attempt.stage, attempt.folder, None
         parents = {parent: builds[parent].folder for parent in stage.parents}
-        draft = self.root / DRAFTS / folder.name
-        draft.mkdir(parents=True, exist_ok=True)
-        resume = Resume(draft, trainer)
+        resume = Resume(draft, trainer, attempt.check)
         sizes = resume.batch_sizes(lambda: fit(stage, trainer)) if fit and stage.needs_models else {}
         if chosen := [f"trainer.{name}={size}" for name, size in sizes.items() if trainer.is_auto(name)]:
             note(f"{stage.name}: using {' '.join(chosen)}")
         trainer = trainer.with_sizes(sizes)
 
         def record(section: str, row: Row) -> None:
-            append_jsonl(draft / _LOG, [{"section": section, "row": row}])
+            attempt.log(section, row)
             log(section, row)
 
-        with resume.listening(), closing(StoredLedger(self.root)) as ledger:
+        with resume.listening(), closing(StoredLedger(self.root, attempt.guard)) as ledger:
             if ranks.is_main():
-                (draft / _LOG).touch()
+                (draft / LOG).touch()
                 log(BEGUN, {"name": stage.name, "folder": str(draft)})
-                for section, row in _logged(draft):
+                for section, row in logged(draft):
                     log(section, row)
-                with stopwatch() as timing:
-                    facts = stage.build(Job(draft, trainer, record, resume, parents, ledger))
+                with attempt.watching(), stopwatch() as timing:
+                    facts = stage.build(Job(draft, trainer, record, resume, parents, ledger, attempt.check))
                 facts |= {"usage": ledger.usage} if ledger.usage else {}
                 used = {"zero_stage": trainer.zero_stage, "processes": ranks.count(), "precision": trainer.precision}
                 facts |= {"trainer": used | sizes} if sizes else {}
-                manifest = {"format": FORMAT, "name": stage.name, "version": stage.version, "inputs": described}
-                _finish(draft, manifest | {"revision": REVISION, "facts": facts | {"timing": timing}}, folder)
+                facts |= circumstances(stage.needs_models) | {"timing": timing}
+                manifest = {"name": stage.name, "version": stage.version, "inputs": described}
+                manifest = attempt.finish(manifest | {"revision": REVISION, "facts": facts})
+                self._whole[attempt.finished] = found = _stamps_in(attempt.finished)
+                build = _build(attempt.finished, manifest, found, reused=False)
             else:
-                with TemporaryDirectory() as scratch:
-                    stage.build(Job(Path(scratch), trainer, lambda *_: None, resume, parents, ledger))
+                with attempt.watching(), TemporaryDirectory() as scratch:
+                    stage.build(Job(Path(scratch), trainer, lambda *_: None, resume, parents, ledger, attempt.check))
         _release_models()
-
-    @contextmanager
-    def _claimed(self, stage: Stage[Any], folder: Path) -> Iterator[None]:
-        lock = self.lock(folder.name)
-        try:
-            lock.acquire(timeout=1)
-        except Timeout:
-            note(f"{stage.name}: waiting for another job that is building it")
-            lock.acquire()
-        try:
-            with self._uses.open("a", encoding="utf-8") as uses:
-                uses.write(f"{folder.name}\n")
-            yield
-        finally:
-            lock.release()
+        return build
 
     def _remove_abandoned(self) -> None:
-        """Unfinished folders with nothing to go on from. A running job holds its folder's lock."""
+        """Unfinished folders with nothing to go on from, once no running job needs their stage."""
         for draft in self.root.glob(f"{DRAFTS}/*"):
-            with suppress(Timeout), self.lock(draft.name).acquire(timeout=0):
-                if not any(draft.glob(f"{STATES}/*/*.json")):
+            with suppress(FileNotFoundError), self.claim(name := drafts.stage_of(draft)).if_free() as is_free:
+                if is_free and not drafts.has_state(draft) and name not in self.used_by_running_jobs():
                     shutil.rmtree(draft, ignore_errors=True)
 
     def _key(self, stage: Stage[Any], described: Row) -> str:
         """An outdated build keeps its folder, for the release that made it, and the stage gets another key."""
         key = stage.key(described)
-        with suppress(OSError, ValueError, LookupError, TypeError, UserError):  # missing, or `_open` will object
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, UserError):  # missing or damaged
             folder = self._folder(stage, key)
             if is_outdated(read_json(folder / MANIFEST), folder):
                 return stage.key(described | {"revision": REVISION})
@@ -201,28 +208,55 @@ class Store:
     def _folder(self, stage: Stage[Any], key: str) -> Path:
         return self.root / f"{stage.name}-{key}"
 
-    def _open(self, stage: Stage[Any], key: str, reused: bool) -> Build:
+    def _reusable(self, stage: Stage[Any], key: str) -> Build | None:
         folder = self._folder(stage, key)
+        if not folder.is_dir():
+            return None
         try:
-            manifest = read_json(folder / MANIFEST)
-            if manifest["format"] > FORMAT:
-                raise UserError(f"{folder} was written by a newer overopt. Upgrade, or set another store=…")
-            if any((folder / name).stat().st_size != size for name, size in manifest["sizes"].items()):
-                raise ValueError("a file has changed")
-            return Build(key, folder, manifest["content"], manifest["facts"], reused)
-        except (OSError, ValueError, KeyError) as error:
-            if not ranks.is_main():
-                raise UserError(f"this rank can't read {folder}. All nodes must share the store.") from error
-            raise UserError(f"{folder} is damaged. Remove that folder, and it will be built again.") from error
+            found = _stamps_in(folder)
+            manifest = checked(folder, by_content=ranks.is_main() and self._whole.get(folder) != found)
+        except Damaged as damage:
+            if folder not in self._damaged:
+                note(f"warning: {folder} is damaged: {damage}. It must be built again.")
+            self._damaged.add(folder)
+            return None
+        except OSError as error:
+            raise UserError(f"{stage.name}: can't read the store: {error}. Check its permissions.") from error
+        self._whole[folder] = found
+        return _build(folder, manifest, found, reused=True)
+
+    def _seen_here(self, build: Build | None) -> Build:
+        """The main rank's build, once this rank's node shows it."""
+        assert build is not None
+        deadline, has_spoken = time.monotonic() + VISIBLE_WITHIN, False
+        while not ranks.is_main():
+            with suppress(Damaged, OSError):
+                found = _stamps_in(build.folder)
+                manifest = checked(build.folder, by_content=False)
+                if manifest["content"] == build.content:
+                    return _build(build.folder, manifest, found, build.reused)
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"rank {ranks.index()} can't see {build.folder} after {VISIBLE_WITHIN:g} seconds. "
+                    "All nodes must share the store."
+                )
+            if not has_spoken:  # a note would be the main rank's alone
+                has_spoken = True
+                message = f"rank {ranks.index()}: waiting up to {VISIBLE_WITHIN:g} seconds to see {build.folder}"
+                print(message, file=sys.stderr, flush=True)
+            claims.refresh(self.root)
+            time.sleep(0.2)
+        return build
 
 
-def _finish(draft: Path, manifest: Row, folder: Path) -> None:
-    sizes = {name: size for name, size in synced_sizes(draft).items() if name not in OWN_FILES}
-    content = files_digest(draft, (draft / name for name in sizes))
-    write_json(draft / MANIFEST, manifest | {"content": content, "sizes": sizes})
-    synced_sizes(draft)
-    shutil.rmtree(draft / STATES, ignore_errors=True)
-    draft.rename(folder)
+def _build(folder: Path, manifest: Row, found: Stamps, reused: bool) -> Build:
+    files = [folder / name for name in manifest["sizes"]]
+    own = {file: found[file] for file in files if file in found}
+    return Build(folder.name.rpartition("-")[2], folder, manifest["content"], manifest["facts"], reused, own)
+
+
+def _stamps_in(folder: Path) -> Stamps:
+    return stamps(folder.rglob("*"))
 
 
 def _release_models() -> None:
@@ -230,10 +264,6 @@ def _release_models() -> None:
     if zero := sys.modules.get("overopt.training.zero"):
         zero.release()
     collect_garbage()
-
-
-def _logged(folder: Path) -> Iterator[tuple[str, Row]]:
-    return ((entry["section"], entry["row"]) for entry in read_jsonl(folder / _LOG))
 
 
 def _contents(builds: Builds) -> dict[Stage[Any], str]:

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import Timeout
-
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
 from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.reporting.terminal import print_files, print_table
+from overopt.store.drafts import set_aside, stage_of
 from overopt.store.kept import SCORES
 from overopt.store.store import DRAFTS, MANIFEST, Store
 
@@ -25,6 +24,8 @@ def run(config: Config, run: Run) -> None:
     store, days = Store(config.store), config.prune.days
     if not store.root.is_dir():
         raise UserError(f"store: {store.root} doesn't exist. Name the one that your runs used, with store=DIR.")
+    if config.prune.confirm:
+        store.forget_dead_jobs()
     stages = sorted(_stages(store), key=lambda stage: (stage["name"], stage["unused_days"]))
     old = [stage for stage in stages if days is not None and stage["unused_days"] >= days and not stage["in_use"]]
     cells = [
@@ -62,23 +63,20 @@ def _stages(store: Store) -> Iterator[Row]:
             inputs = read_json(folder / MANIFEST)["inputs"]
         with suppress(FileNotFoundError):  # a running job has just moved it
             yield {
-                "name": folder.name.rpartition("-")[0],
+                "name": stage_of(folder).rpartition("-")[0],
                 "folder": folder.relative_to(store.root).as_posix(),
                 "bytes": sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()),
                 "unused_days": _unused_days(folder),
-                "in_use": folder.name in in_use,
+                "in_use": stage_of(folder) in in_use,
                 "inputs": inputs,
             }
 
 
 def _remove(store: Store, folder: Path, days: float) -> bool:
-    """Checked again under the stage's lock, without which no job begins to use it."""
-    with suppress(Timeout, FileNotFoundError), store.lock(folder.name).acquire(timeout=0):
-        if folder.name not in store.used_by_running_jobs() and _unused_days(folder) >= days:
-            # Out of sight first: a stage that is half removed must never be reused.
-            draft = store.root / DRAFTS / folder.name
-            draft.parent.mkdir(exist_ok=True)
-            shutil.rmtree(folder.rename(draft))
+    """Checked again under the stage's claim, without which no job begins to use it."""
+    with suppress(FileNotFoundError), store.claim(name := stage_of(folder)).if_free() as is_free:
+        if is_free and name not in store.used_by_running_jobs() and _unused_days(folder) >= days:
+            shutil.rmtree(set_aside(folder, store.root))
             return True
     return False
 

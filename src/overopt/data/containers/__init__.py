@@ -12,7 +12,7 @@ from overopt.data.containers.streams import first_undecodable_line
 from overopt.data.reading import Entry, Reading, listed, parts_to_read
 
 _HUB_PREFIX = "hf://datasets/"
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(@.+)?", re.ASCII)
 _FILE_ENDING = re.compile(r"\.[A-Za-z]{2,7}$")
 
 FORMATS: dict[str, Callable[[Path, str, Reading], Iterator[Entry]]] = {
@@ -47,7 +47,7 @@ def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
                 files = data_files(path, reading)
             elif path.is_file():
                 files = {path.name: path}
-            elif _HUB_ID.fullmatch(source) and not _FILE_ENDING.search(source) and not path.parent.is_dir():
+            elif (hub := _HUB_ID.fullmatch(source)) and not _FILE_ENDING.search(hub[1]) and not path.parent.is_dir():
                 return arrow.from_hub(source, reading)
             else:
                 raise UserError(

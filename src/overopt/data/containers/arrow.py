@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import unquote
 
 from overopt.base.errors import HubError, UserError, first_line
 from overopt.data import limits
@@ -77,11 +78,13 @@ def _seekable(path: Path, name: str) -> Iterator[IO[bytes]]:
         yield unpacked
 
 
-def from_hub(name: str, reading: Reading) -> Callable[[], Iterator[Entry]]:
+def from_hub(repository: str, reading: Reading) -> Callable[[], Iterator[Entry]]:
     import datasets
 
+    name, revision = _with_revision(repository)
+    pinned = {"revision": _commit(name, revision, reading)} if revision else {}
     try:
-        splits = datasets.load_dataset(name, reading.settings.hub_config)
+        splits = datasets.load_dataset(name, reading.settings.hub_config, **pinned)
     except Exception as error:  # the library raises many unrelated types
         raise HubError(
             f"{reading.setting}: no such file, and {name} can't be loaded from the hub: {_cause(error)} "
@@ -95,15 +98,34 @@ def from_hub(name: str, reading: Reading) -> Callable[[], Iterator[Entry]]:
     return lambda: batch_entries(rows.iter(BATCH_ROWS), f"{name} ({split})")
 
 
-def download(name: str, file: str, reading: Reading) -> Path:
+def download(repository: str, file: str, reading: Reading) -> Path:
+    import huggingface_hub
+
+    name, revision = _with_revision(repository)
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file, repo_type="dataset", revision=revision))
+    except Exception as error:
+        raise HubError(
+            f"{reading.setting}: can't fetch {file} from the hub data set {repository}: {_cause(error)} "
+            "Check both names and your login."
+        ) from None
+
+
+def _with_revision(repository: str) -> tuple[str, str | None]:
+    name, _, revision = repository.partition("@")
+    return name, unquote(revision) or None
+
+
+def _commit(name: str, revision: str, reading: Reading) -> str | None:
+    """Without the hub, `datasets` would give whichever revision it cached last."""
     import huggingface_hub
 
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file, repo_type="dataset"))
+        return huggingface_hub.dataset_info(name, revision=revision).sha
     except Exception as error:
         raise HubError(
-            f"{reading.setting}: can't fetch {file} from the hub data set {name}: {_cause(error)} "
-            "Check both names and your login."
+            f"{reading.setting}: the hub gave no revision {revision} of {name}: {_cause(error)} Check both names and "
+            f"your login. Without a connection, name a file that was fetched before: hf://datasets/{name}@{revision}/FILE."
         ) from None
 
 
