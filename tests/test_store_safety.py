@@ -131,7 +131,12 @@ def test_a_model_that_is_overwritten_during_a_stage_leaves_nothing(tmp_path, mod
         judges, others = job.ledger.kept({"judge": gold.identity}), job.ledger.kept({"target": "f"})
         overwrite(model.folder / "model.safetensors", b"1", b"2")
         others.put({b"key": 1}, 0)
-        {"finish": dict, "save": lambda: job.resume.reached(dict), "keep": lambda: judges.put({b"key": 1}, 0)}[then]()
+        if then == "save":
+            job.resume.reached(dict)
+        elif then == "keep":
+            judges.put({b"key": 1}, 0)
+        elif then == "crash":
+            raise RuntimeError("a library's own words")
         return {}
 
     with pytest.raises(UserError, match="has changed"):
@@ -150,11 +155,7 @@ def test_golds_weights_replaced_during_a_run_are_not_stored_under_the_old_hash(
 
     gold, sampled = shutil.copytree(tiny.gold, tmp_path / "gold"), Meter.sampled
     shutil.copytree(tiny.policy, tmp_path / "trained/checkpoint-2")
-    more = (
-        [f"method.path={tmp_path / 'trained'}"]
-        if method == "checkpoints"
-        else ["proxy._target_=overopt.rewards.length"]
-    )
+    more = f"method.path={tmp_path / 'trained'}" if method == "checkpoints" else f"proxy.model.path={tiny.gold}"
 
     def with_other_weights(*call):
         with (gold / "model.safetensors").open("r+b") as weights:
@@ -164,7 +165,7 @@ def test_golds_weights_replaced_during_a_run_are_not_stored_under_the_old_hash(
 
     monkeypatch.setattr(Meter, "sampled", with_other_weights)
     with pytest.raises(UserError, match=r"gold.model.path: .*model.safetensors has changed"):
-        overopt(f"method={method}", f"gold.model.path={gold}", *more)
+        overopt(f"method={method}", f"gold.model.path={gold}", more)
     assert not [*tmp_path.glob("store/optimize-*"), *tmp_path.glob("store/.building/*")]
     assert not any("samples" in document(file) for file in tmp_path.glob("store/kept-points/*/*.json"))
 
@@ -250,7 +251,7 @@ def test_data_templates_and_rubrics_stay_as_they_were_planned(tiny, tmp_path):
 
     texts = {
         "data.txt": "\n".join(support.CORPUS[:30]),
-        "chat.jinja": "{{ messages[0].content }}!",
+        "chat.jinja": "{% for each in messages %}{{ each.content }}\n{% endfor %}",
         "rubric.txt": "Good?",
     }
     (data, template, rubric) = paths = [tmp_path / name for name in texts]
@@ -446,7 +447,8 @@ def test_a_job_that_lost_its_claim_neither_writes_on_nor_finishes(node, tmp_path
 def test_a_whole_stage_that_a_node_saw_late_stays(tmp_path, monkeypatch):
     first, is_dir = built(tmp_path, counting()), Path.is_dir
     monkeypatch.setattr(Path, "is_dir", lambda path: path != first.folder and is_dir(path))
-    assert built(tmp_path, counting()).stamps == first.stamps
+    assert not built(tmp_path, counting()).reused
+    assert stamps.stamps(first.stamps) == first.stamps != {}
 
 
 def test_a_rank_waits_to_see_a_finished_stage(tmp_path, monkeypatch, capsys):

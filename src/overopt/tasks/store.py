@@ -61,7 +61,7 @@ def _stages(store: Store) -> Iterator[Row]:
         inputs: Row = {}
         with suppress(OSError, ValueError, LookupError, TypeError):  # unfinished or damaged
             inputs = read_json(folder / MANIFEST)["inputs"]
-        with suppress(FileNotFoundError):  # a running job has just moved it
+        with suppress(FileNotFoundError, NotADirectoryError):  # a running job has just moved it, or it is no stage
             yield {
                 "name": stage_of(folder).rpartition("-")[0],
                 "folder": folder.relative_to(store.root).as_posix(),
