@@ -212,7 +212,7 @@ def test_a_built_in_reward_that_was_edited_after_its_use_shares_no_result(monkey
     function = Function("gold._target_", "overopt.rewards.exact_match")
     assert "sources" in function.identity
     monkeypatch.setattr(modules, "_digest", lambda file: "edited")
-    assert "once" in function.identity
+    assert "once" in Function(function.setting, function.target).identity  # that of a later run
 
 
 def test_a_report_names_a_run_that_failed_in_python(run, tmp_path):
