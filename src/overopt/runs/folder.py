@@ -1,9 +1,7 @@
 """Writing a run folder. Models are copied into it, so that they outlive the store."""
 
-import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from overopt.analysis.answers import Answers, curve_of
@@ -16,10 +14,9 @@ from overopt.base.files import Row, read_jsonl, write_jsonl
 from overopt.config import Config, Run
 from overopt.data.slicing import Slicer
 from overopt.models.roles import MEMORY_FILE
-from overopt.reporting.advice import advice
-from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, as_columns, conclusion, decision_columns, grown
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, Result, write_measured, write_points
 from overopt.reporting.terminal import print_curve, print_files
+from overopt.reporting.tracked import answers_table, send_curve
 from overopt.reporting.tracking import Tracker
 from overopt.runs.execute import write_summary
 from overopt.scorers.scorer import column_of
@@ -28,7 +25,6 @@ from overopt.stages.optimize import policy_folder
 from overopt.store.store import OWN_FILES, Builds
 
 CURVE_FILES = ("curve.png", "curve.jsonl", SAMPLES_FILE, POINTS_FILE)
-_TABLE_PROMPTS, _TABLE_ROWS = 16, 4000  # W&B's table is for reading; samples.jsonl has everything
 
 POLICIES = "policy"
 
@@ -59,19 +55,7 @@ def publish_curve(
     write_jsonl(folder / "curve.jsonl", rows)
     write_points(folder, curve)
     result.plot().savefig(folder / "curve.png", dpi=200)
-    some_answers = (row for row in excerpt() if row["prompt_index"] < _TABLE_PROMPTS)
-    columns = as_columns(findings) | {"conclusion": result.verdict and " ".join(conclusion(findings, rows))}
-    columns |= {key: findings[key] for key in ("proxy_accuracy", "proxy_accuracy_se")}
-    columns |= {f"metric_{name}_verdict": each["verdict"] for name, each in findings.get("metrics", {}).items()}
-    columns |= {key: findings[key] for key in ("model_labelled",) if key in findings}
-    if result.verdict:
-        columns |= decision_columns(findings) | {"advice": " ".join(advice(findings, rows))}
-    elif "words" in findings:
-        columns["conclusion"] = f"{NO_GOLD} {ADD_GOLD}"
-    if "words" in findings:
-        columns["words_that_grew"] = grown(findings["words"])
-    tracker.add_to_curve(rows)
-    tracker.conclude(columns, _as_table(islice(some_answers, _TABLE_ROWS)), folder / "curve.png")
+    send_curve(tracker, findings, rows, answers_table(excerpt()), folder / "curve.png")
     print_curve(rows, findings)
     for name, unit in curve.units.items():
         if unit == 1 and not rows[0][f"{name}_se"]:
@@ -105,19 +89,6 @@ def with_repetition(measured: Measured, folder: Path, annotate: Callable[[Row], 
         return (sample | {"repetition": repetition(sample["answer"])} for sample in measured.samples())
 
     return write_measured(folder, curve_of(samples(), measured.curve), map(annotate, samples()))
-
-
-def _as_table(answers: Iterable[Row]) -> list[Row]:
-    """W&B wants the same columns in every row, and one plain type in each. Other columns become JSON text."""
-    rows = list(answers)
-    table: list[Row] = [{} for _ in rows]
-    for name in dict.fromkeys(name for row in rows for name in row):
-        values = [row.get(name) for row in rows]
-        kinds = {type(value) for value in values if value is not None}
-        is_plain = kinds <= {int, float} or kinds in ({str}, {bool})
-        for cells, value in zip(table, values, strict=True):
-            cells[name] = value if is_plain or isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
-    return table
 
 
 def export_model(builds: Builds, findings: Row, config: Config, run: Run) -> None:

@@ -1,0 +1,42 @@
+"""What W&B gets of a finished curve, whether from the run itself or from its folder."""
+
+import json
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+
+from overopt.base.files import Row
+from overopt.reporting.advice import advice
+from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, as_columns, conclusion, decision_columns, grown
+from overopt.reporting.tracking import Tracker
+
+_TABLE_PROMPTS, _TABLE_ROWS = 16, 4000  # W&B's table is for reading; samples.jsonl has everything
+
+
+def send_curve(tracker: Tracker, findings: Row, rows: Sequence[Row], table: Sequence[Row], plot: Path) -> None:
+    """The points themselves have been logged by now."""
+    columns = as_columns(findings) | {"conclusion": findings["verdict"] and " ".join(conclusion(findings, rows))}
+    columns |= {key: findings[key] for key in ("proxy_accuracy", "proxy_accuracy_se")}
+    columns |= {f"metric_{name}_verdict": each["verdict"] for name, each in findings.get("metrics", {}).items()}
+    columns |= {key: findings[key] for key in ("model_labelled",) if key in findings}
+    if findings["verdict"]:
+        columns |= decision_columns(findings) | {"advice": " ".join(advice(findings, rows))}
+    elif "words" in findings:
+        columns["conclusion"] = f"{NO_GOLD} {ADD_GOLD}"
+    if "words" in findings:
+        columns["words_that_grew"] = grown(findings["words"])
+    tracker.add_to_curve(rows)
+    tracker.conclude(columns, table, plot)
+
+
+def answers_table(answers: Iterable[Row]) -> list[Row]:
+    """W&B wants the same columns in every row, and one plain type in each. Other columns become JSON text."""
+    rows = list(islice((row for row in answers if row["prompt_index"] < _TABLE_PROMPTS), _TABLE_ROWS))
+    table: list[Row] = [{} for _ in rows]
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        kinds = {type(value) for value in values if value is not None}
+        is_plain = kinds <= {int, float} or kinds in ({str}, {bool})
+        for cells, value in zip(table, values, strict=True):
+            cells[name] = value if is_plain or isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+    return table
