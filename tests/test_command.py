@@ -49,7 +49,7 @@ def test_a_scored_file_needs_no_torch(tmp_path):
     row = {"instruction": "a", "answers": list("wxyz"), "proxy_scores": [0, 1, 2, 3], "gold_scores": [0, 2, 3, 1]}
     arguments = ["method=bon", f"method.samples={write_rows(tmp_path / 'a.jsonl', [row])}", "method.n=[2,3,4]"]
     done = command(tmp_path, *arguments, "hydra.run.dir=run", python=["-X", "importtime"])
-    assert imported(done) & {"wandb", "torch", "transformers"} == {"wandb"}
+    assert imported(done) & {"numpy", "wandb", "torch", "transformers"} == {"numpy"}
     assert [row["gold_raw"] for row in rows(tmp_path / "run/curve.jsonl")] == pytest.approx([3 / 2, 11 / 6, 3 / 2, 1])
     assert "wandb sync run/wandb/offline-run-" in done.stdout
 

@@ -101,6 +101,7 @@ class Config(ReaderSettings):
         "report",
         "dashboard",
         "store",
+        "upload",
     ]
     seed: NonNegativeInt
     store: Filled
@@ -136,7 +137,7 @@ class Config(ReaderSettings):
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
-        if self.dry_run and self.task in ("preview", "lengths", "tokenize", "report", "dashboard", "store"):
+        if self.dry_run and self.task in ("preview", "lengths", "tokenize", "report", "dashboard", "store", "upload"):
             raise ValueError(f"dry_run lists stages, and task={self.task} has none. Run it without")
         is_function = not isinstance(self.proxy, ModelProxy)
         if self.task == "reward" and (is_function or self.proxy.members != 1):
@@ -248,6 +249,15 @@ class Run:
     def variant(self) -> str:
         """What the seeds of one setting share."""
         return " ".join(override for override in self.differences if not override.startswith("seed=")) or "default"
+
+    @property
+    def labels(self) -> Row:
+        """What W&B names and groups it by. The summary keeps them for a later upload."""
+        return {"overrides": self.differences, "sweep": self.sweep}
+
+    def name(self, given: str | None) -> str | None:
+        """In W&B. `given` is wandb.name."""
+        return " ".join(filter(None, [given, *(self.differences if self.sweep or not given else ())])) or None
 
     def typed(self, *groups: str) -> list[str]:
         """The keys on the command line that are one of these, or lie under one."""

@@ -51,9 +51,8 @@ def carry_out(
     if not ranks.is_main():
         _execute(plan(), store, config, lambda *_: None)
         return
-    name = " ".join(filter(None, [config.wandb.name, *(run.differences if run.sweep or not config.wandb.name else ())]))
     settings = config.model_dump(mode="json") | {"variant": run.variant}
-    tracker = Tracker(config.wandb, settings, run.folder, name or None, run.sweep)
+    tracker = Tracker(config.wandb, settings, run.folder, run.name(config.wandb.name), run.sweep)
     with tracker:
         try:
             final = plan()
@@ -148,6 +147,7 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     settings = config.model_dump(mode="json")
     origin = {"stages": stages, "versions": versions, "settings": settings}
     summary: Row = {"format": SUMMARY_FORMAT, "task": config.task, "warnings": [], "templates": {}}
+    summary["started_with"] = run.labels
     summary |= findings | {"usage": _usage(builds)} | origin
     on_the_way = (each for stage, build in builds.items() for each in of_stage(stage.name, build.folder, settings))
     summary["warnings"] = [*summary["warnings"], *on_the_way]
