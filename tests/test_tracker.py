@@ -23,6 +23,7 @@ from overopt.reporting.tracking import Tracker
 
 pytestmark = pytest.mark.slow
 KEY = "k" * 40
+NOT_COMPARED = ("_", "answers.", "curve.", "proxy_training/")  # W&B's own, its names for files, and what no folder has
 
 
 class Service(BaseHTTPRequestHandler):
@@ -131,7 +132,11 @@ def test_a_run_outlives_a_killed_service_and_its_upload_is_what_wandb_would_have
     assert timing["timing.optimize.seconds"] > 0  # the second run reused all stages
     for each in (live, uploaded):
         each["summary"].pop("keep_path")
-    assert uploaded == live
+        for part in ("summary", "axes"):
+            each[part] = {key: value for key, value in each[part].items() if not key.startswith(NOT_COMPARED)}
+    assert {"verdict", "peak_gold", "warning_codes"} < uploaded["summary"].keys()
+    for part in live:
+        assert uploaded[part] == live[part]
 
 
 def test_a_frozen_service_holds_up_no_call_and_is_ended(tmp_path, monkeypatch, caplog):
@@ -197,6 +202,7 @@ def test_a_mistyped_project_is_refused(tmp_path):
 
 def test_rows_that_the_server_refuses_are_an_error_for_an_upload(tmp_path, monkeypatch, server):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setenv("WANDB_MODE", "offline")  # the setting wins
     server.fault = lambda request: 404 if "/file_stream" in request else None
     with pytest.raises(UserError, match="Fatal error"), tracker(tmp_path, "online", is_needed=True) as needed:
         needed.start()
@@ -262,7 +268,7 @@ def test_released_run_folders_are_uploaded(tmp_path, sent):
         assert any(field in row for (row,) in sent["log"])
         assert {"sft": "loss", "reward": "accuracy"}.get(name, "verdict") in sent["summary"]
         assert (sent["init"]["project"], sent["exit"]) == ("other", 0)
-    assert "method=ppo" in sent["init"]["name"] and sent["init"]["config"]["method"]["name"] == "ppo"
+    assert "trainer=single" in sent["init"]["name"] and sent["init"]["config"]["method"]["name"] == "ppo"
     assert sent["table"] and sent["image"] == [["curve", str(runs / "ppo/curve.png")]]
 
     job = shutil.copytree(runs / "ppo", tmp_path / "sweep/0")
@@ -274,7 +280,8 @@ def test_released_run_folders_are_uploaded(tmp_path, sent):
     write_rows(job.parent / "multirun.yaml", [{"hydra": whole}])
     write_rows(job / "summary.json", [document(job / "summary.json") | {"unfinished": {"cause": "NaN"}}])
     upload(job)
-    assert (sent["init"]["group"], sent["exit"], sent["summary"]["unfinished"]) == ("kl", 1, {"cause": "NaN"})
+    assert (sent["init"]["group"], sent["exit"], sent["summary"]["unfinished_cause"]) == ("kl", 1, "NaN")
+    assert sent["table"] and "peak_gold" not in sent["summary"]
     assert sent["init"]["name"].startswith("seed=1 method.lr=0.1") and "hunter2" not in str(sent)
 
     for folder, overrides, message in [

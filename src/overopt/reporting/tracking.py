@@ -12,7 +12,7 @@ from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.reporting.result import SUMMARY_FILE
 from overopt.reporting.settings import Tracking
-from overopt.reporting.wandb_process import WandbFailure, WandbProcess
+from overopt.reporting.wandb_process import GO_ON, WandbFailure, WandbProcess
 
 _SECONDS = 60  # for each wait
 _SECONDS_IF_INTERRUPTED = 10
@@ -155,7 +155,7 @@ class Tracker:
             raise WandbFailure(self._why_offline)
         if self._why_offline and mode == "online":
             note(f"W&B records this run offline, since {self._why_offline}.")
-        self._process.send("go on")
+        self._process.send(GO_ON)
         self._run = self._process.receive(patience if chosen["mode"] == "offline" else self._start_seconds)
 
     def _send(self, *call: Any) -> None:

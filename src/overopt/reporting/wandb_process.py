@@ -24,8 +24,10 @@ from overopt.base.errors import UserError, first_line
 from overopt.base.files import Row
 from overopt.functions.secrets import scrubbed
 
+GO_ON = "go on"  # the answer to its first reply, with which the time for a start begins
 _ORPHAN_SECONDS = 10  # how long it may go on writing after the run's process was killed
-_NOT_PASSED_ON = ("WANDB_SERVICE", "WANDB_FINISH_TIMEOUT")  # the caller's own service, and a limit that we keep
+_NOT_PASSED_ON = ("WANDB_SERVICE", "WANDB_MODE", "WANDB_FINISH_TIMEOUT")  # it has its own service; we read the others
+_ONLY_TROUBLE = dict.fromkeys(("WANDB_SILENT", "WANDB_SHOW_WARNINGS", "WANDB_SHOW_ERRORS"), "true")
 
 
 class WandbFailure(Exception):
@@ -40,7 +42,7 @@ class WandbProcess:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
-                env=environment | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=environment | _ONLY_TROUBLE | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -162,13 +164,14 @@ def _serve(receive: Callable[[], Any], reply: Callable[..., None], said: io.Stri
             settings.mode = init["mode"]
     except (wandb.Error, ValueError) as error:
         return reply(refused=_clause(" ".join(str(error).splitlines()[:3])))
+    if init["mode"] == "online":
+        os.environ["WANDB_MODE"] = "online"  # or an earlier `wandb offline` would hide the login
     if init["mode"] in ("auto", "online"):
-        init["mode"] = "online" if wandb.login(prompt=False, verify=False) else "offline"
-        if init["mode"] == "offline":  # the client's own warning may quote the file, and so the key
-            is_unread = "netrc" in said.getvalue()
-            reason = "your login in .netrc can't be read" if is_unread else "you are not logged in"
+        reason = None if wandb.login(prompt=False, verify=False) else _why_no_login(said.getvalue())
+        init["mode"] = "offline" if reason else "online"
     reply(mode=init["mode"], reason=reason)
-    receive()  # leave to go on
+    if receive() != GO_ON:  # the run's process has ended
+        return None
     if request["earlier"] and init["mode"] == "online":
         init |= {"id": request["earlier"], "resume": "allow"}
     run = wandb.init(settings=settings, **init)
@@ -188,6 +191,13 @@ def _serve(receive: Callable[[], Any], reply: Callable[..., None], said: io.Stri
     if lost := re.search(r"(?:ERROR |(?=Fatal error))(.+)", said.getvalue()):
         return reply(failed=_clause(lost[1]))
     return reply(finished=True)
+
+
+def _why_no_login(warnings: str) -> str:
+    """In our words, since the client's may quote a file with the key in it."""
+    if "netrc" in warnings:
+        return "your login in .netrc can't be read"
+    return "`wandb offline` is in effect" if "offline mode" in warnings else "you are not logged in"
 
 
 def _clause(text: str) -> str:

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import yaml
@@ -86,8 +85,9 @@ def _columns(folder: Path, result: Result) -> Row:
     warnings = result.warnings if result.points else summary.get("warnings", [])
     columns = flattened(timing, "timing.") | flattened(summary.get("usage", {}), "usage.")
     columns |= {"warnings": warnings, "warning_codes": " ".join(each["code"] for each in warnings)}
-    if summary.get("unfinished"):
-        return columns | {"unfinished": summary["unfinished"]}
+    if "unfinished" in summary:
+        unfinished = summary["unfinished"]
+        columns |= {"unfinished": bool(unfinished), "unfinished_cause": unfinished["cause"] if unfinished else ""}
     match summary["task"]:
         case "sft":
             columns["loss"] = summary["loss"]
@@ -109,9 +109,13 @@ def _curve(folder: Path, result: Result, scratch: Path) -> Callable[[Tracker], N
     plot = folder / "curve.png"
     if not plot.is_file() or result.verdict != result.summary.get("verdict"):
         result.plot().savefig(plot := scratch / "curve.png", dpi=200)
-    return partial(_send, findings, result.curve, table, plot)
+    rows = result.curve
 
+    def send(tracker: Tracker) -> None:
+        log_points(tracker.log, rows)
+        if result.summary.get("unfinished"):  # it gets no peak, which W&B's table would average with finished runs'
+            tracker.conclude({}, table, plot)
+        else:
+            send_curve(tracker, findings, rows, table, plot)
 
-def _send(findings: Row, rows: list[Row], table: list[Row], plot: Path, tracker: Tracker) -> None:
-    log_points(tracker.log, rows)
-    send_curve(tracker, findings, rows, table, plot)
+    return send
