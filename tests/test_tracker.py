@@ -42,6 +42,8 @@ class Service(BaseHTTPRequestHandler):
             answer = {"data": {"upsertBucket": {"bucket": run}}}
         elif "createRunFiles" in body:
             answer = {"data": {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}}
+        elif "viewer" in body:
+            answer = {"data": {"viewer": {"id": "v", "entity": "team", "username": "me"}}}
         self.send_response(status or 200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
@@ -131,7 +133,7 @@ def test_a_run_outlives_a_killed_service_and_its_upload_is_what_wandb_would_have
     timing = {key: uploaded["summary"].pop(key) for key in list(uploaded["summary"]) if key.startswith("timing.")}
     assert timing["timing.optimize.seconds"] > 0  # the second run reused all stages
     for each in (live, uploaded):
-        each["summary"].pop("keep_path")
+        each["summary"] = json.loads(json.dumps(each["summary"]).replace(str(hit), str(whole)))
         for part in ("summary", "axes"):
             each[part] = {key: value for key, value in each[part].items() if not key.startswith(NOT_COMPARED)}
     assert {"verdict", "peak_gold", "warning_codes"} < uploaded["summary"].keys()
@@ -165,7 +167,7 @@ def test_a_deleted_run_is_followed_by_a_new_one(tmp_path, monkeypatch, server, c
 def test_a_start_that_hangs_gives_an_offline_run(tmp_path, monkeypatch, server, caplog):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("WANDB_INIT_TIMEOUT", "0.2")
-    server.fault = lambda _: server.ended.wait() and 500
+    server.fault = lambda request: "upsertBucket" in request and server.ended.wait() and 500
     with tracker(tmp_path, "online") as hanging:
         hanging.start()
         hanging.log("train", {"step": 1})

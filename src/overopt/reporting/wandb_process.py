@@ -27,7 +27,7 @@ from overopt.functions.secrets import scrubbed
 GO_ON = "go on"  # the answer to its first reply, with which the time for a start begins
 _ORPHAN_SECONDS = 10  # how long it may go on writing after the run's process was killed
 _NOT_PASSED_ON = ("WANDB_SERVICE", "WANDB_MODE", "WANDB_FINISH_TIMEOUT")  # it has its own service; we read the others
-_ONLY_TROUBLE = dict.fromkeys(("WANDB_SILENT", "WANDB_SHOW_WARNINGS", "WANDB_SHOW_ERRORS"), "true")
+_WITH_WARNINGS = {"WANDB_SILENT": "false", "WANDB_SHOW_WARNINGS": "true", "WANDB_SHOW_ERRORS": "true"}
 
 
 class WandbFailure(Exception):
@@ -42,7 +42,7 @@ class WandbProcess:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
-                env=environment | _ONLY_TROUBLE | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                env=environment | _WITH_WARNINGS | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -188,14 +188,14 @@ def _serve(receive: Callable[[], Any], reply: Callable[..., None], said: io.Stri
         calls[message[0]](*message[1:])
     run.finish(exit_code=message[1])
     wandb.teardown()
-    if lost := re.search(r"(?:ERROR |(?=Fatal error))(.+)", said.getvalue()):
+    if lost := re.search(r"(?m)^wandb: (?:ERROR |WARNING (?=Fatal error))(.+)", said.getvalue()):
         return reply(failed=_clause(lost[1]))
     return reply(finished=True)
 
 
 def _why_no_login(warnings: str) -> str:
     """In our words, since the client's may quote a file with the key in it."""
-    if "netrc" in warnings:
+    if re.search("WARNING .*netrc", warnings):
         return "your login in .netrc can't be read"
     return "`wandb offline` is in effect" if "offline mode" in warnings else "you are not logged in"
 
