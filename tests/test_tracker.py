@@ -41,13 +41,17 @@ class Service(BaseHTTPRequestHandler):
             run = {"id": "r", "name": json.loads(body)["variables"].get("name"), "displayName": "r", "project": project}
             answer = {"data": {"upsertBucket": {"bucket": run}}}
         elif "createRunFiles" in body:
-            answer = {"data": {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}}
+            url = f"http://127.0.0.1:{self.server.server_port}/stored"
+            files = [{"name": name, "uploadUrl": url} for name in json.loads(body)["variables"]["files"]]
+            answer = {"data": {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": files}}}
         elif "viewer" in body:
             answer = {"data": {"viewer": {"id": "v", "entity": "team", "username": "me"}}}
         self.send_response(status or 200)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
+
+    do_PUT = do_POST
 
     def log_message(self, *_):
         pass
@@ -202,11 +206,12 @@ def test_a_mistyped_project_is_refused(tmp_path):
         mistyped.start()
 
 
-def test_rows_that_the_server_refuses_are_an_error_for_an_upload(tmp_path, monkeypatch, server):
+@pytest.mark.parametrize(("refused", "message"), [("/file_stream", "Fatal error"), ("/stored", "a file")])
+def test_data_that_the_server_refuses_is_an_error_for_an_upload(tmp_path, monkeypatch, server, refused, message):
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setenv("WANDB_MODE", "offline")  # the setting wins
-    server.fault = lambda request: 404 if "/file_stream" in request else None
-    with pytest.raises(UserError, match="Fatal error"), tracker(tmp_path, "online", is_needed=True) as needed:
+    server.fault = lambda request: 404 if refused in request else None
+    with pytest.raises(UserError, match=message), tracker(tmp_path, "online", is_needed=True) as needed:
         needed.start()
         needed.log("train", {"step": 1})
 

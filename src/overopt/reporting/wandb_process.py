@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any
@@ -188,9 +189,17 @@ def _serve(receive: Callable[[], Any], reply: Callable[..., None], said: io.Stri
         calls[message[0]](*message[1:])
     run.finish(exit_code=message[1])
     wandb.teardown()
-    if lost := re.search(r"(?m)^wandb: (?:ERROR |WARNING (?=Fatal error))(.+)", said.getvalue()):
-        return reply(failed=_clause(lost[1]))
+    if lost := _what_was_lost(said.getvalue(), Path(run.dir).parent / "logs" / "debug-internal.log"):
+        return reply(failed=_clause(lost))
     return reply(finished=True)
+
+
+def _what_was_lost(warnings: str, log: Path) -> str | None:
+    """`finish` returns as usual if the server refused data. It warns of rows, and only logs that files were lost."""
+    if said := re.search(r"(?m)^wandb: (?:ERROR |WARNING (?=Fatal error))(.+)", warnings):
+        return said[1]
+    has_lost_files = log.is_file() and re.search(rb'"ERROR","msg":"(runfiles|file ?transfer)', log.read_bytes())
+    return "a file could not be uploaded" if has_lost_files else None
 
 
 def _why_no_login(warnings: str) -> str:
