@@ -8,4 +8,5 @@ gradient_checkpointing: false  # save memory by computing each layer's activatio
 micro_batch_tokens: auto       # tokens per forward pass in training and scoring; auto: what fits the free memory
 sampling_batch_size: auto      # answers sampled at a time on each rank; auto: what fits the free memory
 save_every: 300                # seconds between the saves from which an interrupted stage can resume
+patience: 60                   # seconds until a silent rank counts as dead; ranks get five times as long to join
 deepspeed: {}                  # further DeepSpeed options, as in +trainer.deepspeed.zero_optimization.overlap_comm=true

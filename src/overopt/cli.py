@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, get_args
@@ -35,6 +35,8 @@ from overopt.base.settings import CONF, Settings
 from overopt.config import Config, Run, key_of
 from overopt.distributed.launch import stop_workers_ranks
 from overopt.distributed.places import Place, given_place, take_share
+from overopt.distributed.requeue import requeued_if_stopped
+from overopt.distributed.team import joined
 from overopt.functions import secrets
 from overopt.scorers.settings import MAY_HOLD_SECRETS, Calling
 from overopt.text.settings import Template
@@ -70,10 +72,18 @@ def main() -> None:
         except KeyboardInterrupt:
             print("Interrupted. The same command goes on from the last saved state.", file=sys.stderr)
             sys.exit(STOPPED)
+        except RuntimeError as error:
+            if type(error).__name__ != "UncompletedJobError":  # submitit's, which quotes the job's whole log
+                raise
+            _fail(
+                f"a job of the sweep was cancelled or killed: {first_line(error).partition(' with path')[0]}. Its log "
+                "is in the sweep's .submitit/ folder. The same command goes on from the last saved state."
+            )
 
 
 def _fail(message: str) -> NoReturn:
-    sys.exit(f"error: rank {ranks.index()}: {message}" if ranks.count() > 1 else f"error: {message}")
+    needs_rank = ranks.count() > 1 and not re.match(r"ranks? \d", message)
+    sys.exit(f"error: rank {ranks.index()}: {message}" if needs_rank else f"error: {message}")
 
 
 def _for_rank(arguments: list[str], place: Place, scratch: str) -> list[str]:
@@ -123,15 +133,16 @@ def _job(composed: DictConfig) -> None:
     overrides = tuple(written["task"])
     sys.argv[1:] = map(_without_secrets, sys.argv[1:])  # Hydra is done with it, and W&B saves it
     sweep = Path(job.sweep.dir).name if job.mode == RunMode.MULTIRUN else None
+    is_submitted = bool(sweep) and "submitit" in job.launcher["_target_"]
     prepare_process()
     if place := given_place():
         ranks.take_place(place.index, place.count)
-        if sweep and "submitit" not in job.launcher["_target_"]:
+        if sweep and not is_submitted:
             raise UserError("a sweep can't run under torchrun, deepspeed or srun. Use hydra/launcher=slurm.")
     if sweep and (workers := job.launcher.get("n_jobs", 1)) != 1:
         take_share(workers if workers > 0 else os.cpu_count() or 1, Path(job.sweep.dir))
     try:
-        with on_sigterm(interrupt):
+        with requeued_if_stopped() if is_submitted else on_sigterm(interrupt):
             perform(composed, Path(job.runtime.output_dir), overrides, sweep, _swept_keys(job) if sweep else ())
     except Exception as error:
         if sweep:  # Hydra goes on to the next job, keeps this error, and at the end reports only the first
@@ -145,8 +156,20 @@ def perform(
 ) -> None:
     config = typed(composed)
     shown, template_keys = tuple(map(_without_secrets, overrides)), _chosen_template_keys(composed, overrides)
-    if ranks.is_main() or (config.task in TASKS_WITH_STAGES and not config.dry_run):
-        run_task(config, Run(folder, shown, sweep, template_keys, frozenset(swept), tuple(_secret_warnings(config))))
+    run = Run(folder, shown, sweep, template_keys, frozenset(swept), tuple(_secret_warnings(config)))
+    if config.task in TASKS_WITH_STAGES and not config.dry_run:
+        with _among_ranks(config):
+            run_task(config, run)
+    elif ranks.is_main():
+        run_task(config, run)
+
+
+def _among_ranks(config: Config) -> AbstractContextManager[None]:
+    if not (place := given_place()):
+        return nullcontext()
+    from overopt.store.store import JOBS, Store
+
+    return joined(place, Store(config.store).root / JOBS, config.trainer.patience)
 
 
 def run_task(config: Config, run: Run) -> None:

@@ -54,6 +54,7 @@ def serve(listener):
     wait_for_a_program(listener)
     gc.disable()
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # as the command does before it imports them
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     for library in LIBRARIES.split():
         importlib.import_module(library)
     sys.modules["deepspeed.ops"].__compatible_ops__  # noqa: B018 (a second's look at the CPU, on first use)

@@ -13,7 +13,7 @@ import socket
 import sys
 from pathlib import Path
 
-PROGRAMS = ("overopt", "overopt.distributed.rank", "submitit.core._submit", "torch.distributed.run")
+PROGRAMS = ("overopt", "overopt.distributed.rank", "submitit.core._submit", "torch.distributed.run", "node")
 READ_ON_IMPORT = ("HF_", "HOME", "XDG_", "LANG", "LC_", "MPL", "PYTHONUTF8", "PYTHONIO", "PYTHONHASH")
 
 

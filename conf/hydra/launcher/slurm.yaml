@@ -8,6 +8,7 @@ gpus_per_node: 1
 cpus_per_task: 8
 mem_gb: 64
 timeout_min: 720
-max_num_timeout: 20  # a job that times out is queued again this often, and loses at most trainer.save_every seconds
+max_num_timeout: 20  # a job that reaches its time limit saves its state, and is queued again this often
+signal_delay_s: 120  # how long before the limit it is told to save; raise it if a step and a save take longer
 setup:
   - export SLURM_KILL_BAD_EXIT=1  # when one task fails, end the others

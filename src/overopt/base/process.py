@@ -23,6 +23,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 STOPPED = 130  # the exit code, as after Ctrl-C
 
 _is_ours = False  # or else overopt is a guest in the user's process, and leaves it as it is
+_was_terminated = False
 
 
 def prepare_process() -> None:
@@ -30,6 +31,7 @@ def prepare_process() -> None:
     _is_ours = True
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("WANDB_SILENT", "true")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # it warns of a lost peer with a page of C++ frames
     logging.getLogger("DeepSpeed").addFilter(is_deepspeed_error)
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")  # of its use of torch
     gc.set_threshold(100_000)  # or a tenth of the time that importing takes goes into collections
@@ -94,11 +96,22 @@ def on_sigterm(respond: Callable[[], object]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) is None:
         yield
         return
-    before = signal.signal(signal.SIGTERM, lambda *_: respond())
+
+    def handle(*_: object) -> None:
+        global _was_terminated
+        _was_terminated = True
+        respond()
+
+    before = signal.signal(signal.SIGTERM, handle)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def was_terminated() -> bool:
+    """Whether any `on_sigterm` has had its signal."""
+    return _was_terminated
 
 
 def interrupt() -> None:

@@ -5,15 +5,16 @@ callers never see a rank's share.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # Ranks may wait for another job to finish a shared stage. The launcher, not a timeout, notices a dead rank.
-_TIMEOUT = timedelta(days=7)
+TIMEOUT = timedelta(days=7)
 _DONE = -1
 
 _index = 0
@@ -21,6 +22,8 @@ _count = 1
 _idle_passes: list[Callable[[], object]] = []
 _is_idling = False
 _is_dividing = False
+_meetings = 0
+_listeners: list[Callable[[int], object]] = []
 
 
 def take_place(index: int, count: int) -> None:
@@ -28,13 +31,38 @@ def take_place(index: int, count: int) -> None:
     _index, _count = index, count
 
 
-def connect(rendezvous: str) -> None:
+def connect(store: Any) -> None:
+    """Through one of torch's key-value stores."""
     import torch
 
     on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    torch.distributed.init_process_group("nccl" if on_gpu else "gloo", rendezvous, _TIMEOUT, _count, _index)
+    with _meeting():
+        backend = "nccl" if on_gpu else "gloo"
+        torch.distributed.init_process_group(backend, timeout=TIMEOUT, world_size=_count, rank=_index, store=store)
+
+
+def count_meetings(tell: Callable[[int], object]) -> None:
+    """`tell` gets a count that rises whenever this rank begins or ceases to wait for the others."""
+    _listeners.append(tell)
+    tell(_meetings)
+
+
+@contextmanager
+def _meeting() -> Iterator[None]:
+    _count_up()
+    try:
+        yield
+    finally:
+        _count_up()
+
+
+def _count_up() -> None:
+    global _meetings
+    _meetings += 1
+    for tell in _listeners:
+        tell(_meetings)
 
 
 def index() -> int:
@@ -55,7 +83,8 @@ def gather(value: Item) -> list[Item]:
     if _count > 1:
         import torch
 
-        torch.distributed.all_gather_object(values, value)
+        with _meeting():
+            torch.distributed.all_gather_object(values, value)
     return values
 
 

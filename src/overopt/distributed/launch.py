@@ -3,11 +3,12 @@
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,51 +21,95 @@ import psutil
 from overopt.base.errors import UserError
 from overopt.base.files import Log
 from overopt.base.process import STOPPED, on_sigterm
+from overopt.distributed import team as teams
 from overopt.distributed.places import cores
+from overopt.distributed.waits import Waits
 
 Result = TypeVar("Result")
 
 # Files in the private folder through which launcher and ranks talk. Only our own pickles are ever there.
 RESULT, EVENTS, RENDEZVOUS = "result.pickle", "events.jsonl", "rendezvous"
+ADDRESS = "OVEROPT_ADDRESS"  # the variable that tells a rank where to meet those of other launchers
 _PROGRAM = "overopt.distributed.rank"
+_LOCAL_SCHEDULER, _LOCAL_JOB = "submitit.local._local", "submitit.core._submit"
+_TICK = 0.1
+_LOST_PEER = "gloo|NCCL|by peer|signal 6"  # NCCL aborts its process
 
 
-def launch(work: Callable[[Log], Result], processes: int, log: Log) -> Result:
-    """Run `work` on fresh ranks. Returns the main rank's result, and passes on what it logs meanwhile."""
+def launch(work: Callable[[Log], Result], processes: int, log: Log, patience: float = 60.0) -> Result:
+    """Run `work` on fresh ranks. Returns its result, and passes on what the main rank logs meanwhile.
+
+    Under another launcher, each of its processes starts one of the ranks.
+    """
+    if team := teams.current:
+        team.is_starting = False
+        team.check()
     with TemporaryDirectory(prefix="overopt-") as name:
         folder = Path(name)
         packed = _packed(work)
-        started: list[subprocess.Popen[bytes]] = []
+        started: dict[int, subprocess.Popen[bytes]] = {}
         try:
             with (folder / EVENTS).open("w+b") as events, on_sigterm(partial(_pass_on_sigterm, started)):
-                started.extend(_start(folder, rank, processes) for rank in range(processes))
-                _hand_over(packed, started)
-                while True:
-                    codes = [process.poll() for process in started]
-                    _forward(events, log)
-                    if STOPPED in codes or -signal.SIGTERM in codes:
-                        raise KeyboardInterrupt
-                    if any(codes):
-                        raise _failure(folder, codes)
-                    if None not in codes:
-                        return pickle.loads((folder / RESULT).read_bytes())
-                    time.sleep(0.1)
+                for rank, variables in _own_ranks(processes).items():
+                    started[rank] = _start(folder, variables)
+                _hand_over(packed, started.values())
+                _watch(started, folder, patience, partial(_forward, events, log))
+                return pickle.loads((folder / RESULT).read_bytes())
+        except BaseException as error:
+            if team:  # at once, since rank 0 may take long to close its run
+                team.report(error)
+            raise
         finally:
-            for process in started:
+            for process in started.values():
                 process.kill()
                 process.communicate()
 
 
+def _watch(
+    started: dict[int, subprocess.Popen[bytes]], folder: Path, patience: float, forward: Callable[[], None]
+) -> None:
+    team, waits = teams.current, Waits(folder, started, patience, _TICK)
+    while True:
+        codes = {rank: process.poll() for rank, process in started.items()}
+        forward()
+        if {STOPPED, -signal.SIGTERM} & set(codes.values()):
+            with suppress(subprocess.TimeoutExpired):
+                started[min(started)].wait(5)  # the main rank gives its stage back to the store
+            raise KeyboardInterrupt
+        if any(codes.values()):
+            failure = _failure(folder, codes)
+            if team:
+                team.fail(failure, may_be_an_echo=bool(re.search(_LOST_PEER, str(failure))))
+            raise failure
+        if None not in codes.values():
+            return
+        if team:
+            team.check()
+        waits.look_at_own()
+        waits.look_at_all(team.meetings(waits.counts[team.place.index]) if team else waits.counts)
+        time.sleep(_TICK)
+
+
 def stop_workers_ranks() -> None:
-    """SIGTERM to a parallel sweep: all of its jobs' ranks save their state before it ends the workers."""
+    """SIGTERM to a sweep on this machine: all of its jobs save their state before it ends the workers."""
     stopping = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):  # it has ended meanwhile
-            if _PROGRAM in process.cmdline():
+            if _LOCAL_SCHEDULER in process.cmdline():
+                process.kill()  # or it would start its job again
+            elif {_PROGRAM, _LOCAL_JOB} & set(process.cmdline()):
                 process.terminate()
                 stopping.append(process)
-    psutil.wait_procs(stopping)
+    while stopping := list(filter(_is_running, stopping)):
+        time.sleep(_TICK)
     raise KeyboardInterrupt
+
+
+def _is_running(process: psutil.Process) -> bool:
+    """In a container, nobody may reap an orphan."""
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _packed(work: Callable[[Log], Result]) -> bytes:
@@ -78,19 +123,26 @@ def _packed(work: Callable[[Log], Result]) -> bytes:
         ) from error
 
 
-def _start(folder: Path, rank: int, processes: int) -> subprocess.Popen[bytes]:
-    threads = str(max(1, cores() // processes))  # ranks that each take every core run several times slower
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": processes, "LOCAL_SIZE": processes}
-    environment = {**os.environ, "OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads}
+def _own_ranks(processes: int) -> dict[int, Mapping[str, object]]:
+    """Those that this process starts, with their environment variables."""
+    if team := teams.current:
+        return {team.place.index: {**team.place.variables(), ADDRESS: json.dumps(team.address)}}
+    threads = max(1, cores() // processes)  # ranks that each take every core run several times slower
+    shared = dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), threads)
+    shared |= {"WORLD_SIZE": processes, "LOCAL_SIZE": processes}
+    return {rank: shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(processes)}
+
+
+def _start(folder: Path, variables: Mapping[str, object]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         [sys.executable, "-m", _PROGRAM, str(folder)],
-        env=environment | {name: str(value) for name, value in place.items()},
+        env=os.environ | {name: str(value) for name, value in variables.items()},
         stdin=subprocess.PIPE,  # a rank ends when this closes, even if the launcher was killed
         start_new_session=True,  # Ctrl-C goes to the launcher alone
     )
 
 
-def _hand_over(packed: bytes, started: list[subprocess.Popen[bytes]]) -> None:
+def _hand_over(packed: bytes, started: Iterable[subprocess.Popen[bytes]]) -> None:
     """Through a pipe, since the work may hold a function's secrets, and a killed launcher leaves its files behind."""
     for process in started:
         with suppress(BrokenPipeError):  # it has ended, and its exit code says why
@@ -99,9 +151,9 @@ def _hand_over(packed: bytes, started: list[subprocess.Popen[bytes]]) -> None:
             process.stdin.flush()
 
 
-def _pass_on_sigterm(started: list[subprocess.Popen[bytes]]) -> None:
+def _pass_on_sigterm(started: dict[int, subprocess.Popen[bytes]]) -> None:
     """The ranks save their state, and then end by themselves."""
-    for process in started:
+    for process in started.values():
         process.terminate()
 
 
@@ -112,9 +164,9 @@ def _forward(events: BinaryIO, log: Log) -> None:
     events.seek(-len(line), os.SEEK_CUR)
 
 
-def _failure(folder: Path, codes: list[int | None]) -> UserError:
+def _failure(folder: Path, codes: dict[int, int | None]) -> UserError:
     """The first cause. The other ranks only fail because they lost their peer."""
-    for rank, code in enumerate(codes):
+    for rank, code in codes.items():
         if code and not (folder / f"{rank}.error").exists():
             how = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
             return UserError(

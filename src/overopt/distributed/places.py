@@ -2,19 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
 
 from filelock import FileLock, Timeout
-
-from overopt.base import ranks
-from overopt.base.errors import UserError
-
-Result = TypeVar("Result")
 
 _slot: FileLock | None = None  # kept for the life of the process: CUDA can't be pointed at other GPUs later
 _jobs_per_device = 1
@@ -26,6 +19,21 @@ class Place:
     count: int
     is_slurm: bool
 
+    @property
+    def step(self) -> str:
+        """What Slurm's tasks have in common, and no other job's."""
+        return "-".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
+
+    def variables(self) -> dict[str, int]:
+        """Those that DeepSpeed looks for, where the launcher sets others."""
+        if not self.is_slurm:
+            return {}
+        import torch
+
+        sees_all = torch.cuda.device_count() > 1  # with --gpus-per-task, each task sees only its own
+        local = int(os.environ["SLURM_LOCALID"]) if sees_all else 0
+        return {"RANK": self.index, "WORLD_SIZE": self.count, "LOCAL_RANK": local}
+
 
 def given_place() -> Place | None:
     """Slurm counts only within a step of several tasks: a batch script has most of its variables too."""
@@ -35,37 +43,6 @@ def given_place() -> Place | None:
     if int(found.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         return Place(int(found["SLURM_PROCID"]), int(found["SLURM_STEP_NUM_TASKS"]), is_slurm=True)
     return None
-
-
-def join(place: Place, shared: Path) -> None:
-    import torch
-
-    ranks.connect(_rendezvous(place, shared, torch.cuda.device_count()))
-
-
-def on_all_ranks(work: Callable[[], Result]) -> Result:
-    """If it fails on one node, as when a file is missing there, the others end too and don't wait for it."""
-    try:
-        result = work()
-    except Exception as error:
-        ranks.gather(str(error))
-        raise
-    for rank, problem in enumerate(ranks.gather(None)):
-        if problem is not None:
-            raise UserError(f"rank {rank} could not start: {problem}")
-    return result
-
-
-def _rendezvous(place: Place, shared: Path, gpus: int) -> str:
-    """Slurm names no address to meet at, so its tasks meet in a file. It also sets what DeepSpeed looks for."""
-    if not place.is_slurm:
-        return "env://"
-    found = os.environ
-    local = int(found["SLURM_LOCALID"]) if gpus > 1 else 0  # with --gpus-per-task, each task sees only its own
-    found.update({"RANK": str(place.index), "WORLD_SIZE": str(place.count), "LOCAL_RANK": str(local)})
-    step = "-".join(found.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
-    shared.mkdir(parents=True, exist_ok=True)
-    return (shared / f"{step}.rendezvous").as_uri()
 
 
 def cores() -> int:

@@ -17,7 +17,7 @@ from overopt.base.files import Log, Row, read_json, write_json
 from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.distributed.launch import launch
-from overopt.distributed.places import given_place, is_shared, jobs_per_device, join, on_all_ranks
+from overopt.distributed.places import given_place, is_shared, jobs_per_device
 from overopt.reporting.result import SUMMARY_FILE, SUMMARY_FORMAT, Measured
 from overopt.reporting.terminal import describe_usage, print_sentences
 from overopt.reporting.tracking import Tracker
@@ -45,9 +45,7 @@ def carry_out(
         list_stages(plan, config)
         return
     store = Store(config.store)
-    if place := given_place():
-        join(place, store.root / JOBS)
-        plan = partial(on_all_ranks, plan)
+    place = given_place()
     if not ranks.is_main():
         _execute(plan(), store, config, lambda *_: None)
         return
@@ -122,8 +120,8 @@ def _execute(final: Stage[Any] | None, store: Store, config: Config, log: Log) -
             note("One process on one GPU, without DeepSpeed")
     work = partial(store.build, stages, trainer, fit=fit)
     # A parallel sweep's worker must outlive a job that is killed for its memory, or all the other jobs end too.
-    if loads_models and not place and (trainer.zero_stage is not None or is_shared()):
-        builds = launch(work, trainer.processes or 1, log)
+    if place or (loads_models and (trainer.zero_stage is not None or is_shared())):
+        builds = launch(work, trainer.processes or 1, log, trainer.patience)
     else:
         builds = work(log)
     for stage, build in zip(stages, builds, strict=True):

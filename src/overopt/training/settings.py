@@ -31,6 +31,7 @@ class Trainer(Settings):
     micro_batch_tokens: PositiveInt = 2048
     sampling_batch_size: PositiveInt = 128
     save_every: NonNegativeFloat = 300.0
+    patience: PositiveFloat = 60.0
     deepspeed: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
 
     @property
