@@ -148,7 +148,7 @@ class Case:
     def stop_in_training(self, process, stop):
         """Returns the job's id."""
         wait_until("training", lambda: (self.folder / "held").exists() or process.poll() is not None)
-        job = output("squeue", "-h", "-o", "%i")
+        job = output("squeue", "-h", "--states=RUNNING", "-o", "%i")
         stop(job)
         time.sleep(2)  # for the signal to arrive
         (self.folder / "hold").unlink()
@@ -159,11 +159,13 @@ class Case:
         with self.start(*OVEROPT, *LAUNCHER, *more) as process:
             job = self.stop_in_training(process, stop)
             wait_until("the requeue", lambda: state(job) == "PENDING", 60)
-            output("scontrol", "update", f"job={job}", "StartTime=now")  # Slurm would hold it back for a while
+            output("scontrol", "update", f"job={job}", "StartTime=now", "TimeLimit=60")  # or Slurm holds it back
             assert process.wait(200) == 0
-        said = "".join(log.read_text() for log in self.folder.glob("sweep/.submitit/*/*_0_log.out"))
-        assert said.count("going on from its saved state") == 1
+        assert self.said("out").count("going on from its saved state") == 1
         return f"saved, requeued, {self.compared('sweep/0')}"
+
+    def said(self, stream):
+        return "".join(log.read_text() for log in self.folder.glob(f"sweep/.submitit/*/*_0_log.{stream}"))
 
     def compared(self, run):
         own, plain = (
@@ -205,8 +207,16 @@ def preempted(case):
 
 
 def preempted_for_good(case):
-    """Slurm sends SIGTERM, and would leave it at that."""
-    return case.requeued(preempt, "hydra.launcher.partition=spare")
+    """Slurm sends SIGTERM, and would leave it at that. Two jobs make an array."""
+    return case.requeued(preempt, "hydra.launcher.partition=spare", "seed=0,1")
+
+
+def time_limit(case):
+    def shorten(job):
+        output("scontrol", "update", f"job={job}", "TimeLimit=2")
+        wait_until("Slurm's warning", lambda: "about to be stopped" in case.said("err"))
+
+    return case.requeued(shorten)
 
 
 def warned_with_own_ranks(case):
@@ -215,6 +225,24 @@ def warned_with_own_ranks(case):
 
 def warned_with_two_tasks(case):
     return case.requeued(warn, "hydra.launcher.tasks_per_node=2", "hydra.launcher.cpus_per_task=1")
+
+
+def killed_task(case):
+    def kill(_):
+        tasks = [each for each in psutil.process_iter() if is_second_task(each)]
+        min(tasks, key=psutil.Process.create_time).kill()  # the later one is its child
+
+    def is_second_task(process):
+        with suppress(psutil.Error):
+            return process.cwd() == str(case.folder) and process.environ().get("SLURM_PROCID") == "1"
+
+    (case.folder / "hold").touch()
+    with case.start("srun", "--ntasks=2", *OVEROPT) as process:
+        case.stop_in_training(process, kill)
+        assert process.wait(120)
+    said = (case.folder / "command.log").read_text()
+    assert "Traceback" not in said
+    return re.search("error: rank 1 gave no sign of life[^.]*", said)[0]
 
 
 def cancelled(case):
@@ -227,7 +255,8 @@ def cancelled(case):
     return "saved, and stays cancelled"
 
 
-CASES = [launcher, srun, preempted, preempted_for_good, warned_with_own_ranks, warned_with_two_tasks, cancelled]
+CASES = [launcher, srun, preempted, preempted_for_good, time_limit]
+CASES += [warned_with_own_ranks, warned_with_two_tasks, killed_task, cancelled]
 
 
 def main():

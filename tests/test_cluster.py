@@ -85,7 +85,7 @@ def test_the_one_process_of_an_srun_shell_says_whom_it_waits_for_and_gives_up_or
             process.send_signal(stop)
         ((_, said),) = finished([process], timeout=120)
     assert process.returncode == (130 if stop else 1)
-    assert stop or re.match(r"(?s)error: rank 0 of 4 gave up after 0.1 s.*env -u SLURM_STEP_NUM_TASKS", said)
+    assert stop or re.search(r"(?s)error: rank 0 of 4 gave up after 0.1 s.*env -u SLURM_STEP_NUM_TASKS", said)
     assert "Traceback" not in said
 
 

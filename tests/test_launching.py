@@ -83,6 +83,7 @@ def test_joined_ranks_draw_the_plain_curve_into_one_folder_and_one_wandb_run(ove
     assert "ZeRO-2, ranks: 2" in said[0]
     assert "Verdict" not in said[1]
     (run,) = work.glob("outputs/2*/*")
+    assert "optimize: building" in (run / "overopt.log").read_text()
     assert len(list(work.rglob("offline-run-*"))) == 1
     assert rows(run / "curve.jsonl") == [pytest.approx(row, abs=1e-3) for row in rows(plain / "curve.jsonl")]
 

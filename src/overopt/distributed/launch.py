@@ -1,6 +1,7 @@
 """Starting ranks on this machine, and seeing that they all end."""
 
 import json
+import logging
 import os
 import pickle
 import re
@@ -113,9 +114,11 @@ def _is_running(process: psutil.Process) -> bool:
 
 
 def _packed(work: Callable[[Log], Result]) -> bytes:
-    """With a notebook's own functions, and with the places from which it imports the others."""
+    """With a notebook's own functions, the places from which it imports the others, and this run's logs."""
+    handlers = [*logging.root.handlers, *logging.getLogger("overopt").handlers]
+    logs = [(each.baseFilename, each.formatter) for each in handlers if type(each) is logging.FileHandler]
     try:
-        return pickle.dumps((sys.path, cloudpickle.dumps(work)))
+        return pickle.dumps((sys.path, logs, cloudpickle.dumps(work)))
     except (pickle.PicklingError, TypeError) as error:
         raise UserError(
             f"proxy or gold can't be sent to the ranks: {error}. Set trainer=single, or put the function in a file "

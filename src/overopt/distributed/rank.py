@@ -17,7 +17,7 @@ from overopt.base.files import Row, append_jsonl
 from overopt.base.process import STOPPED, interrupt, on_sigterm, prepare_process
 from overopt.distributed.launch import ADDRESS, EVENTS, RENDEZVOUS, RESULT
 from overopt.distributed.requeue import warning_signal
-from overopt.distributed.team import Address
+from overopt.distributed.team import Address, stores
 from overopt.distributed.waits import telling
 
 
@@ -29,10 +29,10 @@ def _end_with_launcher() -> None:
 def _connect(folder: Path, rank: int) -> None:
     ranks.take_place(rank, int(os.environ["WORLD_SIZE"]))
     ranks.count_meetings(telling(folder, rank))
-    from torch.distributed import FileStore
-
-    address = os.environ.get(ADDRESS)
-    store = Address(*json.loads(address)).open() if address else FileStore(str(folder / RENDEZVOUS), ranks.count())
+    if address := os.environ.get(ADDRESS):
+        store = Address(*json.loads(address)).open()
+    else:
+        store = stores().FileStore(str(folder / RENDEZVOUS), ranks.count())
     store.set_timeout(ranks.TIMEOUT)
     ranks.connect(store)
 
@@ -42,7 +42,10 @@ def _work(packed: bytes, folder: Path, rank: int) -> None:
         append_jsonl(folder / EVENTS, [{"section": section, "row": row}])
 
     _connect(folder, rank)
-    places, work = pickle.loads(packed)
+    places, logs, work = pickle.loads(packed)
+    for file, formatter in logs:
+        logging.root.addHandler(handler := logging.FileHandler(file, encoding="utf-8"))
+        handler.setFormatter(formatter)
     sys.path += [place for place in places if place not in sys.path]
     result = pickle.loads(work)(log)
     if ranks.is_main() or ADDRESS in os.environ:

@@ -34,7 +34,11 @@ def requeued_if_stopped() -> Iterator[None]:
             is_stopping = True
             raise KeyboardInterrupt
 
-    requeue = signal.signal(warning_signal(), lambda *_: signal.raise_signal(signal.SIGTERM))
+    def heed_warning(*_: object) -> None:
+        os.write(2, b"\nThe job is about to be stopped, so it saves its state.\n")  # `print` may be in use
+        signal.raise_signal(signal.SIGTERM)
+
+    requeue = signal.signal(warning_signal(), heed_warning)
     assert callable(requeue)
     try:
         with on_sigterm(interrupt_once):

@@ -15,6 +15,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -32,6 +34,11 @@ _GONE = f"If its node is well, raise trainer.patience. {_AGAIN}"
 current: "Team | None" = None
 
 
+def stores() -> Any:
+    """The module with torch's stores. Importing it takes seconds."""
+    return import_module("torch.distributed")
+
+
 class Address(NamedTuple):
     """Of the key-value store. torchrun's outlives a restart, so each attempt has its own prefix."""
 
@@ -40,9 +47,7 @@ class Address(NamedTuple):
     prefix: str = ""
 
     def open(self) -> Any:
-        from torch.distributed import PrefixStore, TCPStore
-
-        return PrefixStore(self.prefix, TCPStore(self.host, self.port, is_master=False, timeout=TIMEOUT))
+        return stores().PrefixStore(self.prefix, stores().TCPStore(self.host, self.port, timeout=TIMEOUT))
 
 
 class _Sign(NamedTuple):
@@ -87,8 +92,7 @@ class Team:
         self._talker = threading.Thread(target=self._talk, daemon=True)
 
     def join(self) -> None:
-        import torch.distributed  # noqa: F401 (slow, and no part of the wait)
-
+        stores()  # no part of the wait
         if self.place.index == 0:
             self._serve()
         self._talker.start()
@@ -176,19 +180,18 @@ class Team:
 
     def _serve(self) -> None:
         """Slurm names no address to meet at, so rank 0 leaves one in a file. torchrun serves a store itself."""
-        from torch.distributed import TCPStore
-
+        serve = partial(stores().TCPStore, is_master=True)
         if self.place.is_slurm:
             is_local = os.environ.get("SLURM_STEP_NUM_NODES", "1") == "1"
             listener = socket.create_server(("127.0.0.1" if is_local else "", 0))
             host, port = "127.0.0.1" if is_local else socket.gethostname(), listener.getsockname()[1]
-            self._server = TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+            self._server = serve(host, port, master_listen_fd=listener.detach())
             self._file.parent.mkdir(parents=True, exist_ok=True)
             write_json(self._file, {"format": 1, "host": host, "port": port})
         elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             host, port = self._named_address()
             try:
-                self._server = TCPStore(host, port, is_master=True, timeout=timedelta(seconds=self._patience))
+                self._server = serve(host, port, timeout=timedelta(seconds=self._patience))
             except RuntimeError as error:
                 raise UserError(
                     f"rank 0 can't listen at {host}:{port}: {first_line(error)}\nName its node, and a free port."

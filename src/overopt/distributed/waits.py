@@ -19,8 +19,13 @@ _PULSE = struct.Struct("qq")  # a rank's process id and its count
 
 def telling(folder: Path, rank: int) -> Callable[[int], object]:
     """For `ranks.count_meetings`. A rank counts up as it enters a meeting and as it leaves it: odd means waiting."""
-    file = os.open(folder / f"{rank}.pulse", os.O_WRONLY | os.O_CREAT)
-    return lambda count: os.pwrite(file, _PULSE.pack(os.getpid(), count), 0)
+    file = (folder / f"{rank}.pulse").open("wb", buffering=0)
+
+    def tell(count: int) -> None:
+        file.seek(0)
+        file.write(_PULSE.pack(os.getpid(), count))
+
+    return tell
 
 
 class Waits:
