@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 from uuid import uuid4
 
@@ -27,6 +26,7 @@ from overopt.runs.dry_run import list_stages
 from overopt.runs.unfinished import Progress, cause_of
 from overopt.runs.warnings import Lookout, of_stage
 from overopt.stages.inputs import Inputs
+from overopt.store.manifest import version_of
 from overopt.store.stage import Stage
 from overopt.store.store import JOBS, Builds, Store
 from overopt.text.fitting import describe
@@ -179,7 +179,7 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
         for stage, build in builds.items()
     ]
     packages = ("overopt", "torch", "transformers", "tokenizers", "deepspeed", "hydra-core", "wandb", "numpy")
-    versions = {package: _version(package) for package in packages}
+    versions = {package: version_of(package) for package in packages}
     settings = config.model_dump(mode="json")
     origin = {"stages": stages, "versions": versions, "settings": settings}
     summary: Row = {"format": SUMMARY_FORMAT, "task": config.task, "warnings": [], "templates": {}}
@@ -206,10 +206,3 @@ def _usage(builds: Builds) -> Row:
             spent[scorer].update(usage)
     counted = ("calls", "reused", "retries", "failures", "skipped", "prompt_tokens", "completion_tokens")
     return {scorer: {name: usage[name] for name in counted} for scorer, usage in spent.items()}
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None

@@ -16,6 +16,7 @@ from overopt.functions import secrets
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_measured
 from overopt.scorers.settings import Calling
 from overopt.stages.optimize import Measuring
+from overopt.store.drafts import stage_of
 from overopt.store.stage import BEGUN, BUILT, Stage
 from overopt.store.store import MANIFEST, Build, Builds
 
@@ -60,7 +61,7 @@ class Progress:
         if name in self._built or name not in self._drafts:
             return self._built.get(name)
         draft = self._drafts[name]
-        finished = self._store / draft.name.partition("@")[0]  # less the name of the attempt
+        finished = self._store / stage_of(draft)
         return next((folder for folder in (draft, finished) if folder.is_dir()), None)
 
     def measured(self, scratch: Path) -> Measured | None:

@@ -66,10 +66,10 @@ def circumstances(uses_models: bool) -> Row:
     """Facts of a build that no key holds."""
     torch = sys.modules.get("torch") if uses_models else None
     device = torch.cuda.get_device_name() if torch and torch.cuda.is_available() else "cpu"
-    return {"versions": {"python": platform.python_version()} | {n: _version(n) for n in _PACKAGES}, "device": device}
+    return {"versions": {"python": platform.python_version()} | {n: version_of(n) for n in _PACKAGES}, "device": device}
 
 
-def _version(package: str) -> str | None:
+def version_of(package: str) -> str | None:
     """What is running, should another have been installed since."""
     return str(running) if (running := getattr(sys.modules.get(package), "__version__", None)) else _installed(package)
 

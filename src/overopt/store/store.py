@@ -177,7 +177,7 @@ class Store:
                     facts = stage.build(Job(draft, trainer, record, resume, parents, ledger, attempt.check))
                 facts |= {"usage": ledger.usage} if ledger.usage else {}
                 used = {"zero_stage": trainer.zero_stage, "processes": ranks.count(), "precision": trainer.precision}
-                facts |= {"trainer": used | sizes} if sizes else {}
+                facts |= {"trainer": used | resume.sizes} if sizes else {}
                 facts |= circumstances(stage.needs_models) | {"timing": timing}
                 manifest = {"name": stage.name, "version": stage.version, "inputs": described}
                 manifest = attempt.finish(manifest | {"revision": REVISION, "facts": facts})
