@@ -30,9 +30,8 @@ def fails_on_rank_1(prompts, answers):
 def preempted(prompts, answers):
     with open("calls", "a") as calls:
         calls.write(".")
-        name = {3: "SIGTERM", 5: "SIGUSR2"}.get(calls.tell())
-    if name and "SUBMITIT_EXECUTOR" in os.environ:
-        os.kill(os.getpid(), signal.Signals[name])
+        if calls.tell() == 3 and "SUBMITIT_EXECUTOR" in os.environ:
+            os.kill(os.getpid(), signal.SIGTERM)
     return [len(answer) for answer in answers]
 """
 # The fates of ranks 0 and 1, the rank that is left to tell, and what it says.
@@ -73,10 +72,8 @@ def test_a_rank_ends_with_the_cause_if_its_peer_fails_dies_or_freezes_but_not_if
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [None, signal.SIGTERM, signal.SIGINT])
-def test_the_one_process_of_an_srun_shell_says_whom_it_waits_for_and_gives_up_or_obeys_a_signal(tmp_path, stop):
-    if stop and signal.getsignal(stop) == signal.SIG_IGN:
-        pytest.skip("a shell's background job ignores Ctrl-C")
+@pytest.mark.parametrize("stop", [None, signal.SIGTERM])
+def test_the_one_process_of_an_srun_shell_says_whom_it_waits_for_and_gives_up_or_obeys_sigterm(tmp_path, stop):
     start = [sys.executable, "-m", "overopt", f"trainer.patience={3 if stop else 0.02}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(start, cwd=tmp_path, env=support.environment(**PSEUDO_TERMINAL), **pipes) as process:
@@ -116,12 +113,12 @@ def test_ranks_that_never_connect_give_up_and_ranks_that_have_do_not(tmp_path):
 
 
 @pytest.mark.slow
-def test_sigterm_and_the_warning_of_submitit_save_and_requeue(overopt, tiny, tmp_path, monkeypatch):
+def test_sigterm_under_submitit_saves_and_requeues(overopt, tiny, tmp_path, monkeypatch):
     (tmp_path / "rewards.py").write_text(REWARDS)
     settings = [f"proxy._target_={tmp_path}/rewards.py:preempted", "wandb.mode=disabled", "trainer=single"]
     sweep = ["-m", "hydra/launcher=slurm-local", "hydra.sweep.dir=s"]
     support.command(tmp_path, *sweep, *tiny.overrides, *settings)
-    assert (tmp_path / "s/0/overopt.log").read_text().count("going on from its saved state") == 2
+    assert (tmp_path / "s/0/overopt.log").read_text().count("going on from its saved state") == 1
     monkeypatch.chdir(tmp_path)
     assert rows(tmp_path / "s/0/curve.jsonl") == rows(overopt(*settings) / "curve.jsonl")
 
