@@ -115,7 +115,8 @@ def test_a_resumed_stage_keeps_its_sizes(tmp_path, given, is_released, expected)
         store.build([stage], Trainer(save_every=0), print, lambda *_: {TOKENS: 512, ROWS: 32})
     if is_released:
         (state,) = tmp_path.glob(".building/*/.states/1/state.json")
-        state.write_text(json.dumps({key: each for key, each in document(state).items() if key != "batch_sizes"}))
+        released = document(state) | {"format": 1}
+        state.write_text(json.dumps({key: each for key, each in released.items() if key != "batch_sizes"}))
     (build,) = store.build([stage], Trainer(**given), print, lambda *_: {TOKENS: 8192, ROWS: 256})
     assert tuple(build.facts["used"]) == expected == (build.facts["trainer"][TOKENS], build.facts["trainer"][ROWS])
 
@@ -131,7 +132,7 @@ def test_one_gpu_launches_nothing_unless_zero_began_the_stage(tmp_path, machine,
     monkeypatch.setattr(torch.cuda, "mem_get_info", None)  # it would start CUDA
     seen, built = [], [SimpleNamespace(facts={})]
     monkeypatch.setattr(Store, "build", lambda _, stages, trainer, log, fit: seen.append(trainer.zero_stage) or built)
-    monkeypatch.setattr(execute, "launch", lambda work, processes, log: seen.append("launched") or work(log))
+    monkeypatch.setattr(execute, "launch", lambda work, processes, log, _: seen.append("launched") or work(log))
     execute._execute(stage, Store(tmp_path), config, print)
     assert seen == (["launched", 2] if zero_stage else [None])
 

@@ -144,7 +144,8 @@ def test_a_nan_score_names_its_step_and_leaves_nothing_half_written(overopt, tmp
     with pytest.raises(UserError, match=r"NaN or infinity in the (proxy|gold) scores at step [1-4] of ppo"):
         overopt()
     assert sorted(tmp_path.glob("store/*")) == before
-    assert not [*tmp_path.glob("store/.building/*"), *tmp_path.glob("run1/*")]
+    assert not list(tmp_path.glob("store/.building/*"))
+    assert "NaN" in support.document(tmp_path / "run1/summary.json")["unfinished"]["cause"]
 
 
 def test_a_damaged_stage_is_named_and_built_again(overopt, caplog):

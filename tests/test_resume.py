@@ -11,6 +11,7 @@ import sys
 import time
 import weakref
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import support
@@ -200,6 +201,19 @@ def test_a_truncated_state_falls_back(overopt, tmp_path, straight, stopped_store
     assert_same(until_done(overopt, *SETTINGS), straight)
 
 
+@pytest.mark.parametrize("damaged", [".states/2/weights", ".states/2/state.json", "samples.jsonl"])
+def test_a_state_with_a_changed_digit_falls_back(tmp_path, damaged):
+    resume = Resume(tmp_path, support.inputs("trainer.save_every=0").config.trainer)
+    for step in (1, 2):
+        (tmp_path / "samples.jsonl").write_text("0\n" + "777\n" * (step - 1))
+        engine = SimpleNamespace(save=lambda folder: (folder / "weights").write_text("777"))
+        resume.reached({"step": step, "kl_coef": 777}.copy, engine)
+    (tmp_path / "samples.jsonl").write_text("0\n777\nlater\n")
+    assert Resume(tmp_path, resume._trainer).facts["step"] == 2
+    (tmp_path / damaged).write_text((tmp_path / damaged).read_text().replace("777", "778"))
+    assert Resume(tmp_path, resume._trainer).facts["step"] == 1
+
+
 def test_a_state_outlives_the_best_policy_that_it_knew(tmp_path):
     trainer = support.inputs("trainer=single", "trainer.save_every=0").config.trainer
     resume = Resume(tmp_path, trainer)
@@ -237,7 +251,8 @@ def test_a_kept_error_lets_go_of_the_models():
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"layout": "ZeRO-2 on 2 ranks"}, "begun by ZeRO-2 on 2 ranks"), ({"format": 3}, "newer")]
+    ("change", "message"),
+    [({"format": 1, "layout": "ZeRO-2 on 2 ranks"}, "begun by ZeRO-2 on 2 ranks"), ({"format": 3}, "newer")],
 )
 def test_a_state_that_this_trainer_cant_read_is_kept_and_explained(overopt, tmp_path, stopped_store, change, message):
     shutil.copytree(stopped_store, tmp_path / "store")
@@ -245,7 +260,7 @@ def test_a_state_that_this_trainer_cant_read_is_kept_and_explained(overopt, tmp_
     file.write_text(json.dumps(document(file) | change))
     with pytest.raises(UserError, match=message):
         overopt(*SETTINGS)
-    assert file.exists()
+    assert list(tmp_path.glob("store/.building/optimize-*/.states/11/state.json"))
 
 
 @pytest.mark.parametrize("room", [3_000, 30_000, 150_000])  # for answers, for a model, for a state

@@ -4,6 +4,8 @@ A stage only adds to its folder, but for `discard`. A saved state lists the size
 going back to it cuts them to those sizes. Random numbers need no saving: each follows from the seed and its purpose.
 """
 
+import hashlib
+import json
 import os
 import shutil
 import time
@@ -18,6 +20,7 @@ from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
 from overopt.base.halving import forget_halvings, halved
 from overopt.base.process import on_sigterm
+from overopt.base.stamps import file_digest
 from overopt.training.settings import Sizes, Trainer
 from overopt.training.state import is_whole
 
@@ -99,7 +102,8 @@ class Resume:
             layout = self._trainer.layout if engine and not is_whole(state) else None
             manifest = {"format": FORMAT, "layout": layout, "facts": facts}
             manifest |= {"batch_sizes": self.sizes, "own": synced_sizes(state), "stage": synced_sizes(self._folder)}
-            write_json(state / _MANIFEST, manifest)
+            manifest["files"] = self._digest(state, manifest)
+            write_json(state / _MANIFEST, manifest | {"checksum": _checksum(manifest)})
             synced_sizes(state)
             shutil.rmtree(self._state(self._number - _KEPT), ignore_errors=True)
         ranks.gather(None)
@@ -112,7 +116,7 @@ class Resume:
             for discarded in state.glob(f"{_DISCARDED}/*"):
                 discarded.rename(self._folder / discarded.name)
             if (manifest := self._whole(state)) is None:
-                note(f"{state} is incomplete, so the work goes on from before it.")
+                note(f"{state} is incomplete or damaged, so the work goes on from before it.")
                 shutil.rmtree(state)
                 continue
             if manifest["format"] > FORMAT:
@@ -132,11 +136,21 @@ class Resume:
         with suppress(OSError, ValueError, LookupError, TypeError):
             manifest = read_json(state / _MANIFEST)
             is_own_whole = all((state / name).stat().st_size == size for name, size in manifest["own"].items())
-            if is_own_whole and all(
-                (self._folder / name).stat().st_size >= size for name, size in manifest["stage"].items()
-            ):
+            is_long_enough = all((self._folder / name).stat().st_size >= n for name, n in manifest["stage"].items())
+            is_unchanged = manifest["format"] != FORMAT or (  # format 1 has sizes alone
+                manifest.pop("checksum") == _checksum(manifest) and manifest["files"] == self._digest(state, manifest)
+            )
+            if is_own_whole and is_long_enough and is_unchanged:
                 return manifest
         return None
+
+    def _digest(self, state: Path, manifest: Row) -> str:
+        """Of its files, as far as they reached when it was saved."""
+        found = hashlib.sha256()
+        for folder, sizes in ((state, manifest["own"]), (self._folder, manifest["stage"])):
+            for name, size in sizes.items():
+                found.update(_beginning_digest(folder / name, size))
+        return found.hexdigest()
 
     def _cut_to(self, sizes: dict[str, int]) -> None:
         for name, path in reversed(list(_contents(self._folder))):
@@ -149,6 +163,20 @@ class Resume:
 
     def _state(self, number: int) -> Path:
         return self._folder / STATES / str(number)
+
+
+def _beginning_digest(path: Path, size: int) -> bytes:
+    if path.stat().st_size == size:
+        return file_digest(path)  # which reads a saved policy only once
+    found = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(min(size - file.tell(), 1 << 20)):
+            found.update(block)
+    return found.digest()
+
+
+def _checksum(manifest: Row) -> str:
+    return hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
 
 
 def saved_layouts(folder: Path) -> set[str]:
