@@ -26,6 +26,7 @@ from warm.server import serving
 
 LIMIT = 120  # seconds for any one run
 SETTINGS = ["experiment=smoke", "method.steps=12", "method.kl_coef=0.1", "method.kl_target=0.1", "trainer.save_every=0"]
+SETTINGS += ["method.lr=0.001"]  # so that the policy moves
 COMPARED = ("curve.jsonl", "samples.jsonl", "training.jsonl", "policy/final/model.safetensors")
 GOLD = "def gold(prompts, answers):\n    return [answer.count({!r}) + len(answer) / 100 for answer in answers]\n"
 
@@ -60,9 +61,7 @@ class Place:
             begun = time.monotonic()
             time.sleep(delay)
             self.event = disturb and disturb()
-            codes = [process.wait(started + LIMIT - time.monotonic()) for process in processes]
-        except subprocess.TimeoutExpired:
-            raise Wrong(f"it did not end in {LIMIT} s") from None
+            codes = [self._wait(*node, started + LIMIT) for node in zip(processes, self.homes, strict=True)]
         finally:
             for home in self.homes:
                 self._kill_in(home)
@@ -88,17 +87,33 @@ class Place:
             command = [sys.executable, *launcher, "-m", "overopt", *self._settings, f"hydra.run.dir={self.out}"]
             return subprocess.Popen(command, cwd=home, stdout=log, stderr=log)
 
+    def _wait(self, process, home, deadline):
+        """After its ranks have finished, torchrun itself waits five minutes for a node that is gone."""
+        alone_since = time.monotonic()
+        while process.poll() is None:
+            if time.monotonic() > deadline:
+                raise Wrong(f"it did not end in {LIMIT} s")
+            commands = [each.info["cmdline"] or [] for each in self._processes_in(home)]
+            if not self._killed or any("overopt" in own and "torch.distributed.run" not in own for own in commands):
+                alone_since = time.monotonic()
+            elif time.monotonic() > alone_since + 10 and (self.out / "summary.json").exists():
+                self.event += ", after which only torchrun stayed"
+                return 0
+            time.sleep(0.1)
+        return process.returncode
+
     def _said(self, home):
         return (home / "log").read_text(errors="replace")
 
+    def _processes_in(self, home):
+        return [each for each in psutil.process_iter(["cwd", "name", "cmdline"]) if each.info["cwd"] == str(home)]
+
     def _kill_in(self, home, name=None):
-        count = 0
-        for process in list(psutil.process_iter(["cwd", "name"])):
-            if process.info["cwd"] == str(home) and name in (None, process.info["name"]):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-                    count += 1
-        return count
+        chosen = [each for each in self._processes_in(home) if name in (None, each.info["name"])]
+        for process in chosen:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        return len(chosen)
 
 
 def _launchers(nodes):
@@ -126,7 +141,7 @@ class Trials:
         """What was done, and how the disturbed run ended. The same command must then give the right curve."""
         place = Place(self._folder / str(number), self._overrides)
         is_exact = fault != "node"  # which is repeated in one process
-        delay = self._draw.uniform(0, self._seconds if is_exact else self._seconds_on_nodes)
+        delay = self._draw.uniform(0, 0.9 * (self._seconds if is_exact else self._seconds_on_nodes))
         run = place.run(lambda: getattr(self, fault)(place), delay, 1 if is_exact else 2)
         event, ending = (
             place.event,
