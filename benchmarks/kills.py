@@ -5,6 +5,7 @@ minutes. Arguments are further overrides, such as method=grpo. It needs Linux.
 """
 
 import argparse
+import itertools
 import os
 import random
 import re
@@ -14,6 +15,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -60,6 +62,7 @@ class Place:
                 time.sleep(0.01)
             begun = time.monotonic()
             time.sleep(delay)
+            self.is_too_late = (self.out / "summary.json").exists()
             self.event = disturb and disturb()
             codes = [self._wait(*node, started + LIMIT) for node in zip(processes, self.homes, strict=True)]
         finally:
@@ -130,19 +133,26 @@ class Trials:
         for letter in "ae":
             place = Place(folder / letter, overrides)
             place.write_gold(letter)
-            self._right[letter], self._seconds = place.run(), place.seconds
+            self._right[letter], self._seconds = place.run(), {1: place.seconds}  # by the number of nodes
             if place.error:
                 sys.exit(place.error)
         place = Place(folder / "nodes", overrides)
         self._check(place, place.run(nodes=2), "e", is_exact=False)
-        self._seconds_on_nodes = place.seconds
+        self._seconds[2] = place.seconds
 
     def trial(self, number, fault):
         """What was done, and how the disturbed run ended. The same command must then give the right curve."""
-        place = Place(self._folder / str(number), self._overrides)
         is_exact = fault != "node"  # which is repeated in one process
-        delay = self._draw.uniform(0, 0.9 * (self._seconds if is_exact else self._seconds_on_nodes))
-        run = place.run(lambda: getattr(self, fault)(place), delay, 1 if is_exact else 2)
+        nodes = 1 if is_exact else 2
+        for attempt in itertools.count():
+            place, delay = (
+                Place(self._folder / f"{number}.{attempt}", self._overrides),
+                self._draw.uniform(0, self._seconds[nodes]),
+            )
+            run = place.run(partial(getattr(self, fault), place), delay, nodes)
+            if not place.is_too_late:  # or the run was over, and nothing was tried
+                break
+            self._seconds[nodes] = delay
         event, ending = (
             place.event,
             "the right curve" if run else f"an error: {place.error}" if place.error else "death",
