@@ -1,6 +1,7 @@
 """What a run leaves when it fails, what it does with an earlier run's files, and how a report tells runs apart."""
 
 import html
+import importlib
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ from overopt import cli
 from overopt.base.errors import UserError
 from overopt.config import Run
 from overopt.experiment.online import OnlineTraining
+from overopt.functions import Function
 from overopt.runs import execute
 from overopt.runs.claim import RECORD_FILE, claimed
 from overopt.runs.identities import identified
@@ -202,8 +204,14 @@ def test_no_file_of_an_earlier_run_stays_beside_a_new_or_a_failed_one(again, ove
         "summary.json",
         *mine,
     }
+    before = listing(folder)
     with pytest.raises(UserError, match=r"gone\.jsonl"):
         again("method=bon", "data.path=gone.jsonl")
+    assert listing(folder) == before  # a typing mistake costs no result
+    config = support.inputs("method=bon").config
+    with pytest.raises(UserError), claimed(config, Run(folder)) as run:
+        run.take_folder()
+        raise UserError("gone.jsonl")
     assert listing(folder) == mine
     for use in (partial(api.load, folder), partial(overopt, "task=score", f"data.path={folder}")):
         with pytest.raises(UserError, match=r"a curve: .*gone\.jsonl|no curve\. .*gone\.jsonl"):
@@ -211,7 +219,8 @@ def test_no_file_of_an_earlier_run_stays_beside_a_new_or_a_failed_one(again, ove
 
 
 def claim(folder, *overrides, writes=(), **more):
-    with claimed(support.inputs(*overrides).config, Run(folder, **more)):
+    with claimed(support.inputs(*overrides).config, Run(folder, **more)) as run:
+        run.take_folder()
         for name in writes:
             (folder / name).parent.mkdir(exist_ok=True, parents=True)
             (folder / name).write_text("{}")
@@ -284,6 +293,8 @@ def test_identities_follow_what_is_in_the_files_and_not_the_seed(tiny, module, t
     assert set(first) == {"gold", "policy", "prompts", "proxy", "data"}
     moved = shutil.copytree(tiny.policy, tmp_path / "moved")
     assert changed("seed=1", "gold.when=after", "gold.keep_scores=false", f"model.path={moved}") == set()
+    (moved / "notes.txt").write_text("mine")
+    assert changed(f"model.path={moved}") == set()
     support.save_model(moved, support.byte_level_tokenizer(), vocab_size=416, seed=1)
     assert changed(f"model.path={moved}") == {"policy"}
     module(SCORERS.replace("len(answer)", "-len(answer)"))
@@ -292,6 +303,20 @@ def test_identities_follow_what_is_in_the_files_and_not_the_seed(tiny, module, t
     assert changed() == set(first)
     gold = lambda prompts, answers: answers  # noqa: E731
     assert identities(*settings, gold=gold) == identities(*settings, "seed=1", gold=gold)
+
+
+def test_a_reloaded_function_passes_for_no_other_version_of_itself(module, tmp_path):
+    def reloaded(sign):
+        (tmp_path / "users_own.py").write_text(source.replace("+", sign))
+        importlib.reload(sys.modules["users_own"])
+        (tmp_path / "users_own.py").write_text(source)
+        return Function("gold", target).identity
+
+    source = "def gold(answers):\n    return [1 + len(answer) for answer in answers]\n"
+    target = f"{module(source)}.gold"
+    assert "sources" in Function("gold", target).identity
+    one, other, again = map(reloaded, "-*-")
+    assert "sources" not in one and one["code"] == again["code"] != other["code"]
 
 
 def recorded(folder, gold=FALLING, seed=0, changes=None, **summary):

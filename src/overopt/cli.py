@@ -176,8 +176,8 @@ def run_task(config: Config, run: Run) -> None:
     if config.task in TASKS_WITH_STAGES and not config.dry_run and ranks.is_main():
         from overopt.runs.claim import claimed
 
-        with claimed(config, run):
-            _run_task(config, run)
+        with claimed(config, run) as own:
+            _run_task(config, own)
     else:
         _run_task(config, run)
 

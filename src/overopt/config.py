@@ -239,6 +239,7 @@ class Run:
     warnings: tuple[Row, ...] = ()  # about how it was started; each has a code and a message
     callables: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # proxy and gold, from `overopt.run`
     has_hydra_files: bool = True  # `overopt.run` saves none
+    take_folder: Callable[[], None] = lambda: None  # removes an earlier run's files, once this run's plan stands
 
     @property
     def differences(self) -> list[str]:

@@ -4,6 +4,7 @@ A size that was halved stays so for the rest of the stage.
 """
 
 import gc
+import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
@@ -29,13 +30,15 @@ def within_memory(setting: str, size: int, work: Callable[[int], Result]) -> Res
                 raise
         gc.collect()  # only now, since the error held on to the tensors
         _halvings[setting] += 1
-        where = f" on rank {ranks.index()}" if ranks.count() > 1 else ""
-        note(f"warning: out of memory{where}. Going on with trainer.{setting}={halved(setting, size)}.")
+        message = f"warning: out of memory. Going on with trainer.{setting}={halved(setting, size)}."
+        note(message)
+        if not ranks.is_main():  # whose notes nobody sees
+            print(f"rank {ranks.index()}: {message}", file=sys.stderr, flush=True)
 
 
-def in_passes(tokens: int, work: Callable[[int], Result]) -> Result:
+def in_passes(size: int, work: Callable[[int], Result], setting: str = TOKENS) -> Result:
     """The same for passes without a gradient. Those of a partitioned model need all ranks, so none can start again."""
-    return work(halved(TOKENS, tokens)) if ranks.are_in_step() else within_memory(TOKENS, tokens, work)
+    return work(halved(setting, size)) if ranks.are_in_step() else within_memory(setting, size, work)
 
 
 def halved(setting: str, size: int) -> int:

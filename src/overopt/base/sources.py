@@ -20,7 +20,8 @@ _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # What a job may go on writing beside a model, and no loader reads.
 _NEVER_LOADED = re.compile(
-    r"^\.|^events\.out\.|\.(log|out|err|md|csv|jsonl|png)$|(^|[._-])logs?\.txt$|(state|results)\.json$"
+    r"^\.|^events\.out\.|\.(log(\.\d+)?|out|err|md|[ct]sv|jsonl|png|jpe?g|svg|pdf|html|ipynb)$"
+    r"|^(?!.*(config|index|token|vocab|merges|template|tekken|overopt|model_sum)).*\.(txt|json)$"
 )
 
 
@@ -63,6 +64,11 @@ class Source:
             return files_digest(Path(self.path), Path(self.path).iterdir())
         finally:
             self.check_unchanged()
+
+    @property
+    def loadable_identity(self) -> str:
+        """Without the logs and notes beside the model, which keys include since the first release."""
+        return self.commit or files_digest(Path(self.path), _loadable(Path(self.path), self.setting))
 
     def check_unchanged(self) -> None:
         if self.found is not None and (file := changed(self.found, _loadable(Path(self.path), self.setting))):

@@ -36,7 +36,7 @@ class Function:
     def identity(self) -> Row:
         """With the files that name and define it, so that an edit rebuilds what it made."""
         if self._planned is None:
-            return {"target": self.target, "once": self.once}
+            return {"target": self.target, "once": self.once} | self._code
         # A store may hold what the same function gave when it was called by position.
         call = {} if self._convention.goes_by_position(self.signature()) else {"call": "by name"}
         return {"target": modules.without_folder(self.target), "sources": self._planned[0]} | call
@@ -50,6 +50,11 @@ class Function:
                 "than mix two functions.\nRepeat the command to use the file as it is now."
             )
         return found
+
+    @cached_property
+    def _code(self) -> Row:
+        """Where no file tells what it is, a report still has to keep its versions apart."""
+        return {} if self.given is not None else {"code": modules.label(self._imported())}
 
     @cached_property
     def _planned(self) -> tuple[list[str], list[str | None]] | None:

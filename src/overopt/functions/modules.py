@@ -26,6 +26,7 @@ _RELEASED_FILE = "2aa4a12ba639cc8b6b92a4b489373beed36af3c9bd7b4aca0bf9dc6be45ad8
 _DEEPEST = 4  # how far `label` follows the functions and values that a function uses
 
 _as_imported: dict[Path, str] = {}  # the digest of each file at the time when `imported` ran it
+_specs: dict[Path, ModuleSpec | None] = {}
 _noted: set[Path] = set()
 
 
@@ -85,6 +86,10 @@ def imported(target: str) -> Any:
     finally:
         sys.meta_path.remove(_UsersModules)
     for name, file in _files(target, found):
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        if _specs.get(file, spec) is not spec:  # it was reloaded, from whatever the file held then
+            _as_imported.pop(file, None)
+        _specs[file] = spec
         if isinstance(loader := getattr(sys.modules.get(name), "__loader__", None), _FromSource):
             _as_imported[file] = loader.digest
         # Our own files may have been installed after the process began, so their age tells nothing.

@@ -13,7 +13,7 @@ from transformers import DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from overopt.base import ranks, seeds
 from overopt.base.console import count_tokens, progress, timed
-from overopt.base.halving import ROWS, halved, within_memory
+from overopt.base.halving import ROWS, halved, in_passes
 from overopt.data.records import Prompt, question
 from overopt.data.splits import prompt_key
 from overopt.models.batches import attention_mask, in_batches, padded
@@ -105,7 +105,7 @@ class Generator:
                 bar.n = done
                 return replace(self, batch_size=size)._sample_share(policy, share, bar)
 
-            return within_memory(ROWS, self.batch_size, in_batches_of)
+            return in_passes(self.batch_size, in_batches_of, ROWS)
 
         with progress("sampling", sum(request.count for request in requests), "answers") as bar, timed("sampling"):
             groups = ranks.divided(of_share, requests)

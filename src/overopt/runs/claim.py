@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,25 +40,36 @@ _ANOTHER = "set another hydra.run.dir"
 
 
 @contextmanager
-def claimed(config: Config, run: Run) -> Iterator[None]:
-    """Around a task that has stages. A refusal leaves the folder as it was."""
+def claimed(config: Config, run: Run) -> Iterator[Run]:
+    """Around a task that has stages. A refusal leaves the folder as it was, and so does a failed plan for training."""
     folder, patterns = run.folder, _patterns(config.model_dump(mode="json"))
-    kept = _clear(folder, patterns, config)
-    if not run.has_hydra_files:
-        _remove_hydra_files(folder)
-    _record(folder, kept, patterns)
+    removed, kept = _earlier(folder, patterns, config)
     has_curve = config.task in ("curve", "score", "audit")  # a report takes any marked folder for a failed run
-    mark_unfinished(folder, {} if has_curve else None)
+    is_taken = False
+
+    def take() -> None:
+        nonlocal is_taken
+        if not is_taken:
+            is_taken = True
+            _remove(folder, removed, kept)
+            if not run.has_hydra_files:
+                _remove_hydra_files(folder)
+            _record(folder, kept, patterns)
+            mark_unfinished(folder, {} if has_curve else None)
+
+    if not removed or config.task in ("score", "audit"):  # which write while they plan
+        take()
     try:
-        yield
+        yield replace(run, take_folder=take)
     except BaseException as error:
-        if has_curve and not (folder / SUMMARY_FILE).exists():
+        if is_taken and has_curve and not (folder / SUMMARY_FILE).exists():
             with suppress(OSError):  # the disk may be full, and the run's own error says so
                 mark_unfinished(folder, {"cause": cause_of(error, config)})
         raise
     finally:
-        with suppress(OSError):
-            _record(folder, [*kept, *_files(folder, patterns)])
+        if is_taken:
+            with suppress(OSError):
+                _record(folder, [*kept, *_files(folder, patterns)])
 
 
 @contextmanager
@@ -68,8 +80,8 @@ def adding_best_policy(folder: Path) -> Iterator[None]:
         _record(folder, [*_written(folder), *_files(folder, [f"{POLICIES}/best"])])
 
 
-def _clear(folder: Path, patterns: Sequence[str], config: Config) -> list[Path]:
-    """Returns the earlier files that stay: a trained model that this run reads can't pass for its result."""
+def _earlier(folder: Path, patterns: Sequence[str], config: Config) -> tuple[list[Path], list[Path]]:
+    """The files that must go, and those that stay: a trained model that this run reads can't pass for its result."""
     if (folder / SHEET_FILE).exists() and (folder / KEY_FILE).exists():
         raise UserError(
             f"{folder / SHEET_FILE} may hold people's scores of an earlier run's answers. Remove it, or {_ANOTHER}."
@@ -82,17 +94,19 @@ def _clear(folder: Path, patterns: Sequence[str], config: Config) -> list[Path]:
         raise UserError(f"{read[clash]} reads {clash}, which this run would replace or remove. Copy it, or {_ANOTHER}.")
     if foreign := next((file for file in in_the_way if file not in earlier), None):
         raise UserError(f"{foreign} exists, and no earlier run of the command wrote it. Move it, or {_ANOTHER}.")
-    removed = [file for file in earlier if file not in kept]
+    return [file for file in earlier if file not in kept], kept
+
+
+def _remove(folder: Path, removed: list[Path], kept: list[Path]) -> None:
     if removed:
-        _record(folder, earlier)  # a released run's summary goes first, and was the only sign of what is its own
+        _record(folder, removed + kept)  # a released run's summary goes first, and alone told what is its own
         names = dict.fromkeys(file.relative_to(folder).parts[0] for file in removed)
         note(f"Removing an earlier run's {', '.join(names)} from {folder}")
     for file in removed:
-        file.unlink()
+        file.unlink(missing_ok=True)
         for parent in file.relative_to(folder).parents[:-1]:
             with suppress(OSError):  # it holds more
                 (folder / parent).rmdir()
-    return kept
 
 
 def _patterns(settings: Row) -> list[str]:

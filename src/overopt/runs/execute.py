@@ -64,6 +64,7 @@ def carry_out(
             if run.sweep:  # alone, a run that can't start leaves nothing in W&B
                 tracker.start()
             raise
+        run.take_folder()
         progress = Progress(final, store.root)
         with store.in_use(), _continued(tracker, store, final, config), _leaving(leave, progress, tracker, config):
             build_all = partial(_execute, final, store, config, progress=progress)

@@ -62,6 +62,9 @@ def _used(value: Any) -> Iterator[Role | CalledRole | Function]:
 def _identity(used: Role | CalledRole | Function) -> Row:
     """A called scorer's key also has settings that move no curve, and the data, which has its own identity here."""
     identity = used.source if isinstance(used, CalledRole) else used.identity
+    if isinstance(used, Role):
+        sources = {"model": used.model, "tokenizer": used.tokenizer, "backbone": used.backbone}
+        identity = identity | {name: source.loadable_identity for name, source in sources.items() if source}
     rubric = {"rubric": asdict(used.rubric)} if isinstance(used, JudgeRole) else {}
     return {name: value for name, value in identity.items() if name not in _INCIDENTAL} | rubric
 

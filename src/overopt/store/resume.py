@@ -96,12 +96,13 @@ class Resume:
         if engine:
             engine.save(state)
         self._check()  # last before the manifest, which makes the state count
-        ranks.gather(None)
+        of_ranks = ranks.gather(self.sizes)
         self._number += 1
         if ranks.is_main():
+            sizes = {name: min(each[name] for each in of_ranks) for name in self._sizes}
             layout = self._trainer.layout if engine and not is_whole(state) else None
             manifest = {"format": FORMAT, "layout": layout, "facts": facts}
-            manifest |= {"batch_sizes": self.sizes, "own": synced_sizes(state), "stage": synced_sizes(self._folder)}
+            manifest |= {"batch_sizes": sizes, "own": synced_sizes(state), "stage": synced_sizes(self._folder)}
             manifest["files"] = self._digest(state, manifest)
             write_json(state / _MANIFEST, manifest | {"checksum": _checksum(manifest)})
             synced_sizes(state)
