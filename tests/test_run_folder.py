@@ -319,6 +319,22 @@ def test_a_reloaded_function_passes_for_no_other_version_of_itself(module, tmp_p
     assert "sources" not in one and one["code"] == again["code"] != other["code"]
 
 
+@pytest.mark.parametrize(
+    ("file", "old", "new"), [("pool-*/answers.jsonl", "}", ""), ("optimize-*/samples.jsonl", "0.", "1.")]
+)
+def test_a_stage_that_is_damaged_after_its_check_gives_no_curve(overopt, tmp_path, monkeypatch, file, old, new):
+    def damaging(*given, conclude=curve._conclude):
+        (damaged,) = tmp_path.glob(f"store/{file}")
+        damaged.write_text(damaged.read_text().replace(old, new, 1))
+        conclude(*given)
+
+    monkeypatch.setattr(curve, "_conclude", damaging)
+    with pytest.raises(UserError, match=r"store.* Repeat the command"):
+        overopt("method=bon")
+    summary = tmp_path / "run0/summary.json"
+    assert document(summary)["unfinished"] if file.startswith("pool") and summary.exists() else not summary.exists()
+
+
 def recorded(folder, gold=FALLING, seed=0, changes=None, **summary):
     file = write_run(folder, gold, seed, changes) / "summary.json"
     file.write_text(json.dumps(document(file) | summary))

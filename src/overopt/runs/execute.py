@@ -90,7 +90,8 @@ def _leaving(leave: Leave | None, progress: Progress, tracker: Tracker, config: 
     W&B gets no rows here, since a continued run counts them, and no peak, which its table would average.
     """
     try:
-        yield
+        with progress.explaining_damage():
+            yield
     except BaseException as error:
         with on_sigterm(lambda: None):  # a launcher sends it as soon as another rank has ended
             unfinished = {"cause": cause_of(error, config), "stage": progress.stage}
@@ -192,6 +193,8 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     curve, samples = (measured.curve, measured.excerpt()) if measured else (None, ())
     summary["warnings"] = doubts.of_run(summary, curve, samples)
     unfinished = summary.setdefault("unfinished", None)
+    for build in builds.values():  # the folder's files were made from theirs
+        build.check_unchanged()
     write_json(draft := run.folder / ".draft", summary)
     draft.replace(run.folder / SUMMARY_FILE)
     mark_unfinished(run.folder, unfinished)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby, takewhile
 from operator import itemgetter
 from pathlib import Path
@@ -17,6 +17,7 @@ from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_
 from overopt.scorers.settings import Calling
 from overopt.stages.optimize import Measuring
 from overopt.store.drafts import stage_of
+from overopt.store.manifest import Damaged, checked
 from overopt.store.stage import BEGUN, BUILT, Stage
 from overopt.store.store import MANIFEST, Build, Builds
 
@@ -47,6 +48,21 @@ class Progress:
 
         return listening
 
+    @contextmanager
+    def explaining_damage(self) -> Iterator[None]:
+        """A stored file that is damaged after it was checked makes its reader fail in any way."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            for folder in self._built.values():
+                try:
+                    checked(folder)
+                except Damaged as damage:
+                    raise UserError(f"{folder} is damaged: {damage}. Repeat the command to build it again.") from error
+            raise
+
     def builds(self) -> Builds:
         """The finished stages."""
         builds: Builds = {}
@@ -67,6 +83,7 @@ class Progress:
     def measured(self, scratch: Path) -> Measured | None:
         """The curve with the most scores. A draft's whole points are copied into `scratch`."""
         if curves := [build.folder for build in self.builds().values() if (build.folder / POINTS_FILE).exists()]:
+            checked(curves[-1])  # its damage may be why the run ended
             return Measured.in_folder(curves[-1])
         stage, draft = self.stages.get(Measuring.name), self.folder(Measuring.name)
         if not isinstance(stage, Measuring) or draft is None:

@@ -21,7 +21,7 @@ from overopt.base.console import note, stopwatch
 from overopt.base.errors import UserError, explaining_shortages
 from overopt.base.files import Log, Row, read_json
 from overopt.base.process import collect_garbage
-from overopt.base.stamps import Stamps, stamps
+from overopt.base.stamps import Stamps, changed, stamps
 from overopt.reporting.result import POINTS_FILE
 from overopt.store import claims, drafts
 from overopt.store.attempt import Attempt
@@ -53,6 +53,10 @@ class Build:
 
     def logged(self) -> Iterator[tuple[str, Row]]:
         return logged(self.folder)
+
+    def check_unchanged(self) -> None:
+        if file := changed(self.stamps, stamps(self.stamps)):
+            raise UserError(f"{file} changed in the store while this run needed it. Repeat the command.")
 
 
 Builds = dict[Stage[Any], Build]
@@ -250,7 +254,7 @@ class Store:
 
 
 def _build(folder: Path, manifest: Row, found: Stamps, reused: bool) -> Build:
-    files = [folder / name for name in manifest["sizes"]]
+    files = [folder / name for name in (*manifest["sizes"], LOG)]
     own = {file: found[file] for file in files if file in found}
     return Build(folder.name.rpartition("-")[2], folder, manifest["content"], manifest["facts"], reused, own)
 
