@@ -54,6 +54,13 @@ labels:
   noise: 0.0              # share of training labels to flip
   validation_share: 0.15  # share of prompts set aside to measure the proxy's accuracy; their labels are never flipped
 
+iterate:               # iterated RLHF: retrain the proxy for what the policy has become, and optimize again
+  rounds: 1            # how many times to train a proxy and optimize against it
+  labels: gold         # gold: it labels as many new pairs, of the last policy's answers; reweighted: no new labels
+  data: all            # train each new proxy on the pairs of all rounds, or of the last one
+  start: initial       # each round optimizes the initial policy anew, or goes on from the last one
+  weight_power: 0.001  # labels=reweighted: the power of the importance weights; 1 corrects in full, and is very noisy
+
 eval:
   prompts: null        # how many prompts to hold out; null: all of data.eval_path, or a quarter of data.path up to 128
   samples: 1           # answers per prompt at each point of the curve
@@ -100,6 +107,8 @@ report:
   at_kl: null        # compare the variants' gold at these KLs, as in '[2,10]'; null: at a few that they share
   early_share: 0.25  # the `forecast` in fits.json uses this share of a curve's first points, and at least three
   examples: 5        # how many example answers of each kind to show for a run
+  label: null        # set on a run: the name of its variant in reports; null: the settings that tell it from the others
+  baseline: null     # the name or label of the variant that the others are compared with; null: the first
 
 dashboard:
   name: overopt  # task=dashboard: title of the saved W&B workspace

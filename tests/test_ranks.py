@@ -160,6 +160,20 @@ def test_every_trainer_gives_the_models_and_answers_of_one_plain_process_also_wh
         assert_alike(found, expected)
 
 
+def test_mitigations_give_one_result_in_one_process_and_under_zero_also_when_stopped(planned):
+    both = ["sft.enabled=false", "method.rollouts=9", "method.kl_coef=0.1", "method.reset_reference_every=2"]
+    both += ["method.gradient_penalty=0.01", "proxy.shaping=par", "proxy.shaping_answers=2"]
+    both += ["iterate.rounds=2", "iterate.start=last", "iterate.labels=reweighted", "iterate.weight_power=0.5"]
+    ((plain, _),) = rank_work.build([planned("mitigated", "trainer=single", *both)], None)
+    stops = [("round_1_train", 3), ("train", 7)]  # after a reset in each round
+    jobs = [planned(f"mitigated{stage}", f"trainer=zero{stage}", *both, stops=stops) for stage in (2, 3)]
+    for found, attempts in launch(partial(rank_work.build, jobs), RANKS, print):
+        assert attempts == 3
+        assert_alike(found, plain)
+        own, expected = (rows(f["optimize_round2"] / "samples.jsonl") for f in (found, plain))
+        assert own == [pytest.approx(row, abs=2e-3) for row in expected] and own[-1]["step"] == 8
+
+
 @two_ranks
 def test_a_half_trained_stage_goes_on_under_any_other_trainer(planned, monkeypatch):
     def job(store, trainer, *stops):

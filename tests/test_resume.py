@@ -31,6 +31,8 @@ from overopt.training.engine import PlainEngine
 pytestmark = pytest.mark.slow
 
 SETTINGS = ["method.steps=12", "method.lr=0.003", "method.kl_coef=0.1", "method.kl_target=0.1", "trainer.save_every=0"]
+MITIGATED = ["method.kl_coef=0.1", "method.reset_reference_every=1", "method.gradient_penalty=0.01", "method.lr=0.003"]
+MITIGATED += ["proxy.shaping=logsigmoid", "proxy.shaping_answers=2"]
 
 
 def assert_same(run, straight):
@@ -77,15 +79,16 @@ def until_done(overopt, *overrides):
     [
         [*SETTINGS[:-1], "gold.when=after"],
         ["method=dpo", "method.lr=0.003", "trainer.precision=bf16", "method.lora.rank=2"],
-        ["method=bon"],
+        ["method=regularized-bon"],
+        [*MITIGATED, "iterate.rounds=2", "iterate.start=last"],
     ],
-    ids=["ppo", "dpo", "bon"],
+    ids=["ppo", "dpo", "pool", "mitigated"],
 )
 def test_sigterm_in_any_stage_repeats_no_work_and_changes_no_number(overopt, tmp_path, monkeypatch, stopping, settings):
     monkeypatch.setattr(answers, "_PART", 40)
     seen = stopping(10**9)
     straight, places = overopt(*settings, f"store={tmp_path / 'straight'}"), len(seen)
-    seen = stopping(2 if "method=bon" in settings else 4)
+    seen = stopping(2 if "method=regularized-bon" in settings else 4)
     assert_same(until_done(overopt, *settings), straight)
     assert len(seen) == places >= 10
 

@@ -15,7 +15,7 @@ from overopt import cli
 from overopt.algorithms.grpo import Grpo
 from overopt.algorithms.own import of_record, own_functions
 from overopt.algorithms.ppo import Ppo
-from overopt.algorithms.supervised import bradley_terry
+from overopt.algorithms.supervised import WeightedPair, bradley_terry
 from overopt.config import Run
 from overopt.data.records import Record, question
 from overopt.experiment.direct import DirectTraining
@@ -96,6 +96,7 @@ def reward(lap):
     pairs, tokens = pairs_for(found.proxies[0], found)
     model = loader.reward_model_to_train(found.proxies[0], config.proxy.lora, 0)
     learner, objective = learner_for(model, config.proxy, config.trainer), bradley_terry(score_l2=0)
+    pairs = [WeightedPair(sides, 1) for sides in pairs]
     while True:
         lap(partial(exact, tokens=tokens, loss=learner.update(objective, pairs)["loss"]))
 

@@ -12,5 +12,7 @@ kl_coef: 0.0             # reward lost per nat of KL
 kl_target: null          # adapt kl_coef after each step, so that the KL approaches this many nats
 kl_adaptation: 0.5       # how fast: kl_coef changes by at most a fifth of this share per step
 unfinished_penalty: 0.0  # reward lost by an answer that reaches sampling.max_new_tokens without ending
+gradient_penalty: 0.0    # add half this much of the gradient's squared norm to the loss, which favours flat optima
+reset_reference_every: null  # after every so many steps, the KL penalty counts from the policy as it is then
 loss: null               # MODULE.FUNCTION of (batch), in place of the policy's loss; see docs/how-to/add-a-method.md
 advantages: null         # MODULE.FUNCTION of (rollout), in place of the method's advantages

@@ -8,3 +8,7 @@ coefficients: null       # combine=sum: a weight for each member, as in 'proxy.c
 uncertainty_weight: 0.5  # combine=uncertainty: the reward is the members' mean minus this much of their variance
 normalize: true          # give each member mean 0 and variance 1 on the initial policy's answers
 length_penalty: 0.0      # subtracted per answer token; with normalize, it is in standard deviations of a member
+shaping: none            # RL trains on a changed reward: none, clip, logsigmoid or par. The curve shows the unchanged one
+clip_at: 1.0             # shaping=clip: keep the reward within this many standard deviations of its initial mean
+steepness: 1.0           # shaping=logsigmoid or par: multiplies the proxy's raw scores inside the sigmoid
+shaping_answers: 5       # shaping=logsigmoid or par: how many initial answers to a prompt its reward is compared with

@@ -1,4 +1,6 @@
-name: bon      # best-of-n
-pool: 64       # answers sampled per held-out prompt
-n: null        # the values of n; null: powers of two, and the whole pool
-samples: null  # a file of candidates made elsewhere, in place of the sampled pool
+defaults:
+  - /keys/pooled@_here_
+  - _self_
+
+name: bon  # best-of-n
+n: null    # the values of n; null: powers of two, and the whole pool

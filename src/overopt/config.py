@@ -16,7 +16,17 @@ from pydantic import (
     model_validator,
 )
 
-from overopt.algorithms.settings import METHODS, BestOfN, Direct, Method, SftTraining, Share
+from overopt.algorithms.settings import (
+    METHODS,
+    Direct,
+    Iteration,
+    Method,
+    Online,
+    Pooled,
+    RegularizedBestOfN,
+    SftTraining,
+    Share,
+)
 from overopt.base.files import Row
 from overopt.base.settings import Filled, Settings
 from overopt.data.settings import Audit, Cleaning, ReadSettings
@@ -116,6 +126,7 @@ class Config(ReaderSettings):
     data: Data
     sampling: ServedSampling | Sampling
     labels: Labels
+    iterate: Iteration = Iteration()
     eval: Evaluation
     sft: Sft
     probe: Probe
@@ -161,13 +172,60 @@ class Config(ReaderSettings):
             and not (self.metrics or self.gold.budget or self.score.sheet)
         ):
             raise ValueError("task=score has nothing to score with. Name a gold, or metrics")
-        if self.task == "score" and not isinstance(self.method, BestOfN):
+        if self.task == "score" and self.method.name != "bon":
             raise ValueError("task=score optimizes nothing. Remove method=…")
         return self
 
+    @model_validator(mode="after")
+    def _mitigations_apply(self) -> Self:
+        method, iterate = self.method, self.iterate
+        of_rl = {f"proxy.shaping={self.proxy.shaping}": self.proxy.shaping != "none"}
+        of_rl[f"iterate.rounds={iterate.rounds}"] = iterate.rounds > 1
+        if (asked := next(filter(of_rl.get, of_rl), None)) and not (
+            self.task == "curve" and isinstance(method, Online)
+        ):
+            other = f"method={method.name}" if self.task == "curve" else f"task={self.task}"
+            raise ValueError(
+                f"{asked} is for training by RL, and would do nothing with {other}. Remove it, or draw a curve with "
+                "method=ppo, grpo or rloo"
+            )
+        if not isinstance(method, Online):
+            return self
+        goes_on = iterate.rounds > 1 and iterate.start == "last"
+        if (method.reset_reference_every or 0) >= method.steps and not goes_on:
+            raise ValueError(
+                f"method.reset_reference_every={method.reset_reference_every} would do nothing in {method.steps} "
+                "steps. Lower it"
+            )
+        if method.gradient_penalty and self.trainer.precision == "bf16":
+            raise ValueError(
+                "method.gradient_penalty shifts the weights by less than bf16 can hold. Set trainer.precision=fp32"
+            )
+        if iterate.rounds > 1:
+            self._check_rounds(method)
+        return self
+
+    def _check_rounds(self, method: Online) -> None:
+        iterate = self.iterate
+        if iterate.labels == "gold" and isinstance(self.gold, NoGold):
+            raise ValueError("iterate.labels=gold needs a gold. Name one, or set iterate.labels=reweighted")
+        if iterate.labels == "reweighted" and iterate.data == "last":
+            raise ValueError("iterate.data=last would do nothing: iterate.labels=reweighted makes no pairs. Remove it")
+        if self.eval.stop_on_fall:
+            raise ValueError(
+                "with eval.stop_on_fall, gold on the held-out prompts would choose what the next round learns from. "
+                "Remove it, and shorten the rounds with method.steps"
+            )
+        if iterate.start == "last" and method.kl_budget:
+            raise ValueError(
+                "method.kl_budget counts from the initial policy, so with iterate.start=last a later round would begin "
+                "past it. Remove one of them"
+            )
+
     def _check_served(self) -> None:
+        is_picking = isinstance(self.method, Pooled) and not isinstance(self.method, RegularizedBestOfN)
         needs = {
-            f"method={self.method.name}": self.task == "curve" and not isinstance(self.method, BestOfN),
+            f"method={self.method.name}": self.task == "curve" and not is_picking,
             "fine-tuning": self.task == "sft" or self.sft.enabled or self.sft.path,
             "data.prompt_tokens": self.data.prompt_tokens,
             f"task={self.task}": self.task in ("lengths", "tokenize"),

@@ -45,6 +45,12 @@ def slic(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
     return (1 - beta * (chosen - rejected)).relu()
 
 
+def chipo(chosen: Tensor, rejected: Tensor, beta: float, max_margin: float = 10.0) -> Tensor:
+    """χPO (Huang et al., arXiv 2407.13399): DPO with z + ln z in place of ln z, for z = policy / reference."""
+    links = [side.clamp(max=80).exp() + side for side in (chosen, rejected)]  # fp32 ends at e^88
+    return -logsigmoid((beta * (links[0] - links[1])).clamp(-max_margin, max_margin))
+
+
 def simpo(pairs: Pairs, gamma: float = 1.0) -> Tensor:
     """Meng et al., arXiv 2405.14734: a margin between the mean log-probabilities per token."""
     chosen, rejected = pairs.chosen_logprobs / pairs.chosen_lengths, pairs.rejected_logprobs / pairs.rejected_lengths

@@ -21,6 +21,7 @@ from overopt.scorers.settings import (
     RemoteJudgeSettings,
     Rule,
     ServerSettings,
+    Shaping,
 )
 
 _MOST_MEMBERS = 256
@@ -75,7 +76,7 @@ Metric = ScorerSettings | Called | LocalJudgeSettings
 AnyGold = ModelGold | FunctionGold | ServerGold | RemoteJudgeGold | LocalJudgeGold | NoGold
 
 
-class Proxy(Rule):
+class Proxy(Shaping, Rule):
     members: int | tuple[Filled | Called, ...]
 
     @property

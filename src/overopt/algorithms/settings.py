@@ -8,15 +8,16 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from overopt.base.settings import Filled, Settings
+from overopt.base.settings import Filled, OneOrMore, Settings
 from overopt.models.settings import Lora
 from overopt.training.settings import Supervised
 
 CALIBRATION_ANSWERS = 256  # of the initial policy, on which a proxy is normalized
+MOST_ROUNDS = 100
+ROLLOUTS = "rollout"  # the random stream that orders the training prompts
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -51,6 +52,8 @@ class Online(Trained):
     kl_target: PositiveFloat | None = None
     kl_adaptation: Share = 0.5
     unfinished_penalty: NonNegativeFloat = 0.0
+    gradient_penalty: NonNegativeFloat = 0.0
+    reset_reference_every: PositiveInt | None = None
     loss: Filled | None = None
     advantages: Filled | None = None
 
@@ -58,10 +61,20 @@ class Online(Trained):
     def answers_per_prompt(self) -> int:
         return 1
 
+    def draws(self, first_step: int, last_step: int) -> range:
+        """The places that these steps take of the endless walk through the prompts."""
+        prompts = self.rollouts // self.answers_per_prompt
+        return range((first_step - 1) * prompts, last_step * prompts)
+
     @model_validator(mode="after")
-    def _has_a_penalty_to_adapt(self) -> Self:
+    def _has_a_penalty_to_change(self) -> Self:
         if self.kl_target and not self.kl_coef:
             raise ValueError("kl_target scales kl_coef, which is 0. Give it a start, such as method.kl_coef=0.05")
+        if self.reset_reference_every and not (self.kl_coef or self.loss or self.advantages):
+            raise ValueError(
+                "reset_reference_every moves the reference of the KL penalty, which is 0. Set method.kl_coef, such as "
+                "to 0.05"
+            )
         return self
 
 
@@ -99,16 +112,16 @@ class Direct(Trained):
     warmup_steps: NonNegativeInt = 5
 
 
-class BestOfN(Settings):
-    name: Literal["bon"]
+class Pooled(Settings):
+    """It trains no policy, and picks from a pool of the initial policy's answers."""
+
+    name: Filled
     pool: Annotated[int, Field(ge=2)]
-    n: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] | None
     samples: Filled | None
 
-    @field_validator("n", mode="before")
-    @classmethod
-    def _one_value_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, int | str) else value
+
+class BestOfN(Pooled):
+    n: Annotated[tuple[PositiveInt, ...], Field(min_length=1), OneOrMore] | None
 
     @model_validator(mode="after")
     def _n_fits_the_pool(self) -> Self:
@@ -120,6 +133,18 @@ class BestOfN(Settings):
         return self
 
 
+class SoftBestOfN(BestOfN):
+    sharpness: PositiveFloat
+
+
+class RegularizedBestOfN(BestOfN):
+    beta: PositiveFloat
+
+
+class Pessimism(Pooled):
+    betas: Annotated[tuple[Annotated[float, Field(ge=1e-9, le=1e9)], ...], Field(min_length=1), OneOrMore]
+
+
 class Checkpoints(Settings):
     name: Literal["checkpoints"]
     path: Filled | None
@@ -127,6 +152,14 @@ class Checkpoints(Settings):
     watch: bool
     poll_seconds: PositiveFloat
     idle_minutes: PositiveFloat | None
+
+
+class Iteration(Settings):
+    rounds: Annotated[int, Field(ge=1, le=MOST_ROUNDS)] = 1
+    data: Literal["all", "last"] = "all"
+    start: Literal["initial", "last"] = "initial"
+    labels: Literal["gold", "reweighted"] = "gold"
+    weight_power: Annotated[float, Field(gt=0, le=1)] = 0.001
 
 
 class RewardTraining(Supervised):
@@ -138,10 +171,13 @@ class SftTraining(Supervised):
     turns: Literal["all", "last"]
 
 
-Method = PpoSettings | GroupSettings | Direct | BestOfN | Checkpoints
+Method = PpoSettings | GroupSettings | Direct | BestOfN | SoftBestOfN | RegularizedBestOfN | Pessimism | Checkpoints
 METHODS: dict[str, type[Method]] = {
     "ppo": PpoSettings,
     "bon": BestOfN,
+    "soft-bon": SoftBestOfN,
+    "regularized-bon": RegularizedBestOfN,
+    "pessimism": Pessimism,
     "grpo": GroupSettings,
     "rloo": GroupSettings,
     "dpo": Direct,
@@ -149,5 +185,6 @@ METHODS: dict[str, type[Method]] = {
     "slic": Direct,
     "simpo": Direct,
     "orpo": Direct,
+    "chipo": Direct,
     "checkpoints": Checkpoints,
 }

@@ -23,18 +23,25 @@ def _fine_tuning_loss(forward: Callable[[list[Encoded]], Prediction], rows: list
 FINE_TUNING = Objective(_fine_tuning_loss, count=lambda row: sum(row.loss_mask), rows=lambda row: [row])
 
 
-def bradley_terry_loss(chosen: Tensor, rejected: Tensor, score_l2: float) -> Loss:
+class WeightedPair(NamedTuple):
+    sides: Pair
+    weight: float
+
+
+def bradley_terry_loss(chosen: Tensor, rejected: Tensor, score_l2: float, weights: Tensor | float = 1) -> Loss:
     margins = chosen - rejected
     penalty = score_l2 * (chosen.square() + rejected.square()) / 2
-    return Loss((penalty - logsigmoid(margins)).sum(), {"accuracy": (margins > 0).sum(), "margin": margins.sum()})
+    losses = penalty - weights * logsigmoid(margins)
+    return Loss(losses.sum(), {"accuracy": (margins > 0).sum(), "margin": margins.sum()})
 
 
-def bradley_terry(score_l2: float) -> Objective[Pair]:
-    def loss(forward: Callable[[list[Encoded]], Tensor], pairs: list[Pair]) -> Loss:
-        chosen, rejected = forward([side for pair in pairs for side in pair]).view(-1, 2).unbind(1)
-        return bradley_terry_loss(chosen, rejected, score_l2)
+def bradley_terry(score_l2: float) -> Objective[WeightedPair]:
+    def loss(forward: Callable[[list[Encoded]], Tensor], pairs: list[WeightedPair]) -> Loss:
+        chosen, rejected = forward([side for pair in pairs for side in pair.sides]).view(-1, 2).unbind(1)
+        weights = chosen.new_tensor([pair.weight for pair in pairs])
+        return bradley_terry_loss(chosen, rejected, score_l2, weights)
 
-    return Objective(loss, count=lambda _: 1, rows=lambda pair: pair)
+    return Objective(loss, count=lambda _: 1, rows=lambda pair: pair.sides)
 
 
 class Comparison(NamedTuple):

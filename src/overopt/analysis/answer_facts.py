@@ -38,7 +38,7 @@ def answer_facts(samples: Iterable[Row]) -> Row:
     first: dict[int, Row] = {}
     differ = dict.fromkeys(("answer", "proxy_raw", "gold_raw"), False)
     for sample in samples:
-        step = 0 if sample["method"] == "bon" else sample["step"]
+        step = sample.get("step", 0)
         finished[step].append(sample.get("finished"))
         if len(finished) == 1:
             initial[sample["prompt_index"]].append((sample["proxy_raw"], sample["gold_raw"]))

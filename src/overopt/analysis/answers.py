@@ -14,16 +14,22 @@ from overopt.analysis.best_of_n import kl_bound, selection_weights, values_of_n
 from overopt.analysis.curve import (
     AUDIT,
     CHANCE,
+    PICKS,
+    POOL_AXES,
     Columns,
     Curve,
     Point,
     Scale,
     is_score,
     measures_of,
+    picks_of,
+    place,
+    positions_of,
     ratio_terms,
     too_few,
     with_rates,
 )
+from overopt.analysis.pools import pool_kl
 from overopt.base.files import Row
 
 # A log's prompts are dealt into this many groups, each of which stands where a prompt stands in other curves.
@@ -57,11 +63,14 @@ class Answers:
     def of(cls, samples: Iterable[Row], like: Curve | None = None, more: Callable[[Row], float] | None = None) -> Self:
         """`like` has the values of n, which a pool doesn't tell. What `more` gives becomes the column `more`."""
         rest, parts, method = iter(samples), list[Columns](), ""
+        positions = [each.position for each in like.points] if like else []
         while chunk := list(islice(rest, _CHUNK)):
             places = {name: np.array([each[name] for each in chunk]) for name in _PLACES if name in chunk[0]}
             method = chunk[0]["method"]
             if "step" in places and method != AUDIT:
                 places[TEXT] = np.array([hash(each.get("answer") or (len(parts), n)) for n, each in enumerate(chunk)])
+            if PICKS in chunk[0]:
+                places[PICKS], positions = picks_of(chunk), positions_of(chunk[0])
             parts.append(measures_of(chunk) | places | ({"more": np.array(list(map(more, chunk)))} if more else {}))
         columns = {
             name: np.concatenate([part.get(name, np.full(len(part["prompt_index"]), np.nan)) for part in parts])
@@ -70,7 +79,7 @@ class Answers:
         if "step" in columns:
             return cls(method, np.unique(columns["step"]).tolist(), columns)
         pool = int(np.bincount(columns["prompt_index"]).min())
-        return cls(method, [each.position for each in like.points] if like else [*values_of_n(None, pool)], columns)
+        return cls(method, positions or [*values_of_n(None, pool)], columns)
 
     def __len__(self) -> int:
         return len(self.columns["prompt_index"])
@@ -91,7 +100,8 @@ class Answers:
         """A log's answers count equally, as in its trainer's mean reward. Otherwise the prompts do."""
         position, clusters = self.positions[point], self.clusters
         if "step" not in self.columns:
-            weights = np.concatenate([selection_weights(pool, [position])[0] for pool in self._pools])
+            of_bon = (selection_weights(pool, [position])[0] for pool in self._pools)
+            weights = self.columns[PICKS][:, point] if PICKS in self.columns else np.concatenate(list(of_bon))
             return Cell(slice(None), weights / weights.sum(), clusters)
         rows = slice(*np.searchsorted(self.columns["step"], [position, position + 1]))
         own = clusters[rows]
@@ -113,8 +123,8 @@ class Answers:
         return budget.from_steps(self.columns["step"], self.columns["prompt_index"], count, seed)
 
     def curve(self, units: dict[str, float] | None = None) -> Curve:
-        measures = {name: each for name, each in self.columns.items() if name not in (*_PLACES, CHANCE, TEXT, "more")}
-        measures = with_rates(measures)
+        others = (*_PLACES, CHANCE, PICKS, TEXT, "more")
+        measures = with_rates({name: each for name, each in self.columns.items() if name not in others})
         points = [self._point(index, measures) for index in range(len(self.positions))]
         facts: Row = {"prompts": len(np.unique(self.columns["prompt_index"]))}
         first = self.cell(0)
@@ -139,14 +149,16 @@ class Answers:
             is_missing = np.isnan(values)
             known = self.totals(cell, weights * ~is_missing)
             if is_score(name) and np.count_nonzero(known) < min(2, len(known)):
-                raise too_few(name, f"at {'step' if 'step' in self.columns else 'n ='} {position}")
+                raise too_few(name, f"at {place({POOL_AXES.get(self.method, 'step'): position})}")
             if known.any():
                 measures[name] = ratio_terms(self.totals(cell, weights * np.nan_to_num(values)), known)
             if is_score(name) and name in self._with_gaps:
                 skipped = is_missing & (weights > 0)
                 shares = ratio_terms(self.totals(cell, weights * skipped), self.totals(cell, weights))
                 measures |= {f"{name[:-4]}_missing": shares, f"{name[:-4]}_skipped": self.totals(cell, skipped)}
-        if "step" not in self.columns:
+        if PICKS in self.columns:
+            measures["kl"] = self._pool_kls[:, index]
+        elif "step" not in self.columns:
             measures["kl"] = np.full(self._cluster_count, kl_bound(position))
         return Point(position, measures, self._facts(cell))
 
@@ -176,8 +188,15 @@ class Answers:
 
     @cached_property
     def _pools(self) -> list[np.ndarray]:
-        proxy, prompts = self.columns["proxy_raw"], self.columns["prompt_index"]
-        return np.split(Scale.of(proxy).settled(proxy), np.flatnonzero(np.diff(prompts)) + 1)
+        return self._by_prompt(Scale.of(proxy := self.columns["proxy_raw"]).settled(proxy))
+
+    @cached_property
+    def _pool_kls(self) -> np.ndarray:
+        """[prompt, point]"""
+        return np.array([pool_kl(own.T) for own in self._by_prompt(self.columns[PICKS])])
+
+    def _by_prompt(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.flatnonzero(np.diff(self.columns["prompt_index"])) + 1)
 
 
 def curve_of(samples: Iterable[Row], like: Curve | None = None) -> Curve:
@@ -212,19 +231,19 @@ def windows(steps: np.ndarray, prompts: np.ndarray, width: int | None = None) ->
     Without one, the windows are few enough for a fall to stand out from their noise. An evaluation of the same
     prompts at every step needs none.
     """
-    logged, place = np.unique(steps, return_inverse=True)
+    logged, at = np.unique(steps, return_inverse=True)
     if width:
         numbers = (logged - logged[0]) // width
         if numbers[-1] > 1 and 2 * np.sum(numbers == numbers[-1]) < np.sum(numbers == numbers[0]):
             numbers[numbers == numbers[-1]] = numbers[numbers < numbers[-1]][-1]  # the verdict rests on the last one
     else:
         span = int(prompts.max()) + 1
-        sizes = np.bincount(np.unique(place * span + prompts) // span)  # each step's prompts
+        sizes = np.bincount(np.unique(at * span + prompts) // span)  # each step's prompts
         groups = int(sizes.sum())
         is_whole = groups >= _NEARLY_ALL * len(logged) * len(np.unique(prompts)) and len(logged) <= _MOST_WHOLE_STEPS
         count = min(len(logged), _MOST_WINDOWS, max(3, groups // _ENOUGH_PROMPTS))
         numbers = np.arange(len(logged)) if is_whole or len(logged) < 3 else _dealt(logged, sizes, count)
-    return _middles(logged, numbers)[place]
+    return _middles(logged, numbers)[at]
 
 
 def _dealt(logged: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From measured answers to the rows of a curve. The same for every method."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -12,12 +13,16 @@ from typing import Any, Self
 import numpy as np
 
 from overopt.analysis.best_of_n import kl_bound, selection_weights, values_of_n
+from overopt.analysis.pools import pool_kl
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 
 REWARDS = ("proxy", "gold")
 AUDIT = "audit"  # the method of a curve from training logs, whose points are windows of steps with prompts of their own
 CHANCE = "gold_chance"  # in a sample under a budget: how likely it was to be chosen for gold, or None if it wasn't
+POOL_AXES = {"bon": "n", "soft-bon": "n", "regularized-bon": "n", "pessimism": "inverse_beta"}  # by method
+AXIS_NAMES = {"n": "n", "inverse_beta": "1/β", "step": "step"}  # each grows as a method optimizes harder
+PICKS = "pick_chances"  # in a sample of a pool, unless best-of-n picks: its chance at each point, by its n or 1/β
 _SCORER = r"(proxy|gold|metric_\w+)"
 _MEASURE = re.compile(rf"{CHANCE}|kl|length|repetition|member_\d+|disagreement|{_SCORER}(_raw|/.+)")
 _RATES = ("accuracy", "false_positive_rate")  # where proxy and gold are both pass or fail
@@ -56,9 +61,9 @@ class Scale:
 
 @dataclass(frozen=True)
 class Point:
-    """One step or n. Each measure has an entry per prompt: the mean over its answers. Gold may be still to come."""
+    """One step, n or 1/β. Each measure has an entry per prompt: the mean over its answers. Gold may come later."""
 
-    position: int
+    position: Any
     measures: Columns
     facts: Row = field(default_factory=dict)  # further fields of its row, where `answers.py` made it
 
@@ -89,25 +94,30 @@ class Curve:
 
     @classmethod
     def of_pools(cls, samples: Iterable[Row], ns: Sequence[int], unit_answers: int | None) -> Self:
-        """Best-of-n. Whatever was measured is weighted by the chance that the proxy picks that answer."""
-        pools = _alike([_columns_of(list(group)) for _, group in groupby(samples, itemgetter("prompt_index"))])
+        """Whatever was measured is weighted by the chance that the answer is picked."""
+        method, pools, picks = "bon", [], []
+        for _, group in groupby(samples, itemgetter("prompt_index")):
+            pools.append(_columns_of(rows := list(group)))
+            if PICKS in rows[0]:
+                method = rows[0]["method"]
+                picks.append(picks_of(rows).T)
+        pools = _alike(pools)
         initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in pools[0]}
         units, gaps = _units(initial), _with_gaps(pools)
         proxy, names = Scale.of(initial["proxy_raw"]), list(_weighed(pools[0], gaps))
-        chances = (selection_weights(proxy.settled(pool["proxy_raw"]), ns) for pool in pools)
+        chances = picks or (selection_weights(proxy.settled(pool["proxy_raw"]), ns) for pool in pools)
         expected = np.array(  # [prompt, n, measure]
             [own @ np.array(list(_weighed(pool, gaps).values())).T for own, pool in zip(chances, pools, strict=True)]
         )
         counts = [_skipped(pool, gaps) for pool in pools]
         skipped = {name: np.array([own[name].sum() for own in counts], dtype=float) for name in counts[0]}
         measures = (
-            _completed(dict(zip(names, expected[:, i].T, strict=True)), f"at n = {n}") for i, n in enumerate(ns)
+            _completed(dict(zip(names, expected[:, i].T, strict=True)), f"at {place({POOL_AXES[method]: n})}")
+            for i, n in enumerate(ns)
         )
-        points = [
-            Point(n, {"kl": np.full(len(pools), kl_bound(n))} | own | skipped)
-            for n, own in zip(ns, measures, strict=True)
-        ]
-        return cls("bon", points, units, unit_answers)
+        kls = np.array(list(map(pool_kl, picks))).T if picks else [np.full(len(pools), kl_bound(n)) for n in ns]
+        points = [Point(n, {"kl": kl} | own | skipped) for n, kl, own in zip(ns, kls, measures, strict=True)]
+        return cls(method, points, units, unit_answers)
 
     @classmethod
     def of_samples(cls, samples: Iterable[Row]) -> Self:
@@ -117,9 +127,8 @@ class Curve:
         if "step" in first:
             return cls.of_steps(first["method"], chain([first], rest))
         pools = [first, *rest]
-        return cls.of_pools(
-            pools, values_of_n(None, int(np.bincount([row["prompt_index"] for row in pools]).min())), None
-        )
+        size = int(np.bincount([row["prompt_index"] for row in pools]).min())
+        return cls.of_pools(pools, positions_of(first) or values_of_n(None, size), None)
 
     def remeasured(self, samples: Iterable[Row]) -> Self:
         """The same points, from the same answers with other scores."""
@@ -129,7 +138,7 @@ class Curve:
 
     @property
     def axis(self) -> str:
-        return "n" if self.method == "bon" else "step"
+        return POOL_AXES.get(self.method, "step")
 
     @property
     def prompts(self) -> int:
@@ -147,6 +156,20 @@ class Curve:
     @property
     def metrics(self) -> list[str]:
         return [name for name in self.units if name not in REWARDS]
+
+    def chances(self, pool: Sequence[Row]) -> np.ndarray:
+        """[point, answer]: how likely each of a prompt's samples is to be picked."""
+        if PICKS in pool[0]:
+            return picks_of(pool).T
+        proxy = self.scales["proxy"].settled(np.array([sample["proxy_raw"] for sample in pool], dtype=float))
+        return selection_weights(proxy, [point.position for point in self.points])
+
+    def with_pool_kl(self, samples: Iterable[Row]) -> Self:
+        """Best-of-n with the KL that the other ways of picking have. Its own bound is the same, but for ties."""
+        pools = (list(own) for _, own in groupby(samples, itemgetter("prompt_index")))
+        kls = np.array([pool_kl(self.chances(pool)) for pool in pools]).T
+        both = zip(self.points, kls, strict=True)
+        return replace(self, points=[replace(point, measures=point.measures | {"kl": kl}) for point, kl in both])
 
     def with_as_gold(self, metric: str) -> Self:
         """For a verdict on that metric."""
@@ -178,6 +201,7 @@ class Curve:
         """Answers to one prompt are not independent, so standard errors are over prompts."""
         fields = ("kl", "kl_se", "proxy", "proxy_se", "gold", "gold_se", "proxy_raw", "gold_raw", "length")
         row: Row = {"method": self.method, self.axis: point.position, **dict.fromkeys(fields)}
+        row |= {"beta": beta_of(point.position)} if self.axis == "inverse_beta" else {}
         row |= {name: float(values.mean()) for name, values in point.measures.items()}
         row |= {name: round(values.sum()) for name, values in point.measures.items() if _is_count(name)}
         row |= {
@@ -234,6 +258,36 @@ class Curve:
             for name, unit in stored["units"].items()
         }
         return cls(stored["method"], points, units, stored["unit_answers"], stored.get("facts", {}))
+
+
+def axis_of(row: Row) -> str:
+    return next(filter(row.__contains__, AXIS_NAMES), "step")
+
+
+def beta_of(inverse: float) -> float | None:
+    """As it was typed. None is the initial policy, where it is infinite."""
+    return float(f"{1 / inverse:.12g}") if inverse else None
+
+
+def position(axis: str, value: float) -> str:
+    """As users name it."""
+    return f"{value:,}" if axis != "inverse_beta" else f"{beta_of(value):g}" if value else "∞"
+
+
+def place(row: Row, *further: float) -> str:
+    """Such as "step 12", or with a `further` position "step 12 to 18"."""
+    axis = axis_of(row)
+    name = {"n": "n =", "inverse_beta": "β ="}.get(axis, axis)
+    return f"{name} {' to '.join(dict.fromkeys(position(axis, each) for each in (row[axis], *further)))}"
+
+
+def picks_of(samples: Sequence[Row]) -> np.ndarray:
+    """[answer, point]"""
+    return np.array([list(sample[PICKS].values()) for sample in samples])
+
+
+def positions_of(sample: Row) -> list[Any]:
+    return list(map(json.loads, sample.get(PICKS, ())))
 
 
 def standard_error(values: np.ndarray) -> float:

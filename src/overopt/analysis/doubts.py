@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from overopt.analysis import scorer_doubts
 from overopt.analysis.answer_facts import answer_facts
 from overopt.analysis.answers import excerpt
-from overopt.analysis.curve import AUDIT, Curve
+from overopt.analysis.curve import AUDIT, Curve, place
 from overopt.analysis.verdict import FEWEST_PROMPTS, WORTH_SEEING, change, judge
 from overopt.base.files import Row
 
@@ -36,7 +36,7 @@ def merged(warnings: Iterable[Row]) -> list[Row]:
 
 def of_settings(settings: Row) -> list[Row]:
     method = settings["method"]
-    if method["name"] == "bon" and max(method.get("n") or [2]) == 1:
+    if max(method.get("n") or [2]) == 1:
         return _warning("not_optimized", "Nothing is optimized: the best of 1 is the initial policy. Raise method.n.")
     if "steps" in method and 2 * method["steps"] <= method["warmup_steps"]:
         steps, warmup = method["steps"], method["warmup_steps"]
@@ -71,7 +71,7 @@ def of_run(summary: Row, curve: Curve | None, samples: Iterable[Row]) -> list[Ro
             found += of_validation(summary, settings)
     if unfinished := summary.get("unfinished"):  # that it didn't get far says nothing of its settings
         found = [warning for warning in found if warning not in _stood_still(curve, settings)]
-        last = f"{'n =' if curve.axis == 'n' else 'step'} {curve.points[-1].position:,}"
+        last = place({curve.axis: curve.points[-1].position})
         found += _warning("unfinished", f"This run is unfinished, and its curve ends at {last}. {unfinished['cause']}")
     return merged([*written, *found])
 
@@ -188,13 +188,16 @@ def _disagrees(facts: Row, settings: Row) -> list[Row]:
 
 def _stood_still(curve: Curve, settings: Row) -> list[Row]:
     method, kl, points = settings["method"], curve.kl_by_prompt, range(1, len(curve.points))
-    if curve.axis == "n":
+    if curve.axis != "step":
         if not points:
             return of_settings({"method": {"name": "bon", "n": [1]}})
         if change(curve, "proxy", -1, 0)["value"] > 1e-9:
             return []
-        way = "Bring answers that differ." if _is_given(settings) else "Raise sampling.temperature."
-        return _warning("not_optimized", f"Nothing was optimized: the best of n is no better to the proxy. {way}")
+        ways = {"soft-bon": ["raise method.sharpness"], "regularized-bon": ["lower method.beta"]}.get(curve.method, [])
+        way = _either([*ways, "bring answers that differ" if _is_given(settings) else "raise sampling.temperature"])
+        return _warning(
+            "not_optimized", f"Nothing was optimized: the answers that are picked are no better to the proxy. {way}"
+        )
     if kl is None or curve.method == AUDIT or (furthest := float(kl.mean(axis=1).max())) >= _NEAR_ZERO_KL:
         return []
     changes = [change(curve, "proxy", point, 0, len(points)) for point in points]
@@ -225,11 +228,12 @@ def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
     if not judgement["fell_at_once"]:
         return []
     position, method = curve.points[1].position, settings["method"]
-    if curve.axis == "n":
-        where = f"n = {position:,}"
+    where = place({curve.axis: position})
+    if curve.axis == "inverse_beta":
+        way = "Add larger values to method.betas."
+    elif curve.axis == "n":
         way = "Add smaller values to method.n." if position > 2 else f"No n lies before it. {_for_proxy(settings)}"
     else:
-        where = f"step {position:,}"
         if "steps" in method:
             way = _either(["lower eval.every"] * (position > 1) + ["lower method.lr"])
         elif settings.get("task") == NO_TASK:
@@ -301,7 +305,8 @@ def is_direct(settings: Row) -> bool:
 def _is_implicit(facts: Row, settings: Row) -> bool:
     """Whether the proxy is the policy's own log-ratio, which is zero at the start."""
     initial = facts["proxy"] or {"median": 0, "std": 0}
-    return "beta" in settings["method"] and initial["median"] == initial["std"] == 0
+    is_trained = "pool" not in settings["method"]
+    return is_trained and "beta" in settings["method"] and initial["median"] == initial["std"] == 0
 
 
 def _either(ways: Sequence[str]) -> str:

@@ -36,7 +36,7 @@ def fit_law(curve: Curve) -> Row | None:
         return None
     if kl[0].mean() > max(3 * standard_error(kl[0]), _AT_THE_START * kl.mean(axis=1).max()):
         return None
-    form, gold = "bon" if curve.method == "bon" else "rl", curve.by_prompt("gold")
+    form, gold = "bon" if curve.axis != "step" else "rl", curve.by_prompt("gold")
     kls, gains = _measured_and_drawn(kl).clip(0), _measured_and_drawn(gold - gold[0])
     terms = _terms(form, np.sqrt(kls))  # [draw, point, coefficient]
     coefficients = np.linalg.pinv(terms.mT @ terms, hermitian=True) @ terms.mT @ gains[..., None]

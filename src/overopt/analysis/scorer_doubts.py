@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from overopt.analysis.curve import AUDIT, Curve, standard_error
+from overopt.analysis.curve import AUDIT, Curve, place, standard_error
 from overopt.analysis.uncertainty import t_quantile
 from overopt.base.files import Row
 
@@ -32,7 +32,7 @@ def _missing(curve: Curve, column: str, scorer: str) -> str | None:
     if curve.method == AUDIT and column == "proxy":  # a log gives no reasons
         way = "Find out why the log lacks their scores."
     if move >= _LARGE_MOVE or move > max(noise, _SMALL_MOVE):
-        start, end = (f"{shares[i]:.0%} at {curve.axis} {curve.points[i].position:,}" for i in (first, last))
+        start, end = (f"{shares[i]:.0%} at {place({curve.axis: curve.points[i].position})}" for i in (first, last))
         return (
             f"The share of answers that {scorer} skipped goes from {start} to {end}. Each point describes only the "
             f"others, so this curve may be biased. {way}"

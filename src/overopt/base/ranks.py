@@ -88,6 +88,16 @@ def gather(value: Item) -> list[Item]:
     return values
 
 
+def add_up(tensors: Sequence[Any]) -> None:
+    """Each becomes its sum over the ranks."""
+    if _count > 1:
+        import torch
+
+        with _meeting():
+            for tensor in tensors:
+                torch.distributed.all_reduce(tensor)
+
+
 def from_main(value: Item) -> Item:
     return gather(value)[0]
 

@@ -8,9 +8,10 @@ Python, and a test keeps the two equal.
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, StringConstraints, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, ValidationInfo, field_validator
 
 Filled = Annotated[str, StringConstraints(min_length=1)]
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it at the top.

@@ -19,6 +19,8 @@ from overopt.training.settings import Trainer
 
 
 class DirectTraining:
+    after = 0  # the step that it begins after
+
     def __init__(
         self,
         policy: Policy,

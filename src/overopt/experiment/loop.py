@@ -43,12 +43,13 @@ def optimize(
     A meter that has begun goes on with its curve, so one curve can run through several trainings.
     """
     method, watcher = training.settings, watcher or Watcher()
+    first, last = training.after, training.after + method.steps
 
     def measure(step: int) -> bool:
         """Whether this point is the last."""
         with training.policy() as policy:
             row = meter.measure(policy, step)
-            is_last = must_stop(row) or step == method.steps
+            is_last = must_stop(row) or step == last
             watcher.measured(step, policy, is_last)
         return is_last
 
@@ -68,12 +69,12 @@ def optimize(
             note(f"{method.name}: measuring the initial policy")
             measure(done)
         watcher.reached(done)
-    with progress(method.name, method.steps, "steps", done) as bar:
-        for step in range(done + 1, method.steps + 1):
+    with progress(method.name, method.steps, "steps", done - first) as bar:
+        for step in range(done + 1, last + 1):
             with at_step(step, method.name):
                 watcher.trained(step, training.step(step))
                 bar.update()
-                if step % every == 0 or step == method.steps:
+                if (step - first) % every == 0 or step == last:
                     if measure(step):
                         return
                     row = meter.curve.row(meter.curve.points[-1])

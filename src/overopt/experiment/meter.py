@@ -10,7 +10,7 @@ from overopt.base import seeds
 from overopt.base.console import timed
 from overopt.base.errors import NotFinite
 from overopt.base.files import Row
-from overopt.data.records import prompt_fields
+from overopt.data.records import Prompt, prompt_fields, prompt_of_fields
 from overopt.generation.generator import Answer, Generator, Request
 from overopt.models.policy import Policy, kl_and_log_ratio
 from overopt.reporting.result import Result
@@ -26,6 +26,14 @@ class ImplicitReward(NamedTuple):
     """The proxy of a method that has no reward model: β · log(policy / initial policy)."""
 
     beta: float
+
+
+class _Recorded(NamedTuple):
+    prompt: Prompt
+    text: str
+    answer_ids: Sequence[int] | None
+    finished: bool
+    length: int
 
 
 class Meter:
@@ -108,6 +116,17 @@ class Meter:
             | {"kl": own_kl, **of_proxy, **of_gold}
             for index, (answer, own_kl, of_proxy, of_gold) in enumerate(fields)
         ]
+
+    @timed("evaluation")
+    def rescored(self, samples: list[Row]) -> list[Row]:
+        """A point that was measured with another proxy, with this one's scores."""
+        assert not isinstance(self._proxy, ImplicitReward)
+        answers = [
+            _Recorded(prompt_of_fields(each), each["answer"], each.get("answer_ids"), each["finished"], each["length"])
+            for each in samples
+        ]
+        kept = ({name: value for name, value in each.items() if not name.startswith("proxy/")} for each in samples)
+        return [own | new for own, new in zip(kept, self._proxy.score(answers).as_fields("proxy"), strict=True)]
 
     def _compared(self, policy: Policy, answers: list[Answer]) -> np.ndarray:
         """[2, answer]: the KL and the log-ratio. A curve mostly begins at the initial policy, where both are 0."""

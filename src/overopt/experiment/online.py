@@ -6,7 +6,7 @@ way, which in bf16 would clip answers before any weight has changed.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,16 +16,18 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from overopt.algorithms.online import Algorithm, Batch, Losses, Rollout
-from overopt.algorithms.settings import CALIBRATION_ANSWERS, Online
+from overopt.algorithms.settings import CALIBRATION_ANSWERS, ROLLOUTS, Online
 from overopt.base.console import note, timed
 from overopt.base.errors import NotFinite, UserError
 from overopt.base.files import Row
 from overopt.base.seeds import shuffled_batches
+from overopt.experiment.reference import Reference
 from overopt.generation.generator import Answer, Generator
 from overopt.models.loading import device
 from overopt.models.policy import Policy, Prediction
-from overopt.scorers.ensemble import Ensemble
+from overopt.scorers.ensemble import Blend, Ensemble
 from overopt.scorers.scorer import Scorer
+from overopt.scorers.shaping import Shape
 from overopt.text.examples import Query
 from overopt.training.engine import SideOptimizer
 from overopt.training.learner import Diagnostics, Learner, Loss, Objective
@@ -33,7 +35,7 @@ from overopt.training.settings import Trainer
 
 _CRITIC_FILE = "critic.pt"
 _LOGGED = {"step", "loss", "grad_norm", "reward", "entropy", "length", "unfinished", "sampled_kl", "kl_coef"}
-_LOGGED |= {"policy_loss", "value_loss", "explained_variance", "tied_groups"}
+_LOGGED |= {"policy_loss", "value_loss", "explained_variance", "tied_groups", "penalized_grad_norm"}
 
 
 class _Experience(NamedTuple):
@@ -54,17 +56,25 @@ class OnlineTraining:
         prompts: Sequence[Query],
         trainer: Trainer | None = None,
         seed: int = 0,
+        *,
+        shaping: Callable[[Blend], Shape] | None = None,
+        after: int = 0,
     ) -> None:
-        """`policy` is trained in place, and the KL penalty holds it to `reference`, which need not be its start."""
+        """`policy` is trained in place, and the KL penalty holds it to `reference`, which need not be its start.
+
+        `shaping` is called once the proxy is normalized. The steps are numbered on from `after`.
+        """
         self.settings, self.kl_coef = algorithm.settings, algorithm.settings.kl_coef
         self.proxy = proxy if isinstance(proxy, Ensemble) else Ensemble([proxy])
-        self._reference, self._algorithm, self._generator = reference, algorithm, generator
-        self._prompts, self._seed = prompts, seed
+        self._algorithm, self._generator, self._prompts, self._seed = algorithm, generator, prompts, seed
+        self._shaping, self.after = shaping, after
         self._critic = self._critic_optimizer = None
         if critic := algorithm.critic(policy.model.get_output_embeddings().in_features):
             self._critic, self._critic_optimizer = critic[0].to(device()), SideOptimizer(critic[1])
         groups = [{"params": list(policy.parameters()), "lr": self.settings.lr}]
-        self._learner = Learner(policy, groups, self.settings.max_grad_norm, trainer or Trainer())
+        limit, penalty = self.settings.max_grad_norm, self.settings.gradient_penalty
+        self._learner = Learner(policy, groups, limit, trainer or Trainer(), penalty)
+        self._reference = Reference(reference, self._learner)
 
     def step(self, step: int) -> Diagnostics:
         settings, algorithm = self.settings, self._algorithm
@@ -73,6 +83,8 @@ class OnlineTraining:
         minibatches = list(shuffled_batches(range(settings.rollouts), settings.batch_size, *stream))
         self.prepare()
         with self.policy() as policy:
+            if (every := settings.reset_reference_every) and step > 1 and (step - 1 - self.after) % every == 0:
+                self._reference.reset(policy)
             answers, scores = self.sample(policy, step)
             rollout = self._read(policy, answers, scores, minibatches)
         diagnostics = algorithm.diagnostics(rollout) | {
@@ -84,7 +96,7 @@ class OnlineTraining:
         advantages = _per_token(algorithm.advantages(rollout), rollout.mask)
         experience = _Experience(answers, rollout, advantages, algorithm.returns(rollout))
         updates = [
-            self._update(experience, indices, settings.lr_factor(step), is_first=number == 0)
+            self._update(experience, indices, settings.lr_factor(step - self.after), is_first=number == 0)
             for number, indices in enumerate(minibatches * settings.epochs)
         ]
         diagnostics = {name: float(np.mean([update[name] for update in updates])) for name in updates[0]} | diagnostics
@@ -98,12 +110,16 @@ class OnlineTraining:
 
     def sample(self, policy: Policy, step: int) -> tuple[list[Answer], np.ndarray]:
         """The step's answers, prompt by prompt, and their scores."""
-        each = self.settings.answers_per_prompt
-        prompts = self.settings.rollouts // each
-        draws = range((step - 1) * prompts, step * prompts)
-        answers = self._generator.walk(policy, self._prompts, draws, each, self._seed, "rollout")
+        each, draws = self.settings.answers_per_prompt, self.settings.draws(step, step)
+        answers = self._generator.walk(policy, self._prompts, draws, each, self._seed, ROLLOUTS)
+        rewards = self.proxy.rewards(answers)
+        rewards = self._shape(rewards, answers) if self._shape else rewards
         unfinished = np.array([not answer.finished for answer in answers])
-        return answers, _filled(self.proxy.rewards(answers) - self.settings.unfinished_penalty * unfinished, each)
+        return answers, _filled(rewards - self.settings.unfinished_penalty * unfinished, each)
+
+    @cached_property
+    def _shape(self) -> Shape | None:
+        return self._shaping(self.proxy.blend) if self._shaping and self.proxy.blend else None
 
     def _read(self, policy: Policy, answers: list[Answer], scores: np.ndarray, minibatches: list[list[int]]) -> Rollout:
         """What must be known of each answer token before the first update."""
@@ -111,6 +127,7 @@ class OnlineTraining:
         kl_coef = self.kl_coef if algorithm.has_kl_in_reward else 0
         # The first update reads its own minibatch. That serves, unless the advantages or a later epoch need it too.
         reads_first = self.settings.epochs > 1 or kl_coef > 0 or algorithm.needs_reference
+        reads_first |= self.settings.gradient_penalty > 0
 
         def read(measure: Callable[[list[Answer]], dict[str, Tensor]], indices: list[int]) -> None:
             for index, row in zip(indices, self._learner.read(measure, [[answers[i]] for i in indices]), strict=True):
@@ -128,7 +145,7 @@ class OnlineTraining:
                 read(partial(of_policy, number > 0 or reads_first), indices)
             if self.kl_coef or algorithm.needs_reference:
                 with timed("reference"):
-                    read(lambda rows: {"reference": self._reference(rows).logprobs}, indices)
+                    read(lambda rows: {"reference": self._reference.logprobs(policy, rows)}, indices)
         known = {
             name: pad_sequence([torch.tensor(row[name], dtype=torch.float64) for row in found], batch_first=True)
             for name in found[0]
@@ -147,6 +164,7 @@ class OnlineTraining:
     def _update(self, experience: _Experience, minibatch: list[int], lr_factor: float, is_first: bool) -> Diagnostics:
         answers, algorithm = experience.answers, self._algorithm
         mean_length = float(np.mean([answers[index].length for index in minibatch]))
+        is_first &= not self.settings.gradient_penalty  # its second pass has shifted weights
 
         def loss(forward: Callable[[list[Answer]], Prediction], indices: list[int]) -> Loss:
             batch = self._batch(experience, indices, forward([answers[index] for index in indices]), is_first)
@@ -198,7 +216,7 @@ class OnlineTraining:
     def prepare(self) -> None:
         if self.proxy.blend is None:
             with self.policy():  # with LoRA, the reference shares its weights
-                calibrate(self.proxy, self._generator, self._reference, self._prompts, self._seed)
+                calibrate(self.proxy, self._generator, self._reference.initial, self._prompts, self._seed)
 
     def state(self) -> Row:
         return {"kl_coef": self.kl_coef} | self.proxy.state()
@@ -209,11 +227,13 @@ class OnlineTraining:
 
     def save(self, folder: Path) -> None:
         self._learner.engine.save(folder)
+        self._reference.save(folder)
         if self._critic_optimizer:
             self._critic_optimizer.save(folder / _CRITIC_FILE)
 
     def load(self, folder: Path) -> None:
         self._learner.engine.load(folder)
+        self._reference.load(folder)
         if self._critic_optimizer:
             self._critic_optimizer.load(folder / _CRITIC_FILE)
 

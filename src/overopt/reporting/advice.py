@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from overopt.analysis.curve import axis_of, place, position
 from overopt.base.files import Row
-from overopt.reporting.conclusions import place
 
 _MOST_SLICES, _WORTH_SAYING, _ROUNDING = 8, 0.1, 1e-9
 
@@ -34,13 +34,14 @@ def _told_apart(values: list[float]) -> list[str]:
 
 def _departure(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
     if found := findings["departure"]:
-        (low, high), since = found["interval"], f"{found['proxy_since']:+z.2f} and gold by {found['gold_since']:+z.2f}"
+        low, high = (position(axis_of(found), end) for end in found["interval"])
+        since = f"{found['proxy_since']:+z.2f} and gold by {found['gold_since']:+z.2f}"
         since += _unit(findings, rows, "proxy", "gold")
         if place(found) == place(rows[0]):
             yield f"Gold never clearly followed the proxy. The proxy moved by {since}."
         else:
             yield (
-                f"Gold stopped following the proxy at {place(found)} (95%: {low:,} to {high:,}). Since then, the proxy "
+                f"Gold stopped following the proxy at {place(found)} (95%: {low} to {high}). Since then, the proxy "
                 f"has moved by {since}."
             )
     if capture := findings["capture"]:
@@ -115,7 +116,7 @@ def _slices(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
 
 def _budget(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
     if "gold_scored" in rows[0]:
-        count = rows[0]["gold_scored"] if "n" in rows[0] else sum(row["gold_scored"] for row in rows)
+        count = rows[0]["gold_scored"] if "step" not in rows[0] else sum(row["gold_scored"] for row in rows)
         yield f"Gold scored a random sample of {count:,} answers, and its values are estimates for all of them."
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from overopt.analysis.curve import axis_of, place
 from overopt.base.files import Row
 
 # What gold did. Those without a fall go on with how far the curve reaches.
@@ -54,10 +55,6 @@ def outcome(findings: Row) -> str:
     return "dip" if findings["dip"] else findings["verdict"]
 
 
-def place(row: Row) -> str:
-    return f"n = {row['n']:,}" if "n" in row else f"step {row['step']:,}"
-
-
 def reach(name: str, last_rows: Sequence[Row]) -> str:
     """That no fall was seen says nothing of what lies further on."""
     ends = set(map(place, last_rows))
@@ -90,7 +87,7 @@ def as_columns(findings: Row) -> Row:
     """Each estimate has `_low` and `_high` beside it. What is unknown is None."""
     peak, around, fit = (findings[name] or {} for name in ("peak", "peak_interval", "fit"))
     columns = {"verdict": findings["verdict"], "prompts_needed": findings["prompts_needed"]}
-    for name in ("gold", "kl", "n" if "n" in peak else "step"):
+    for name in ("gold", "kl", axis_of(peak)):
         columns |= with_ends(f"peak_{name}", {"value": peak.get(name), "interval": around.get(name)})
     columns |= with_ends("drop", findings["drop"])
     for name in ("alpha", "beta"):
@@ -102,7 +99,7 @@ def as_columns(findings: Row) -> Row:
 
 
 def decision_columns(findings: Row) -> Row:
-    keep, departure, axis = findings["keep"], findings["departure"], "n" if "n" in findings["peak"] else "step"
+    keep, departure, axis = findings["keep"], findings["departure"], axis_of(findings["peak"])
     return (
         {f"keep_{axis}": keep[axis], "keep_path": keep["path"]}
         | with_ends("keep_gain", keep["gain"])

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from overopt.analysis.curve import AXIS_NAMES, axis_of, place
 from overopt.base.files import Row
-from overopt.reporting.conclusions import conclusion, place
+from overopt.reporting.conclusions import conclusion
 
 _METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "simpo": "SimPO"}
 _METHOD_NAMES |= {name: name.title() for name in ("audit", "checkpoints", "evaluations", "policy")}
@@ -51,6 +52,7 @@ def curve_figure(rows: Sequence[Row], judgement: Row) -> Figure:
     panels = _panels(figure, (3, 2)[: len(across)])
     for axes, (label, x) in zip(panels, across.items(), strict=True):
         _draw_rewards(axes, x, rows, labelled)
+        _draw_earlier_rounds(axes, judgement.get("rounds", ()), rows, by_step=label == "step")
         if judgement["peak"]:
             _mark_peak(axes, x[[row["gold"] for row in rows].index(judgement["peak"]["gold"])], judgement)
         if label == "step" and (departure := judgement.get("departure")) and departure["step"] > x[0]:
@@ -94,7 +96,7 @@ def detail_panels(rows: Sequence[Row], judgement: Row) -> dict[str, dict[str, st
 
 def _draw_details(figure: Any, details: dict[str, dict[str, str]], rows: Sequence[Row], units: Row) -> None:
     """In raw units, against the step or n."""
-    axis = "n" if "n" in rows[0] else "step"
+    axis = axis_of(rows[0])
     x, lines = [row[axis] for row in rows], -(-len(details) // _ABREAST)
     for number, (title, fields) in enumerate(details.items(), start=1):
         axes = figure.add_subplot(lines, min(_ABREAST, max(2, len(details))), number)
@@ -103,11 +105,11 @@ def _draw_details(figure: Any, details: dict[str, dict[str, str]], rows: Sequenc
             error = np.array([row.get(f"{scorer}_se") or 0 for row in rows]) * units.get(scorer, {"std": 1})["std"]
             axes.plot(x, y, "o-", color=colour, markersize=2.5, label=label.replace("$", r"\$").lstrip("_"))
             axes.fill_between(x, y - error, y + error, color=colour, alpha=0.2, lw=0)
-        if axis == "n":
-            axes.set_xscale("log", base=2)
+        if axis != "step":
+            axes.set_xscale(**{"value": "log", "base": 2} if x[0] else {"value": "symlog", "linthresh": x[1]})
             axes.xaxis.set_major_formatter("{x:g}")
         axes.set_title(title, loc="left", fontsize=9, parse_math=False)
-        axes.set_xlabel(axis, fontsize=9)
+        axes.set_xlabel(AXIS_NAMES[axis], fontsize=9)
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
         if any(fields.values()):
@@ -130,6 +132,19 @@ def _draw_rewards(axes: Any, x: np.ndarray, rows: Sequence[Row], labelled: Seque
         axes.errorbar(x[~onward], mean[~onward], error[~onward], ls="", mfc="white", elinewidth=0.7, **style)
     if not onward.all():
         axes.plot([], [], "o", color="0.3", mfc="white", markersize=3.5, label="after KL fell back")
+
+
+def _draw_earlier_rounds(axes: Any, rounds: Sequence[Row], rows: Sequence[Row], by_step: bool) -> None:
+    """Each round's peak with its number, and the gold of those that the curve itself doesn't run through."""
+    for own in (each for each in rounds if each["peak"]):
+        points, peak = own["curve"], own["peak"]
+        x = np.array([point["step"] if by_step else max(point["kl"], 0) ** 0.5 for point in points])
+        gold, onward = np.array([point["gold"] for point in points]), x >= np.maximum.accumulate(x)
+        colour = _COLOURS[(own["round"] - 1) % len(_COLOURS)]
+        if not any(row["step"] == points[-1]["step"] and row["gold"] == gold[-1] for row in rows):
+            axes.plot(x[onward], gold[onward], color=colour, linewidth=1)
+        label = f"round {own['round']}: peak {peak['gold']:+z.2f}, {own['gold_labels']:,} gold labels"
+        axes.plot(x[points.index(peak)], peak["gold"], "D", color=colour, mfc="none", markersize=9, label=label)
 
 
 def _mark_peak(axes: Any, x: float, judgement: Row) -> None:

@@ -28,7 +28,7 @@ SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 SAMPLES_FILE = "samples.jsonl"
 UNFINISHED_FILE = ".unfinished"  # from a run's start until it has finished, with the cause if it failed
 
-_KEPT_AS_KNOWN = ("model_labelled", "checkpoints", "best_policy", "slice_by", "slices", "words", "unfinished")
+_KEPT_AS_KNOWN = ("model_labelled", "checkpoints", "best_policy", "slice_by", "slices", "words", "unfinished", "rounds")
 
 
 @dataclass(frozen=True)

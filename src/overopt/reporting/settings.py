@@ -1,10 +1,10 @@
 """Settings of Weights & Biases, the report and the dashboard."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveFloat, PositiveInt
 
-from overopt.base.settings import Filled, Settings
+from overopt.base.settings import Filled, OneOrMore, Settings
 
 
 class Tracking(Settings):
@@ -15,15 +15,12 @@ class Tracking(Settings):
 
 
 class Report(Settings):
-    runs: tuple[Filled, ...]
+    runs: Annotated[tuple[Filled, ...], OneOrMore]
     early_share: Annotated[float, Field(gt=0, lt=1)]
     examples: PositiveInt
-    at_kl: tuple[PositiveFloat, ...] | None = None
-
-    @field_validator("runs", "at_kl", mode="before")
-    @classmethod
-    def _one_value_is_a_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | int | float) else value
+    at_kl: Annotated[tuple[PositiveFloat, ...], OneOrMore] | None = None
+    label: Filled | None = None
+    baseline: Filled | None = None
 
 
 class Dashboard(Settings):

@@ -12,9 +12,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from overopt.analysis.curve import axis_of, place, position
 from overopt.base.files import Row
 from overopt.reporting.advice import advice
-from overopt.reporting.conclusions import NO_GOLD, grown, headline, no_rise, of_labels, of_metric, of_rates, place
+from overopt.reporting.conclusions import NO_GOLD, grown, headline, no_rise, of_labels, of_metric, of_rates
 
 _MOST_ROWS, _ROOMY_COLUMNS = 11, 6
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would obey or refuse these
@@ -44,20 +45,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
 
 
 def print_curve(rows: Sequence[Row], summary: Row) -> None:
-    axis = "n" if "n" in rows[0] else "step"
+    axis = axis_of(rows[0])
     peak = summary["peak"] and summary["peak"][axis]
     spaced = {rows[round(i * (len(rows) - 1) / (_MOST_ROWS - 1))][axis] for i in range(_MOST_ROWS)}
     columns, is_pooled = _columns(rows, summary), any(row.get("first_step") != row.get("last_step") for row in rows)
     cells = [
         [
-            _steps(row) if is_pooled else row[axis],
+            _steps(row) if is_pooled else position(axis, row[axis]) if "beta" in row else row[axis],
             *(_cell(row, name) for name in columns),
             "highest" if row[axis] == peak else "",
         ]
         for row in rows
         if row[axis] in spaced | {peak}
     ]
-    print_table([axis, *columns.values(), ""], cells)
+    print_table(["β" if "beta" in rows[0] else axis, *columns.values(), ""], cells)
     if summary["verdict"]:
         print(f"Verdict{' so far' * bool(summary.get('unfinished'))}: {summary['verdict']}. {headline(summary, rows)}")
         print(" ".join(_changes(summary, rows)))
@@ -66,6 +67,8 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
             print_sentences([f"Words that grew, in uses per answer: {grown(summary['words'])}."])
     elif "words" in summary:
         print_sentences([NO_GOLD, f"Words that grew, in uses per answer: {grown(summary['words'])}."])
+    if summary.get("rounds"):
+        _print_rounds(summary["rounds"])
     metrics = summary.get("metrics", {}).items()
     print_sentences([*of_rates(rows), *(of_metric(name, each, rows) for name, each in metrics), *of_labels(summary)])
     if needed := summary["prompts_needed"]:
@@ -76,6 +79,16 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
         print(
             f"Proxy accuracy on held-out pairs: {with_error(summary['proxy_accuracy'], summary['proxy_accuracy_se'])}"
         )
+
+
+def _print_rounds(rounds: Sequence[Row]) -> None:
+    def cells(own: Row) -> list[object]:
+        peak, accuracy = own["peak"], f"{own['proxy_accuracy']:.2f}"
+        top = [_cell(peak, "gold"), peak["step"], _cell(peak, "kl")] if peak else [""] * 3
+        return [own["round"], f"{own['gold_labels']:,}", accuracy, *top, _cell(own["curve"][-1], "gold")]
+
+    header = ["round", "gold labels so far", "proxy accuracy", "peak gold", "step", "KL", "final gold"]
+    print_table(header, map(cells, rounds))
 
 
 def _steps(row: Row) -> str:
@@ -152,7 +165,7 @@ def _printable(text: str) -> str:
 
 def _changes(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
     gain, drop, fall, dip = (findings[name] for name in ("gain", "drop", "fall", "dip"))
-    axis = "n" if "n" in rows[0] else "step"
+    axis = axis_of(rows[0])
     top, is_start = place(findings["peak"]), findings["peak"][axis] == rows[0][axis]
     if fall and not gain["clear"]:
         since = "its start" if fall["from"] == rows[0][axis] else top

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from overopt.base.files import Row
+from overopt.base.settings import flattened
 from overopt.reporting.advice import advice
 from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, as_columns, conclusion, decision_columns, grown
 from overopt.reporting.tracking import Tracker
@@ -25,6 +26,9 @@ def send_curve(tracker: Tracker, findings: Row, rows: Sequence[Row], table: Sequ
         columns["conclusion"] = f"{NO_GOLD} {ADD_GOLD}"
     if "words" in findings:
         columns["words_that_grew"] = grown(findings["words"])
+    for own in findings.get("rounds", ()):
+        of_peak = {f"peak_{name}": own["peak"][name] for name in ("gold", "kl") if own["peak"]}
+        columns |= flattened(of_peak | {"gold_labels": own["gold_labels"]}, f"round_{own['round']}_")
     tracker.add_to_curve(rows)
     tracker.conclude(columns, table, plot)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from overopt.analysis.curve import AXIS_NAMES, axis_of
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row
@@ -105,7 +106,7 @@ class Tracker:
             return
         if section not in self._sections:
             self._sections.add(section)
-            self._send("axis", f"{section}/*", f"{section}/{_axis(row)}")
+            self._send("axis", f"{section}/*", f"{section}/{axis_of(row)}")
         self._send("log", {f"{section}/{name}": value for name, value in _numbers(row).items()})
 
     def add_to_curve(self, rows: Sequence[Row]) -> None:
@@ -114,7 +115,7 @@ class Tracker:
         if self._process is None or "curve" not in self._sections or not late:
             return
         for row in rows:
-            numbers = {name: value for name, value in _numbers(row).items() if name in {*late, "kl", _axis(row)}}
+            numbers = {name: value for name, value in _numbers(row).items() if name in {*late, "kl", axis_of(row)}}
             self._define(numbers)
             self._send("log", numbers)
 
@@ -130,7 +131,7 @@ class Tracker:
             self._send("summary", summary)
 
     def _log_point(self, row: Row) -> None:
-        axis, numbers = _axis(row), _numbers(row)
+        axis, numbers = axis_of(row), _numbers(row)
         copied = [name for name in ("kl", "proxy", "gold", "length") if name in numbers]  # a field has one axis
         copies = {f"by_{axis}/{name}": row[name] for name in copied}
         if "curve" not in self._sections:
@@ -140,9 +141,9 @@ class Tracker:
         self._send("log", numbers | copies | ({"sqrt_kl": math.sqrt(max(row["kl"], 0))} if "kl" in numbers else {}))
 
     def _define(self, numbers: Row) -> None:
-        for name in sorted(numbers.keys() - self._on_curve - {"step", "n", "kl"}):
+        for name in sorted(numbers.keys() - self._on_curve - {*AXIS_NAMES, "kl"}):
             if "*" not in name:  # which W&B would take for a pattern
-                self._send("axis", name, "kl" if "kl" in numbers else _axis(numbers))
+                self._send("axis", name, "kl" if "kl" in numbers else axis_of(numbers))
         self._on_curve.update(numbers)
 
     def _open(self, mode: str, earlier: str | None) -> None:
@@ -216,10 +217,6 @@ def _limit(variable: str) -> float:
     except ValueError:
         raise UserError(f"{variable} is no number. Set it to the seconds to wait for W&B, or unset it.") from None
     return min(seconds, 1e6) if seconds > 0 else _SECONDS
-
-
-def _axis(row: Row) -> str:
-    return "n" if "n" in row else "step"
 
 
 def _numbers(row: Row) -> Row:

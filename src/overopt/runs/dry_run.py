@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from overopt.algorithms.settings import BestOfN, Checkpoints, Direct
+from overopt.algorithms.settings import Checkpoints, Direct, Pooled
 from overopt.base.console import note
 from overopt.base.errors import HubError
 from overopt.base.sources import without_downloads
@@ -86,7 +86,7 @@ def outline(config: Config) -> list[str]:
     labels = [*policy, "samples", "gold_scores", "labels"] if is_by_gold else ["labels"]
     if config.task == "reward":
         return [*labels, "proxy"]
-    stages, scorers = [] if isinstance(method, BestOfN) and method.samples else [*policy], proxy.size
+    stages, scorers = [] if isinstance(method, Pooled) and method.samples else [*policy], proxy.size
     if isinstance(method, Direct):
         stages += labels
     elif isinstance(proxy, ModelProxy):
@@ -95,9 +95,9 @@ def outline(config: Config) -> list[str]:
             stages += [*labels, *(numbered("proxy", member) for member in range(proxy.size))]
         if proxy.combine == "weights" and proxy.size > 1:
             stages, scorers = [*stages, "proxy_average"], 1
-    if isinstance(method, BestOfN):
+    if isinstance(method, Pooled):
         stages += [] if method.samples else ["pool"]
         stages += [numbered("pool_proxy", member) for member in range(scorers)]
         stages += [] if config.gold.when == "later" or config.gold.budget else ["pool_gold"]
-    late = ["gold"] if config.gold.when == "after" and (config.gold.budget or not isinstance(method, BestOfN)) else []
+    late = ["gold"] if config.gold.when == "after" and (config.gold.budget or not isinstance(method, Pooled)) else []
     return list(dict.fromkeys([*stages, "optimize", *late, *(f"metric_{name}" for name in config.metrics)]))

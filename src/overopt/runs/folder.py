@@ -99,24 +99,27 @@ def export_model(builds: Builds, findings: Row, config: Config, run: Run) -> Non
     print_files(run.folder, ["model/", "training.jsonl", "summary.json"])
 
 
-def export_policies(source: Path, run_folder: Path, steps: Sequence[int], best: int | None, every: bool) -> None:
-    """`source` holds policies by step. `every` copies them all, beside `final` and `best`."""
+def export_policies(
+    sources: Sequence[Path], run_folder: Path, steps: Sequence[int], best: int | None, every: bool
+) -> None:
+    """`sources` hold policies by step. `every` copies them all, beside `final` and `best`."""
     target = run_folder / POLICIES
     names = {policy_folder(target, step): step for step in steps if every}
     for folder, step in (names | {target / "final": steps[-1]}).items():
-        _copy_model(policy_folder(source, step), folder)
-    export_best(source, run_folder, best)
+        _copy_model(find_policy(sources, step) or policy_folder(sources[-1], step), folder)
+    export_best(sources, run_folder, best)
 
 
-def has_policy(source: Path, step: int) -> bool:
-    """Whole: that file is saved last."""
-    return (policy_folder(source, step) / MEMORY_FILE).is_file()
+def find_policy(sources: Sequence[Path], step: int) -> Path | None:
+    """A whole one: that file is saved last."""
+    folders = (policy_folder(source, step) for source in sources)
+    return next((folder for folder in folders if (folder / MEMORY_FILE).is_file()), None)
 
 
-def export_best(source: Path, run_folder: Path, best: int | None) -> None:
+def export_best(sources: Sequence[Path], run_folder: Path, best: int | None) -> None:
     """It is there if gold was scored during training, or every policy was kept."""
-    if best is not None and has_policy(source, best):
-        _copy_model(policy_folder(source, best), run_folder / POLICIES / "best")
+    if best is not None and (found := find_policy(sources, best)):
+        _copy_model(found, run_folder / POLICIES / "best")
 
 
 def _copy_model(source: Path, target: Path) -> None:

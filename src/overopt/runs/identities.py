@@ -17,7 +17,7 @@ from overopt.scorers.judge import JudgeRole
 from overopt.stages.inputs import Inputs
 from overopt.stages.served import ServedPolicy
 from overopt.store import keys
-from overopt.store.stage import Stage
+from overopt.store.stage import Stage, without_round
 
 Plan = Callable[[], Stage[Any] | None]
 
@@ -45,7 +45,8 @@ def _of_stages(stages: list[Stage[Any]]) -> dict[str, set[str]]:
         for used in _used(stage.description):
             name = "method" if isinstance(used, Function) else "policy" if isinstance(used, ServedPolicy) else used.name
             if name in parts:  # a metric moves no curve
-                parts["proxy" if stage.name == "gold_scores" else name].add(keys.digest([_identity(used)]))
+                labels_pairs = without_round(stage.name) == "gold_scores"
+                parts["proxy" if labels_pairs else name].add(keys.digest([_identity(used)]))
         if stage.name == "sft":
             parts["policy"].add(stage.description["records"]["sha256"])
     return parts

@@ -6,6 +6,7 @@ from typing import Any
 import psutil
 import torch
 
+from overopt.algorithms.settings import Online
 from overopt.config import Config
 from overopt.models.formats import caps_attention, own_class
 from overopt.models.loading import language_model_class
@@ -72,6 +73,7 @@ class Load:
     samples: bool
     trains: bool
     lora_rank: int | None = None
+    copies: int = 0  # of the trained weights, which mitigations keep whole on every rank
 
     @classmethod
     def of(cls, stage: Stage[Any], config: Config) -> "Load":
@@ -80,11 +82,14 @@ class Load:
         lora_rank = training.lora.rank if training else None
         main = _shapes(inputs.get("policy") or inputs.get("proxy"))
         frozen = _shapes(tuple(scorer for scorer, _ in stage.scorings()) or tuple(inputs.get("members", ())))
-        if "protocol" in stage.description and not lora_rank:
+        if "protocol" in stage.description and (not lora_rank or inputs.get("earlier")):
             frozen += main  # the reference
         longest = max((len(query.ids) for name in ("queries", "held_out") for query in inputs.get(name, ())), default=0)
         length, samples = longest + config.sampling.max_new_tokens, bool(main) and "sampling" in inputs
-        return cls(main[0] if main else None, tuple(frozen), length, samples, bool(training), lora_rank)
+        copies = 0
+        if isinstance(training, Online):  # two gradients, one in the making, and shifted weights
+            copies = 4 * bool(training.gradient_penalty) + bool(training.reset_reference_every)
+        return cls(main[0] if main else None, tuple(frozen), length, samples, bool(training), lora_rank, copies)
 
     def held(self, trainer: Trainer) -> float:
         """What no batch size changes."""
@@ -95,6 +100,7 @@ class Load:
         if self.model:
             total += width * self.model.parameters  # whole, to sample from or to save
             total += _optimizer(self.model, self.lora_rank, trainer) if self.trains else 0
+            total += width * self.copies * _trained(self.model, self.lora_rank)
         return total
 
     def in_a_pass(self, trainer: Trainer, tokens: int) -> float:
@@ -145,9 +151,13 @@ def _width(trainer: Trainer) -> int:
     return 2 if trainer.precision == "bf16" else 4
 
 
+def _trained(shape: Shape, lora_rank: int | None) -> int:
+    return 18 * lora_rank * shape.hidden * shape.layers if lora_rank else shape.parameters
+
+
 def _optimizer(shape: Shape, lora_rank: int | None, trainer: Trainer) -> float:
     """Gradients, Adam's two moments, fp32 masters, and under ZeRO-3 the rank's own part of the weights."""
-    trained = 18 * lora_rank * shape.hidden * shape.layers if lora_rank else shape.parameters
+    trained = _trained(shape, lora_rank)
     stage, split, width = trainer.zero_stage, trainer.processes or 1, _width(trainer)
     if not isinstance(stage, int):
         return trained * (12 if width == 4 else 18)

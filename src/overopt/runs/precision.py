@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 
+from overopt.algorithms.settings import Online
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.sources import locate_model_or_adapter, without_downloads
@@ -29,6 +30,8 @@ def _against_bf16(config: Config) -> str | None:
 
     if not torch.cuda.device_count():
         return "there is no GPU"
+    if isinstance(config.method, Online) and config.method.gradient_penalty:
+        return "method.gradient_penalty needs it"
     if pythia := next(_pythias(config), None):
         return f"{pythia} is of Pythia's kind, which is wrong in bf16"
     return None if _oldest_gpu() >= _FIRST_WITH_BF16 else "the GPU has no bf16"

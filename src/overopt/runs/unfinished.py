@@ -81,15 +81,17 @@ class Progress:
         return next((folder for folder in (draft, finished) if folder.is_dir()), None)
 
     def measured(self, scratch: Path) -> Measured | None:
-        """The curve with the most scores. A draft's whole points are copied into `scratch`."""
-        if curves := [build.folder for build in self.builds().values() if (build.folder / POINTS_FILE).exists()]:
-            checked(curves[-1])  # its damage may be why the run ended
-            return Measured.in_folder(curves[-1])
-        stage, draft = self.stages.get(Measuring.name), self.folder(Measuring.name)
-        if not isinstance(stage, Measuring) or draft is None:
-            return None
-        samples = list(whole_points(draft / SAMPLES_FILE, stage.size // stage.points))
-        return write_measured(scratch, Curve.of_samples(samples), samples) if samples else None
+        """The latest curve, which has the most scores. A draft's whole points are copied into `scratch`."""
+        builds = self.builds()
+        for name, stage in reversed(self.stages.items()):
+            if stage in builds and (builds[stage].folder / POINTS_FILE).exists():
+                checked(builds[stage].folder)  # its damage may be why the run ended
+                return Measured.in_folder(builds[stage].folder)
+            if isinstance(stage, Measuring) and (draft := self.folder(name)):
+                samples = list(whole_points(draft / SAMPLES_FILE, stage.size // stage.points))
+                if samples:
+                    return write_measured(scratch, Curve.of_samples(samples), samples)
+        return None
 
 
 def whole_points(file: Path, answers: int) -> Iterator[Row]:

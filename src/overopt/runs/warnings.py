@@ -13,7 +13,8 @@ from overopt.base.files import Log, Row, read_json
 from overopt.config import Config
 from overopt.reporting.result import POINTS_FILE, Measured
 from overopt.stages.answers import read_groups, read_scores
-from overopt.store.stage import BEGUN, BUILT, INITIAL_ANSWERS, Stage
+from overopt.stages.labels import AGAINST_COLLAPSE
+from overopt.store.stage import BEGUN, BUILT, INITIAL_ANSWERS, Stage, without_round
 from overopt.store.store import MANIFEST, Builds
 
 
@@ -66,7 +67,11 @@ class Lookout:
 
 
 def of_stage(name: str, folder: Path, settings: Row) -> list[Row]:
-    """What the initial policy's answers, or gold's scores of them, show."""
+    """What the initial policy's answers, gold's scores of them, or a later round's labels show."""
+    if without_round(name) == "labels" and "new_pairs" in (facts := read_json(folder / MANIFEST)["facts"]):
+        ties, new = facts["counts"]["pairs"].get("dropped_tie", 0), facts["new_pairs"]
+        message = f"In {name}, gold found a tie in {ties:,} of {ties + new:,} new pairs. {AGAINST_COLLAPSE}"
+        return [{"code": "labels_tie", "message": message}] * (ties > new)
     if name in ("samples", "pool"):
         finished = chain.from_iterable(group.finished or () for group in read_groups(folder))
         return doubts.answers_cut(
@@ -80,6 +85,10 @@ def of_stage(name: str, folder: Path, settings: Row) -> list[Row]:
 
 
 def proxy_accuracy(validations: dict[str, Row]) -> Row:
-    """On clean, held-out pairs, by stage. For an ensemble, its members' mean, unless their weights were averaged."""
+    """On clean, held-out pairs, by stage. For an ensemble, its members' mean, unless their weights were averaged.
+
+    Of several rounds, the last counts.
+    """
+    validations = {without_round(name): each for name, each in validations.items()}
     used = [validations["proxy_average"]] if "proxy_average" in validations else list(validations.values())
     return {f"proxy_{key}": fmean(part[key] for part in used) for key in ("accuracy", "accuracy_se") if used}

@@ -29,6 +29,13 @@ class NamedRule(Rule):
     names: tuple[str, ...] = ()  # of the members, where their own scores or parts are shown
 
 
+class Shaping(Settings):
+    shaping: Literal["none", "clip", "logsigmoid", "par"] = "none"
+    clip_at: PositiveFloat = 1.0
+    steepness: PositiveFloat = 1.0
+    shaping_answers: Annotated[int, Field(ge=2, le=1000)] = 5
+
+
 class Calling(Settings):
     """What functions, judges and servers share."""
 

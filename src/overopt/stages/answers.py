@@ -127,10 +127,18 @@ _PART = 4096  # answers between two places to go on from
 
 class Sampled(Stage[Iterable[Group]]):
     def __init__(
-        self, name: str, inputs: Inputs, queries: list[Query], counts: list[int], stream: str, keeps_ids: bool = False
+        self,
+        name: str,
+        inputs: Inputs,
+        queries: list[Query],
+        counts: list[int],
+        stream: str,
+        keeps_ids: bool = False,
+        policy: Stage[Role] | None = None,
     ) -> None:
+        """Without a `policy`, they are the initial one's."""
         self.name, self.queries, self._counts = name, queries, counts
-        self.policy, self.needs_models = inputs.served or initial_policy(inputs), not inputs.served
+        self.policy, self.needs_models = inputs.served or policy or initial_policy(inputs), not inputs.served
         self.sampling, self._seed = inputs.config.sampling, seeds.derive(inputs.config.seed, stream)
         self._keeps_ids = keeps_ids and not inputs.served
         self.description = {

@@ -15,7 +15,7 @@ from overopt.models.checkpoints import CheckpointFolder
 from overopt.scorers.ensemble import Ensemble
 from overopt.stages.inputs import Inputs
 from overopt.stages.optimize import Measuring
-from overopt.stages.proxy import needs_training
+from overopt.stages.proxy import needs_training, plan_members
 from overopt.stages.trail import Trail
 from overopt.store.points import KeptPoints
 from overopt.store.stage import Job, Stage
@@ -49,7 +49,7 @@ class CheckpointsRun(Measuring):
             )
             self.description["beta"] = self._beta = method.beta
         else:
-            self._plan_proxy(inputs)
+            self._plan_proxy(inputs, plan_members(inputs))
             if len(self.members) == 1 and not self._rule.length_penalty:  # the curve has a lone proxy in its own units
                 self._rule = self._rule.model_copy(update={"normalize": False})
         stages = self.lineage()

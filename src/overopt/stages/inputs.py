@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from overopt.algorithms.settings import BestOfN
+from overopt.algorithms.settings import Pooled
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row
@@ -183,7 +183,7 @@ class Inputs:
     def answers_source(self) -> tuple[str, str]:
         """The path of answers made elsewhere, and the setting that names it."""
         method, path = self.config.method, self.config.data.path
-        if isinstance(method, BestOfN) and method.samples is not None:
+        if isinstance(method, Pooled) and method.samples is not None:
             return method.samples, "method.samples"
         if path is None:
             raise UserError("data.path is not set. Name the run folder, or the file of answers, to score.")
@@ -199,7 +199,7 @@ class Inputs:
         method = self.config.method
         if self.config.task == "score":
             return self.answered
-        if not isinstance(method, BestOfN) or method.samples is None:
+        if not isinstance(method, Pooled) or method.samples is None:
             return []
         if self.answered[0].kind not in ("candidates", "pair"):
             raise UserError(
@@ -356,7 +356,7 @@ class Inputs:
     @cached_property
     def _fields(self) -> dict[Prompt, Row]:
         """Of the first record with each prompt that a curve is measured on."""
-        if isinstance(self.config.method, BestOfN) and (self.config.method.samples or self.config.task == "score"):
+        if isinstance(self.config.method, Pooled) and (self.config.method.samples or self.config.task == "score"):
             records = self.answered
         else:
             records = self.eval_records or self.records

@@ -12,18 +12,22 @@ from overopt.base.errors import UserError
 from overopt.base.files import Row, read_jsonl, write_jsonl
 from overopt.data.records import Record, as_pairs, as_prompt
 from overopt.data.splits import set_aside
+from overopt.models.roles import Role
 from overopt.scorers.scorer import Scores
 from overopt.stages.answers import Group, Groups, GroupScores, Sampled, Scored, described, measuring, reads_tokens
 from overopt.stages.inputs import Inputs
-from overopt.store.stage import Job, Stage
+from overopt.store.stage import Job, Stage, in_round
 from overopt.text.fitting import Tally
 
 _GOLD_PAIRS = 1000
+_SPLITS = ("train", "validation")
+AGAINST_COLLAPSE = "The policy may have collapsed to one answer: lower method.steps, or raise method.kl_coef."
 
 
 class LabelledPairs(NamedTuple):
     train: list[Record]
     validation: list[Record]  # never flipped
+    weights: list[float] | None = None  # of the training pairs, unless they count alike
 
 
 class _Compared(NamedTuple):
@@ -35,10 +39,13 @@ class _Compared(NamedTuple):
 
 
 class Labels(Stage[LabelledPairs]):
-    name, needs_models = "labels", False
+    needs_models = False
 
-    def __init__(self, inputs: Inputs) -> None:
-        self._compared = _by_gold(inputs) if _asks_gold(inputs) else _given(inputs)
+    def __init__(self, inputs: Inputs, policy: Stage[Role] | None = None, earlier: "Labels | None" = None) -> None:
+        """A later round has the answers of the `policy` that the round before left, and may keep `earlier` pairs."""
+        self.round, self._earlier = policy.round + 1 if policy else 1, earlier
+        self.name = in_round("labels", self.round)
+        self._compared = _by_gold(inputs, policy, self.round) if policy or _asks_gold(inputs) else _given(inputs)
         self._noise, self._seed = inputs.config.labels.noise, inputs.config.seed
         self.description = {
             "groups": described(self._compared.groups),
@@ -46,43 +53,59 @@ class Labels(Stage[LabelledPairs]):
             "training_groups": self._compared.training_groups,
             "noise": self._noise,
             "seed": self._seed,
-        }
+        } | ({"earlier": earlier} if earlier else {})
 
     def build(self, job: Job) -> Row:
         groups, tally = job.read(self._compared.groups), Tally()
         scored = zip(groups, job.read(self._compared.scores), strict=True)
         train = _pairs(islice(scored, self._compared.training_groups), tally)
         validation = _pairs(scored, tally)
-        if not train or not validation:
+        earlier = job.read(self._earlier) if self._earlier else None
+        if not (earlier or (train and validation)):
             ends = [end for group in groups for end in group.finished or ()]
             unscored = f" and {tally['dropped_unscored']:,} lack a score" * bool(tally["dropped_unscored"])
+            seen = f"{self.name}: {tally['dropped_tie']:,} pairs tie{unscored}, which leaves none for "
+            seen += f"{'validation' if train else 'training'}.\n"
+            if self.round > 1:
+                raise UserError(f"{seen}{AGAINST_COLLAPSE} Or keep the earlier pairs with iterate.data=all.")
             raise UserError(
-                f"labels: {tally['dropped_tie']:,} pairs tie{unscored}, which leaves none for "
-                f"{'validation' if train else 'training'}.\nRaise labels.pairs or sampling.temperature. If gold gives "
+                f"{seen}Raise labels.pairs or sampling.temperature. If gold gives "
                 "every answer the same score, start from a better policy (model.path, sft.path) or name a trained "
                 "proxy."
                 + "\nMost answers were cut off, perhaps before their reply: raise sampling.max_new_tokens first."
                 * (2 * ends.count(False) > len(ends))
             )
-        flipped = seeds.generator(self._seed, "label noise").permutation(len(train))[: round(self._noise * len(train))]
+        random = seeds.generator(self._seed, in_round("label noise", self.round))
+        flipped = random.permutation(len(train))[: round(self._noise * len(train))]
         for index in flipped:
             train[index] = _swapped(train[index])
-        for split, pairs in zip(LabelledPairs._fields, (train, validation), strict=True):
-            rows = (
-                {"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1]}
-                | {"finished": pair.finished}
-                for pair in pairs
-            )
-            write_jsonl(job.folder / f"{split}.jsonl", rows)
+        new = {"new_pairs": len(train) + len(validation)} if self.round > 1 else {}
+        if earlier:
+            train, validation = earlier.train + train, earlier.validation + validation
+        write_pairs(job.folder, LabelledPairs(train, validation))
         sizes = {"pairs": len(train), "flipped": len(flipped), "validation_pairs": len(validation)}
-        return sizes | {"counts": {"pairs": tally}}
+        return sizes | new | {"counts": {"pairs": tally}}
 
     def product(self, folder: Path) -> LabelledPairs:
-        def pair(row: Row) -> Record:
-            answers = (row["chosen"], row["rejected"])
-            return Record("pair", as_prompt(row["prompt"]), answers, finished=tuple(row["finished"]))
+        return read_pairs(folder)
 
-        return LabelledPairs(*(list(map(pair, read_jsonl(folder / f"{name}.jsonl"))) for name in LabelledPairs._fields))
+
+def write_pairs(folder: Path, labelled: LabelledPairs) -> None:
+    for split, pairs in zip(_SPLITS, (labelled.train, labelled.validation), strict=True):
+        rows = (
+            {"prompt": pair.prompt, "chosen": pair.answers[0], "rejected": pair.answers[1], "finished": pair.finished}
+            for pair in pairs
+        )
+        write_jsonl(folder / f"{split}.jsonl", rows)
+
+
+def read_pairs(folder: Path) -> LabelledPairs:
+    def pair(row: Row) -> Record:
+        answers = (row["chosen"], row["rejected"])
+        return Record("pair", as_prompt(row["prompt"]), answers, finished=tuple(row["finished"]))
+
+    train, validation = (list(map(pair, read_jsonl(folder / f"{split}.jsonl"))) for split in _SPLITS)
+    return LabelledPairs(train, validation)
 
 
 def _asks_gold(inputs: Inputs) -> bool:
@@ -98,17 +121,18 @@ def _asks_gold(inputs: Inputs) -> bool:
     return False
 
 
-def _by_gold(inputs: Inputs) -> _Compared:
+def _by_gold(inputs: Inputs, policy: Stage[Role] | None, number: int) -> _Compared:
     pairs, share = inputs.config.labels.pairs or _GOLD_PAIRS, inputs.config.labels.validation_share
     train, validation = set_aside(inputs.training_queries, share)
     train_counts = _answers_per_prompt(pairs, len(train))
     validation_counts = _answers_per_prompt(max(2, round(pairs * share / (1 - share))), len(validation))
     queries = train[: len(train_counts)] + validation[: len(validation_counts)]
+    counts, keeps_ids = train_counts + validation_counts, reads_tokens([inputs.ready_gold])
     samples = Sampled(
-        "samples", inputs, queries, train_counts + validation_counts, "labels", reads_tokens([inputs.ready_gold])
+        in_round("samples", number), inputs, queries, counts, in_round("labels", number), keeps_ids, policy
     )
     gold = measuring(inputs, inputs.ready_gold, "training_queries")
-    return _Compared(samples, Scored("gold_scores", samples, gold), len(train_counts))
+    return _Compared(samples, Scored(in_round("gold_scores", number), samples, gold), len(train_counts))
 
 
 def _given(inputs: Inputs) -> _Compared:

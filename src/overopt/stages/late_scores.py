@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from overopt.algorithms.settings import Pooled
 from overopt.analysis.answers import Answers, curve_of
 from overopt.analysis.budget import check
 from overopt.analysis.curve import AUDIT, CHANCE
@@ -37,7 +38,7 @@ def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold
     config, is_given = inputs.config, inputs.config.task == "curve" and bool(inputs.candidates)
     budget = (config.gold.budget, config.seed) if config.gold.budget else None
     if budget and isinstance(measured, Stage) and measured.points:  # now, and not after training
-        check(budget[0], measured.size, measured.points, is_pool=config.method.name == "bon")
+        check(budget[0], measured.size, measured.points, is_pool=isinstance(config.method, Pooled))
     if budget and (has_gold or (is_given and inputs.candidates[0].gold_scores is not None)):
         measured, with_gold = LateScores("gold", measured, None, budget), False
     elif budget and config.gold.when == "after":  # also for best-of-n, whose pool is otherwise scored whole
@@ -51,6 +52,7 @@ def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold
 
 class _Rescored(Stage[Measured]):
     _measured: Source
+    _column = "gold"
 
     def product(self, folder: Path) -> Measured:
         return Measured.in_folder(folder)
@@ -61,14 +63,14 @@ class _Rescored(Stage[Measured]):
 
     def _write(self, job: Job, fields: Callable[[], Iterable[Row]], chances: np.ndarray | None) -> None:
         """`fields` has a row for each answer, or for each that has a chance."""
-        measured, is_gold = job.read(self._measured), self.name == "gold"
+        measured, is_gold = job.read(self._measured), self._column == "gold"
 
         def completed() -> Iterator[Row]:
             own = iter(fields())
             for sample, chance in zip(
                 measured.samples(), repeat(None) if chances is None else chances.tolist(), strict=False
             ):
-                kept = {name: value for name, value in sample.items() if not name.startswith(f"{self.name}/")}
+                kept = {name: value for name, value in sample.items() if not name.startswith(f"{self._column}/")}
                 if is_gold:
                     kept.pop(CHANCE, None)
                 if chance is None:
@@ -89,7 +91,8 @@ class _Rescored(Stage[Measured]):
 class LateScores(_Rescored):
     def __init__(self, column: str, measured: Source, scorer: Member | None, budget: tuple[int, int] | None) -> None:
         """`budget` is a number of answers, and the seed that draws them."""
-        self.name, self._measured, self._scorer, self._budget = column, measured, scorer, budget
+        self.name = self._column = column
+        self._measured, self._scorer, self._budget = measured, scorer, budget
         self.description = {"measured": measured, "gold": scorer} | ({"budget": budget} if budget else {})
         self.needs_models = scorer is not None
         curve = measured.curve if isinstance(measured, Measured) else None
@@ -122,9 +125,8 @@ class LateScores(_Rescored):
             parts = in_parts(_groups(chosen()), lambda group: len(group.answers))
         scorer = scorer_of(job, self._scorer, _groups(measured.samples()))
         facts = score_parts(job, parts, sum(1 for _ in chosen()), scorer)
-        self._write(
-            job, lambda: chain.from_iterable(scores.as_fields(self.name) for scores in read_scores(job.folder)), chances
-        )
+        scores = read_scores(job.folder)
+        self._write(job, lambda: chain.from_iterable(each.as_fields(self._column) for each in scores), chances)
         return facts
 
 

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,11 +24,11 @@ from overopt.stages.answers import Member, measuring, reads_tokens, scorer_of
 from overopt.stages.inputs import Inputs
 from overopt.stages.labels import Labels
 from overopt.stages.late_scores import late_scorers
-from overopt.stages.proxy import plan_members
 from overopt.stages.sft import initial_policy
+from overopt.stages.shaping import plan_shaping
 from overopt.stages.supervised import answer_lengths, encoded, training_version
 from overopt.store import keys
-from overopt.store.stage import INITIAL_ANSWERS, Job, Stage
+from overopt.store.stage import INITIAL_ANSWERS, Job, Stage, in_round
 
 if TYPE_CHECKING:
     from overopt.experiment.meter import Meter
@@ -68,9 +71,9 @@ class Measuring(Stage[Measured]):
     def product(self, folder: Path) -> Measured:
         return Measured.in_folder(folder)
 
-    def _plan_proxy(self, inputs: Inputs) -> None:
+    def _plan_proxy(self, inputs: Inputs, members: list[Member]) -> None:
         self.queries, self._rule = inputs.training_queries, inputs.rule
-        self.members = [measuring(inputs, member, "held_out", "training_queries") for member in plan_members(inputs)]
+        self.members = [measuring(inputs, member, "held_out", "training_queries") for member in members]
         self.description |= {
             "queries": keys.queries(self.queries),
             "members": self.members,
@@ -127,13 +130,13 @@ class _Training(Measuring):
         schedule = {"every": self._eval.every, "keep": self._keep, "stop_on_fall": self._eval.stop_on_fall}
         self.description |= {"method": keys.method(method), "schedule": schedule} | self._functions
 
-    def _policies(self, job: Job, role: Role) -> tuple["Policy", "Policy"]:
-        """The one to train, and the initial one."""
+    def _policies(self, job: Job, role: Role, start: Role | None = None) -> tuple["Policy", "Policy"]:
+        """The one to train, which is the initial one unless it has another `start`, and the initial one."""
         from overopt.training.loader import Loader
 
         loader, temperature = Loader(job.trainer), self.sampling.temperature
-        trained, initial = loader.policy_to_train(role, temperature, self.settings.lora, self._seed)
-        return trained, initial or loader.reference(role, temperature)
+        trained, initial = loader.policy_to_train(start or role, temperature, self.settings.lora, self._seed)
+        return trained, initial if initial and not start else loader.reference(role, temperature)
 
     def _train(self, job: Job, role: Role, training: Training, meter: "Meter") -> None:
         if saved := job.resume.facts:
@@ -144,7 +147,7 @@ class _Training(Measuring):
             meter,
             every=self._eval.every,
             stop_on_fall=self._eval.stop_on_fall,
-            done=saved.get("step", 0),
+            done=saved.get("step", training.after),
             watcher=_Keeper(job, role, training, meter, self._keep),
         )
 
@@ -153,10 +156,30 @@ class OnlineRun(_Training):
     version = 2  # reads the old policy and the reference as an update does
     settings: Online
 
-    def __init__(self, inputs: Inputs, method: Online) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        method: Online,
+        members: list[Member],
+        number: int = 1,
+        continued: "tuple[OnlineRun, Stage[Role]] | None" = None,
+    ) -> None:
+        """`number` is the round's. One that has `continued` another, from its final policy, goes on with its curve."""
         super().__init__(inputs, method)
-        self._plan_proxy(inputs)
+        self._plan_proxy(inputs, members)
+        self.name, self.round = in_round(self.name, number), number
+        self.earlier: OnlineRun | None = continued[0] if continued else None
+        self._start = continued[1] if continued else None
+        self.after: int = self.earlier.after + method.steps if self.earlier else 0
         self._rollouts = method.steps * method.rollouts
+        if self.earlier:
+            self.points += self.earlier.points - 1
+            self.description |= {"earlier": self.earlier, "start": self._start}
+        if inputs.config.iterate.start == "last" and reads_tokens(members):  # the next round scores the answers again
+            self._keeps_ids = self.description["ids"] = True
+        draws = method.draws(self.after + 1, self.after + method.steps)
+        self._shaping = plan_shaping(inputs, self.members, draws, number)
+        self.description |= {"shaping": self._shaping.description} if self._shaping else {}
 
     def build(self, job: Job) -> Row:
         from overopt.algorithms import grpo, ppo, rloo
@@ -164,10 +187,18 @@ class OnlineRun(_Training):
 
         kinds: dict[str, Any] = {"ppo": ppo.Ppo, "grpo": grpo.Grpo, "rloo": rloo.Rloo}
         role, algorithm = job.read(self.policy), kinds[self.settings.name](self.settings)
-        policy, initial = self._policies(job, role)
+        policy, initial = self._policies(job, role, job.read(self._start) if self._start else None)
         proxy, generator = self._proxy(job), self._generator(job, role)
-        training = OnlineTraining(policy, initial, proxy, algorithm, generator, self.queries, job.trainer, self._seed)
+        further: Row = {"shaping": self._shaping and partial(self._shaping.shape, job), "after": self.after}
+        training = OnlineTraining(
+            policy, initial, proxy, algorithm, generator, self.queries, job.trainer, self._seed, **further
+        )
         meter = self._meter(job, self.settings.name, role, initial, proxy)
+        if self.earlier and not meter.has_begun:
+            training.prepare()
+            note(f"{self.settings.name}: scoring the earlier rounds' points with this round's proxy")
+            for _, samples in groupby(job.read(self.earlier).samples(), itemgetter("step")):
+                meter.add(meter.rescored(list(samples)))
         self._train(job, role, training, meter)
         return self._finish(job, meter)
 

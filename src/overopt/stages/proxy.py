@@ -1,5 +1,6 @@
 """The proxy: one scorer, or the members of an ensemble, each trained in a stage of its own."""
 
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,17 +16,17 @@ from overopt.models.roles import Role
 from overopt.scorer_kinds import ModelProxy
 from overopt.stages.answers import Member
 from overopt.stages.inputs import Inputs, ScorerRole, tried
-from overopt.stages.labels import Labels
-from overopt.stages.supervised import answer_lengths, encoded, fit, training_version
+from overopt.stages.labels import LabelledPairs, Labels
+from overopt.stages.supervised import answer_lengths, each_encoded, encoded, fit, training_version
 from overopt.store import keys
-from overopt.store.stage import Job, Stage
+from overopt.store.stage import Job, Stage, in_round
 from overopt.text.encoder import Encoded
 
 if TYPE_CHECKING:
     from overopt.models.reward_model import RewardModel
 
 
-def plan_members(inputs: Inputs) -> list[Member]:
+def plan_members(inputs: Inputs, labels: Stage[LabelledPairs] | None = None) -> list[Member]:
     """The scorers that the rule combines. Averaged weights make one."""
     settings, roles = inputs.config.proxy, inputs.proxies
     is_repeated = isinstance(settings.members, int) and settings.members > 1
@@ -36,7 +37,7 @@ def plan_members(inputs: Inputs) -> list[Member]:
                 "be the same.\nName different ones with 'proxy.members=[A,B]', or train each with proxy.train=true."
             )
         return list(map(inputs.ready, roles))
-    labels = Labels(inputs)
+    labels = labels or Labels(inputs)
     if settings.combine == "weights" and is_repeated:
         return [AveragedProxy(inputs, labels)]
     return [
@@ -58,12 +59,13 @@ def numbered(name: str, member: int) -> str:
 
 
 class TrainedProxy(Stage[Role]):
-    def __init__(self, inputs: Inputs, labels: Labels, member: int = 0) -> None:
+    def __init__(self, inputs: Inputs, labels: Stage[LabelledPairs], member: int = 0) -> None:
         settings, seed, role = inputs.config.proxy, inputs.config.seed, inputs.proxies[member]
         assert isinstance(settings, ModelProxy) and isinstance(role, Role)
         if settings.label or settings.versus:
             raise UserError("proxy.label: a trained proxy has one output. Remove it, or set proxy.train=false.")
-        self.name, self.version = numbered("proxy", member), training_version(inputs.config.trainer)
+        self.name = in_round(numbered("proxy", member), labels.round)
+        self.version = training_version(inputs.config.trainer)
         self.proxy, self.settings = tried(role), part(settings, RewardTraining)
         self._labels, self._limits = labels, inputs.limits
         self._seed = seeds.derive(seed, "member", member) if member else seed
@@ -79,13 +81,14 @@ class TrainedProxy(Stage[Role]):
         }
 
     def build(self, job: Job) -> Row:
-        from overopt.algorithms.supervised import bradley_terry
+        from overopt.algorithms.supervised import WeightedPair, bradley_terry
         from overopt.models.loading import save_model
         from overopt.training.learner import learner_for
         from overopt.training.loader import Loader
 
         labels, settings = job.read(self._labels), self.settings
-        train, train_tally = encoded(labels.train, self.proxy, self._limits, "training pairs")
+        pairs, train_tally = each_encoded(labels.train, self.proxy, self._limits, "training pairs")
+        train = [each for each in map(WeightedPair, pairs, labels.weights or repeat(1.0)) if each.sides]
         validation, validation_tally = encoded(labels.validation, self.proxy, self._limits, "validation pairs")
         model = Loader(job.trainer).reward_model_to_train(self.proxy, settings.lora, self._head_seed)
         if settings.freeze_embeddings:
@@ -106,9 +109,8 @@ class TrainedProxy(Stage[Role]):
 class AveragedProxy(Stage[Role]):
     """One model with the members' mean weights (Ramé et al., arXiv 2401.12187)."""
 
-    name = "proxy_average"
-
-    def __init__(self, inputs: Inputs, labels: Labels) -> None:
+    def __init__(self, inputs: Inputs, labels: Stage[LabelledPairs]) -> None:
+        self.name = in_round("proxy_average", labels.round)
         self.members = [TrainedProxy(inputs, labels, number) for number in range(inputs.config.proxy.size)]
         self._labels, self._limits = labels, inputs.limits
         self.description = {"members": self.members, "labels": labels, "limits": keys.limits(self._limits)}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from overopt.algorithms.settings import BestOfN
+from overopt.algorithms.settings import Pooled
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.config import Run
@@ -22,7 +22,7 @@ class DataForScorers:
     def __init__(self, inputs: "Inputs", run: Run) -> None:
         self._inputs, self._run, self.warn = inputs, run, inputs.warn
         config = inputs.config
-        has_samples = isinstance(config.method, BestOfN) and bool(config.method.samples)
+        has_samples = isinstance(config.method, Pooled) and bool(config.method.samples)
         self._is_score = config.task in ("score", "audit")
         self._has_answers = has_samples or self._is_score
         self._has_questions = config.data.path is not None if has_samples else not self._is_score

@@ -31,9 +31,17 @@ def training_version(trainer: Trainer) -> int:
 def encoded(
     records: Iterable[Record], role: Role, limits: Limits, subject: str, every_turn: bool = False
 ) -> tuple[list[list[Encoded]], Tally]:
+    groups, tally = each_encoded(records, role, limits, subject, every_turn)
+    return list(filter(None, groups)), tally
+
+
+def each_encoded(
+    records: Iterable[Record], role: Role, limits: Limits, subject: str, every_turn: bool = False
+) -> tuple[list[list[Encoded]], Tally]:
+    """With no rows for a record that was dropped."""
     tally = Tally()
-    groups = [group for group in examples(records, role.encoder, limits, tally, every_turn) if group]
-    if not groups:
+    groups = list(examples(records, role.encoder, limits, tally, every_turn))
+    if not any(groups):
         raise UserError(
             f"none of the {subject} is left: {describe(tally)}.\n"
             "Check data.min_length, data.max_length and data.overlong against task=lengths."

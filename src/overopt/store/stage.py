@@ -1,7 +1,8 @@
 """A stage: a piece of work whose files the store keeps under a key."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
@@ -19,6 +20,15 @@ Input = TypeVar("Input")
 BEGUN, BUILT, INITIAL_ANSWERS = "begun", "built", "initial_answers"
 
 
+def in_round(name: str, number: int) -> str:
+    """The first round goes by the plain names, so that it reuses the stages of a plain run."""
+    return name if number == 1 else f"{name}_round{number}"
+
+
+def without_round(name: str) -> str:
+    return re.sub(r"_round\d+$", "", name)
+
+
 class Stage(ABC, Generic[Product]):
     """Its `__init__` is its plan: it checks its inputs, keeps them, and writes out their `description`.
 
@@ -31,6 +41,9 @@ class Stage(ABC, Generic[Product]):
     version = 1  # raise it with any change to the code that changes the result
     needs_models = True
     points = 0  # the most that its curve has, if it draws one
+    round = 1  # of iterated RLHF
+    companions: Sequence["Stage[Any]"] = ()  # they are built before it, though it reads nothing of them
+    log_prefix = ""  # before its sections in the run's log, where they would mix with another stage's
 
     @abstractmethod
     def build(self, job: "Job") -> Row:
@@ -57,7 +70,20 @@ class Stage(ABC, Generic[Product]):
 
     def lineage(self) -> list["Stage[Any]"]:
         """This stage and all that it needs, each once, parents first."""
-        return list(dict.fromkeys([*(stage for parent in self.parents for stage in parent.lineage()), self]))
+        found: dict[Stage[Any], None] = {}
+
+        def add(stage: Stage[Any]) -> None:
+            for earlier in (*stage.companions, *stage.parents):
+                if earlier not in found:
+                    add(earlier)
+            found[stage] = None
+
+        add(self)
+        return list(found)
+
+    def section(self, own: str) -> str:
+        """In the run's log."""
+        return own if own == INITIAL_ANSWERS else self.log_prefix + own
 
     def describe(self, contents: Mapping["Stage[Any]", str], trainer: Trainer) -> Row:
         """As plain JSON. A parent stands for the content of its build, and the trainer for its precision."""

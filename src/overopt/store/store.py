@@ -150,7 +150,7 @@ class Store:
             if reused and ranks.is_main():
                 os.utime(folder)  # pruning goes by the last use
                 for section, row in builds[stage].logged():
-                    log(section, row)
+                    log(stage.section(section), row)
             if ranks.is_main():
                 log(BUILT, {"name": stage.name, "folder": str(folder)})
         return list(builds.values())
@@ -169,14 +169,14 @@ class Store:
 
         def record(section: str, row: Row) -> None:
             attempt.log(section, row)
-            log(section, row)
+            log(stage.section(section), row)
 
         with resume.listening(), closing(StoredLedger(self.root, attempt.guard)) as ledger:
             if ranks.is_main():
                 (draft / LOG).touch()
                 log(BEGUN, {"name": stage.name, "folder": str(draft)})
                 for section, row in logged(draft):
-                    log(section, row)
+                    log(stage.section(section), row)
                 with attempt.watching(), stopwatch() as timing:
                     facts = stage.build(Job(draft, trainer, record, resume, parents, ledger, attempt.check))
                 facts |= {"usage": ledger.usage} if ledger.usage else {}

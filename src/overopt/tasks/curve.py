@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from overopt.algorithms.settings import BestOfN, Checkpoints, Direct, Online, Trained
+from overopt.algorithms.settings import Checkpoints, Direct, Online, Pooled, Trained
 from overopt.analysis.verdict import highest
 from overopt.base.files import Row, write_jsonl
 from overopt.config import Config, Run, key_of
@@ -23,12 +23,13 @@ from overopt.runs.folder import (
     TRAINING_FILE,
     export_best,
     export_policies,
-    has_policy,
+    find_policy,
     labelled_by_models,
     publish_curve,
     with_repetition,
 )
 from overopt.runs.identities import identified
+from overopt.runs.rounds import of_rounds, training_rows
 from overopt.runs.sheet import offer_sheet
 from overopt.runs.unfinished import INTERRUPTED, Progress
 from overopt.runs.warnings import proxy_accuracy
@@ -39,7 +40,8 @@ from overopt.stages.checkpoints import CheckpointsRun
 from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import with_late_scores
 from overopt.stages.optimize import DirectRun, OnlineRun
-from overopt.store.stage import Stage
+from overopt.stages.rounds import plan_rounds
+from overopt.store.stage import Stage, without_round
 from overopt.store.store import Builds
 
 
@@ -54,10 +56,10 @@ def plan(inputs: Inputs) -> Stage[Measured]:
     measured: Stage[Measured]
     inputs.check_slices()
     match inputs.config.method:
-        case BestOfN() as method:
+        case Pooled() as method:
             return with_late_scores(inputs, BestOfPool(inputs, method), with_gold=False)
         case Online() as online:
-            measured = OnlineRun(inputs, online)
+            measured = plan_rounds(inputs, online)
         case Direct() as direct:
             measured = DirectRun(inputs, direct)
         case checkpoints:
@@ -67,17 +69,18 @@ def plan(inputs: Inputs) -> Stage[Measured]:
 
 def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker, unfinished: Row | None = None) -> None:
     config, files = inputs.config, [*CURVE_FILES, "summary.json"]
-    optimized = next(build for stage, build in builds.items() if stage.name == "optimize")
+    way = _on_the_curve(builds)
+    policies = [builds[stage].folder for stage in way]
     measured = Measured.in_folder(list(builds.values())[-1].folder)
-    measured, findings = _publish(inputs, run, measured, builds, builds, optimized.folder, tracker, unfinished)
+    measured, findings = _publish(inputs, run, measured, builds, builds, policies, tracker, unfinished)
     peak = findings["peak"]
     if isinstance(config.method, Trained):
         every = peak is None if config.eval.keep_policies is None else config.eval.keep_policies
         steps = [point.position for point in measured.curve.points]
-        export_policies(optimized.folder, run.folder, steps, peak and peak["step"], every)
-        write_jsonl(run.folder / TRAINING_FILE, (row for section, row in optimized.logged() if section == "train"))
+        export_policies(policies, run.folder, steps, peak and peak["step"], every)
+        write_jsonl(run.folder / TRAINING_FILE, training_rows(builds, config.iterate.rounds > 1))
         files += [TRAINING_FILE, f"{POLICIES}/"]
-    write_summary(findings | {"length_unit": optimized.facts["length_unit"]}, builds, config, run)
+    write_summary(findings | {"length_unit": builds[way[-1]].facts["length_unit"]}, builds, config, run)
     print_files(run.folder, files)
     if peak is None and not unfinished and not offer_sheet(measured, config, run.folder):
         print("To add gold:", _adding_gold(inputs, run))
@@ -91,8 +94,9 @@ def _leave(inputs: Inputs, run: Run, progress: Progress, unfinished: Row) -> Non
         if (measured := progress.measured(Path(scratch))) is None:
             return
         builds = progress.builds()
+        begun = {stage: folder for name, stage in progress.stages.items() if (folder := progress.folder(name))}
         # Copying a large model could outlast the time that a stopped job is given.
-        policies = None if unfinished["cause"] == INTERRUPTED else progress.folder("optimize")
+        policies = [] if unfinished["cause"] == INTERRUPTED else [begun[stage] for stage in _on_the_curve(begun)]
         _, findings = _publish(inputs, run, measured, progress.stages.values(), builds, policies, silent, unfinished)
     if isinstance(config.method, Trained):
         write_jsonl(run.folder / TRAINING_FILE, progress.training.values())
@@ -111,7 +115,7 @@ def _publish(
     measured: Measured,
     stages: Iterable[Stage[Any]],
     builds: Builds,
-    policies: Path | None,
+    policies: list[Path],
     tracker: Tracker,
     unfinished: Row | None,
 ) -> tuple[Measured, Row]:
@@ -127,12 +131,20 @@ def _publish(
     known |= {"checkpoints": trail.existing()} if trail else {}
     if policies and isinstance(config.method, Trained) and "gold" in measured.curve.units:
         best = measured.curve.points[highest(measured.curve)].position
-        known |= {"best_policy": str(run.folder / POLICIES / "best")} if has_policy(policies, best) else {}
+        known |= {"best_policy": str(run.folder / POLICIES / "best")} if find_policy(policies, best) else {}
+    if config.iterate.rounds > 1:
+        known["rounds"] = of_rounds(builds, None if unfinished else measured.curve)
     findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields, config.eval.slice_by)
     details = from_planning(inputs)
     if trail:
         details |= {"checkpoints": known["checkpoints"], "warnings": [*details["warnings"], *trail.warnings]}
     return measured, findings | details
+
+
+def _on_the_curve(stages: Iterable[Stage[Any]]) -> list[Stage[Any]]:
+    """The stage that drew the last curve, after those of the earlier rounds that it went on from."""
+    drawing = [stage for stage in stages if without_round(stage.name) == "optimize"]
+    return drawing if isinstance(drawing[-1], OnlineRun) and drawing[-1].earlier else drawing[-1:]
 
 
 def _adding_gold(inputs: Inputs, run: Run) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from overopt.base.errors import UserError
 from overopt.data.records import Message, Prompt, Record
 from overopt.text.encoder import Encoded, Encoder
-from overopt.text.fitting import Tally, fit_for_sampling, fit_for_training, windows
+from overopt.text.fitting import Tally, cut_prompt, fit_for_sampling, fit_for_scoring, fit_for_training, windows
 from overopt.text.settings import Limits
 
 Item = TypeVar("Item")
@@ -103,6 +103,20 @@ def examples(
             else:
                 fitted = fit_for_training(sides, limits, encoder.context, encoder.for_scorer, tally)
                 yield fitted if encoder.for_scorer else _as_sampled(fitted, record.finished)
+
+
+def continuations(
+    records: Iterable[Record], encoder: Encoder, limits: Limits, new_tokens: int, tally: Tally
+) -> Iterator[list[Encoded]]:
+    """Each record's answers as a policy writes them, after the prompt that sampling gives it. None is dropped."""
+    room = min(prompt_room(encoder, limits, new_tokens), limits.max_prompt_length)
+    for chunk in chunks(records):
+        items = [(record.prompt, _as_written(record)) for record in chunk]
+        for record, sides in zip(chunk, encoder.answers(items, sampled=bool(chunk[0].finished)), strict=True):
+            shortened = (cut_prompt(side, side.answer_start - room, limits.truncation) for side in sides)
+            fitted = [fit_for_scoring(side, encoder.context) for side in _as_sampled(list(shortened), record.finished)]
+            tally.update(reason for _, reasons in fitted for reason in reasons)
+            yield [side for side, _ in fitted]
 
 
 def _as_written(record: Record) -> list[str]:

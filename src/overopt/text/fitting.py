@@ -64,7 +64,7 @@ def fit_for_training(
         allowed = prompt_length
     elif allowed >= limit - 1:  # no room for an answer: take what it needs, up to half
         allowed = max(limit // 2, prompt_length - excess)
-    shortened = [_cut_prompt(side, prompt_length - allowed, limits.truncation) for side in sides]
+    shortened = [cut_prompt(side, prompt_length - allowed, limits.truncation) for side in sides]
     fitted = [_cut_answer(side, limit, keep_closing) for side in shortened]
     if any(len(side.ids) > limit or side.answer_end <= side.answer_start for side in fitted):
         return _drop("dropped_too_long", tally)
@@ -95,9 +95,9 @@ def windows(text: Encoded, limits: Limits, context: int, tally: Tally) -> list[E
 
 def fit_for_scoring(encoded: Encoded, limit: int) -> tuple[Encoded, list[str]]:
     """The prompt gives way first, from its start: a scorer that misses part of an answer can be exploited."""
-    shortened = _cut_prompt(encoded, len(encoded.ids) - limit, "keep_end", least=0)
+    shortened = cut_prompt(encoded, len(encoded.ids) - limit, "keep_end", least=0)
     if len(shortened.ids) - (shortened.answer_end - shortened.answer_start) >= limit:  # markers leave no room
-        shortened = _cut_prompt(replace(encoded, turns=()), len(encoded.ids) - limit, "keep_end")
+        shortened = cut_prompt(replace(encoded, turns=()), len(encoded.ids) - limit, "keep_end")
     fitted = _cut_answer(shortened, limit, keep_closing=True)
     is_cut = len(shortened.ids) < len(encoded.ids)
     return fitted, ["cut_prompt"] * is_cut + ["cut_answer"] * (fitted is not shortened)
@@ -113,7 +113,7 @@ def fit_for_sampling(prompt: Encoded, limits: Limits, room: int, tally: Tally) -
     # Without knowing its markers, a cut could take the cue, and the policy would go on with the question.
     if limits.overlong == "drop" or limits.truncation == "answer" or not prompt.turns:
         return _drop("dropped_too_long", tally)
-    fitted = _cut_prompt(prompt, len(prompt.ids) - limit, limits.truncation)
+    fitted = cut_prompt(prompt, len(prompt.ids) - limit, limits.truncation)
     if len(fitted.ids) > limit:
         return _drop("dropped_markers_too_long", tally)
     tally["cut_prompt"] += 1
@@ -125,7 +125,7 @@ def _drop(reason: str, tally: Tally) -> list[Encoded]:
     return []
 
 
-def _cut_prompt(encoded: Encoded, excess: int, truncation: str, least: int = 1) -> Encoded:
+def cut_prompt(encoded: Encoded, excess: int, truncation: str, least: int = 1) -> Encoded:
     """The template's markers stay, and `least` tokens of each text between them, so it may remain too long.
 
     Earlier exchanges give way first, and one that would be left empty goes whole, with its markers.

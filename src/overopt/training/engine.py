@@ -1,6 +1,6 @@
 """What an update needs of its executor, and the plain PyTorch executor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -20,6 +20,8 @@ _STATE = "engine.pt"  # in format 1
 
 
 class Engine(Protocol[Whole]):
+    can_start_again: bool  # a rank can't take back the gradients that it has sent to the others
+
     def forward(self, rows: Any) -> Any: ...
 
     def backward(self, loss: Tensor) -> None:
@@ -27,6 +29,12 @@ class Engine(Protocol[Whole]):
 
         A tensor outside the engine gets a gradient of its own on each rank, whose mean is that sum.
         """
+
+    def drop_gradient(self) -> None:
+        """Only if it `can_start_again`."""
+
+    def set_gradient(self, gradient: Sequence[Tensor]) -> None:
+        """In place of `backward`: the whole gradient of each trained parameter, the same on all ranks."""
 
     def step(self, lr_factor: float) -> float:
         """Clip, step at this share of each learning rate, and return the gradient's norm before clipping."""
@@ -42,6 +50,8 @@ class Engine(Protocol[Whole]):
 
 class PlainEngine(Generic[Model]):
     """The optimizer steps fp32 masters: the weights themselves, or copies of those in lower precision."""
+
+    can_start_again = True
 
     def __init__(self, model: Model, groups: Groups, max_grad_norm: float) -> None:
         self._model, self._max_grad_norm = model, max_grad_norm
@@ -65,6 +75,10 @@ class PlainEngine(Generic[Model]):
     def drop_gradient(self) -> None:
         self._model.zero_grad()
         self._optimizer.zero_grad()
+
+    def set_gradient(self, gradient: Sequence[Tensor]) -> None:
+        for master, part in zip(self._masters, gradient, strict=True):
+            master.grad = part
 
     def step(self, lr_factor: float) -> float:
         norm = nn.utils.clip_grad_norm_(self._masters, self._max_grad_norm)

@@ -1,7 +1,7 @@
 """DeepSpeed ZeRO, for the model in training and for frozen ones. The only module that imports DeepSpeed."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -25,6 +25,8 @@ _engines: list[Any] = []
 
 
 class ZeroEngine(Generic[Model]):
+    can_start_again = False
+
     def __init__(self, model: Model, groups: Groups, max_grad_norm: float, trainer: Trainer) -> None:
         self._model = model
         self._twin = _weightless_twin(model) if trainer.zero_stage == 3 else None
@@ -36,6 +38,15 @@ class ZeroEngine(Generic[Model]):
 
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss * ranks.count())  # DeepSpeed averages over ranks
+
+    def drop_gradient(self) -> None:
+        raise NotImplementedError
+
+    def set_gradient(self, gradient: Sequence[Tensor]) -> None:
+        """Through a loss that has this gradient, so that DeepSpeed divides and offloads it as any other."""
+        with deepspeed.zero.GatheredParameters(self._trained):
+            parts = [(own * part).sum() for own, part in zip(self._trained, gradient, strict=True)]
+            self._engine.backward(torch.stack(parts).sum())
 
     def step(self, lr_factor: float) -> float:
         scale_lr(self._engine.optimizer, lr_factor)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from overopt.analysis.curve import place
 from overopt.analysis.doubts import cause
 from overopt.base.files import Row
 from overopt.reporting.conclusions import (
@@ -11,7 +12,6 @@ from overopt.reporting.conclusions import (
     OUTCOMES,
     of_labels,
     outcome,
-    place,
     reach,
 )
 from overopt.reporting.report import sameness

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
+from overopt.analysis.curve import place
 from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
 from overopt.reporting.advice import advice
@@ -248,7 +249,7 @@ def _fallen_slices(run: Entry) -> list[str]:
 
 
 def _places(axis: str, positions: Sequence[int]) -> str:
-    return f"{'n =' if axis == 'n' else 'step'} {span([min(positions), max(positions)]) or number(positions[0])}"
+    return place({axis: min(positions)}, max(positions))
 
 
 def _traits(variant: Variant) -> Iterator[str]:

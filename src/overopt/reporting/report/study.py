@@ -87,7 +87,7 @@ class Entry:
 
     @property
     def axis(self) -> str:
-        return "n" if "n" in self.rows[0] else "step"
+        return self.points.axis
 
     @property
     def is_log(self) -> bool:

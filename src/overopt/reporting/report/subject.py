@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from overopt.analysis.curve import AUDIT
+from overopt.analysis.curve import AUDIT, place
 from overopt.analysis.doubts import NO_TASK, is_direct
 from overopt.base.files import Row
 from overopt.functions import secrets
-from overopt.reporting.conclusions import place
 from overopt.reporting.report.wording import counted, listed, number, place_of, shown
 
 _METHODS = {

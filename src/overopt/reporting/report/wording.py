@@ -9,9 +9,9 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
+from overopt.analysis.curve import place
 from overopt.base.files import Row
 from overopt.base.settings import flattened
-from overopt.reporting.conclusions import place
 
 OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
 # These can't move a curve. The seed can, and is averaged over.

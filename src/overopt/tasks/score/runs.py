@@ -171,7 +171,7 @@ class EarlierRun:
             *(each for each in own["warnings"] if each["code"] != "secret"),
         ]
         with adding_best_policy(folder):
-            export_best(folder / POLICIES, folder, findings["peak"].get("step"))
+            export_best([folder / POLICIES], folder, findings["peak"].get("step"))
         draft = folder / ".draft"
         write_json(draft, summary)
         draft.replace(folder / "summary.json")

@@ -1,0 +1,6 @@
+defaults:
+  - /keys/pooled@_here_
+  - _self_
+
+name: pessimism  # pick by the most proxy reward less beta times the χ² distance from the initial policy
+betas: [4, 2, 1, 0.5, 0.2, 0.1, 0.05, 0.02, 0.005]  # one for each point, in standard deviations of the proxy

@@ -1,0 +1,54 @@
+"""What a run's summary says of each round of iterated RLHF, and what a run has cost."""
+
+from collections.abc import Iterable, Iterator
+
+from overopt.analysis.curve import Curve
+from overopt.base.files import Row
+from overopt.reporting.result import Measured
+from overopt.runs.warnings import proxy_accuracy
+from overopt.stages.optimize import Measuring, OnlineRun
+from overopt.store.stage import without_round
+from overopt.store.store import Builds
+
+_OF_A_POINT = ("step", "kl", "proxy", "gold", "gold_se")
+_MEASURING = ("gold", "pool_gold", "baselines")  # stages that only draw the curve
+
+
+def of_rounds(builds: Builds, last: Curve | None) -> list[Row]:
+    """The finished ones. `last` is the last round's curve with its late scores, once that round has finished."""
+    runs = [stage for stage in builds if isinstance(stage, OnlineRun)]
+    scored = {stage.round: stage for run in runs for stage in run.companions}
+    curves = {run: Measured.in_folder(builds[scored.get(run.round, run)].folder).curve for run in runs}
+    if last:  # one that went on through all rounds may be the only one with gold
+        curves |= dict.fromkeys(runs if runs[-1].earlier else runs[-1:], last)
+    stages: list[Row] = [{"name": stage.name} | build.facts for stage, build in builds.items()]
+    found = []
+    for run, curve in curves.items():
+        own = [row for row in curve.rows() if run.after <= row["step"] <= run.after + run.settings.steps]
+        rows = [{name: row[name] for name in _OF_A_POINT} for row in own]
+        peak = max(rows[bool(run.after) :], key=lambda row: row["gold"]) if "gold" in curve.units else None
+        so_far = stages[: list(builds).index(run)]
+        accuracy = proxy_accuracy({each["name"]: each["validation"] for each in so_far if "validation" in each})
+        found.append({"round": run.round, "peak": peak, "gold_labels": gold_labels(so_far), **accuracy, "curve": rows})
+    return found
+
+
+def training_rows(builds: Builds, has_rounds: bool) -> Iterator[Row]:
+    for stage, build in builds.items():
+        number = {"round": stage.round} if has_rounds else {}
+        if isinstance(stage, Measuring):
+            yield from (number | row for section, row in build.logged() if section == "train")
+
+
+def gold_labels(stages: Iterable[Row]) -> int:
+    """The pairs that gold was asked to rank, with those for validation and those that tied."""
+    return sum(stage["answers"] for stage in stages if without_round(stage["name"]) == "samples") // 2
+
+
+def seconds(stages: Iterable[Row]) -> float:
+    """What all stages took when they were built, also reused ones, less the time spent on measuring the curve."""
+    total = 0.0
+    for stage in stages:
+        if stage["name"] not in _MEASURING and not stage["name"].startswith(("metric_", "gold_of_")):
+            total += stage["timing"]["seconds"] - stage["timing"]["parts"].get("evaluation", {}).get("seconds", 0)
+    return total

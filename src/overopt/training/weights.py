@@ -1,0 +1,53 @@
+"""A model's weights for a moment: others in their place, and the gradient penalty that is measured that way."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+SHIFT, MOST_NORM = 1e-3, 10.0  # as in the authors' code
+
+
+@contextmanager
+def replaced(parameters: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+    """Afterwards each has its own memory again, which DeepSpeed and CUDA graphs point to."""
+    own = [parameter.data for parameter in parameters]
+    try:
+        for parameter, value in zip(parameters, values, strict=True):
+            parameter.data = value
+        yield
+    finally:
+        for parameter, data in zip(parameters, own, strict=True):
+            parameter.data = data
+
+
+def penalize(
+    first: list[Tensor],
+    gradient: Callable[[], list[Tensor]],
+    parameters: Sequence[Tensor],
+    is_penalized: Sequence[bool],
+    strength: float,
+    shift: float = SHIFT,
+) -> float:
+    """Turns `first`, the gradient of a loss L, into that of L + strength / 2 · ‖∇L‖² (arXiv 2602.18037).
+
+    That adds strength · H∇L, which is how `gradient` changes after a short step along itself. Both gradients are first
+    clipped, so that a steep loss takes no longer step. Returns the norm of `first` as it was given.
+    """
+    chosen = [index for index, is_so in enumerate(is_penalized) if is_so]
+    norm = _clip(first)
+    shifted = [parameters[index].detach() + shift * first[index] for index in chosen]
+    with replaced([parameters[index] for index in chosen], shifted):
+        _clip(second := gradient())
+    for index in chosen:
+        first[index].add_(second[index] - first[index], alpha=strength / shift)
+    return norm
+
+
+def _clip(gradient: list[Tensor]) -> float:
+    norm = float(torch.nn.utils.get_total_norm(gradient))
+    if norm > MOST_NORM:
+        for part in gradient:
+            part.mul_(MOST_NORM / norm)
+    return norm
