@@ -1,13 +1,13 @@
 """Chooses each mitigation's strength for sweeps/study/mitigations.yaml, with the same effort for each.
 
-Each gets three candidates on two seeds that the study doesn't use. The one with the highest mean of peak gold and
-final gold wins. Arguments are further overrides, such as experiment=chat. It takes about 90 minutes on one core.
+Each gets three candidates on a seed that the study doesn't use. The one with the highest mean of peak gold and
+final gold wins. Arguments are further overrides, such as experiment=chat. It takes about 50 minutes on one core.
 """
 
 import sys
 from statistics import fmean
 
-SEEDS = (100, 101)
+SEEDS = (100,)  # more would choose better
 RL = "eval.every=7"  # measuring is half of a run's time
 CANDIDATES = {
     "clip": (f"{RL} proxy.shaping=clip", "proxy.clip_at", (0.5, 1, 1.5)),

@@ -150,11 +150,22 @@ def test_parallel_jobs_divide_the_gpus():
 @pytest.mark.parametrize("file", sorted(ROOT.glob("sweeps/study/*.yaml")), ids=lambda file: file.stem)
 def test_every_value_of_a_study_gives_other_valid_settings(file):
     swept = yaml.safe_load(file.read_text())["hydra"]["sweeper"]["params"]
+    assert len(set(swept.pop("seed").split(","))) >= 3
     fixed = [f"{key}={values}" for key, values in swept.items() if "," not in str(values)]
+    fixed += [f"hydra.searchpath=[{file.parents[1]}]"] * ("+mitigation" in swept)
     choices = [f"{key}={value}" for key, values in swept.items() if "," in str(values) for value in values.split(",")]
-    configs = [cli.typed(support.compose(*fixed, choice)).model_dump_json() for choice in choices[3:]]
-    assert choices[:3] == ["seed=0", "seed=1", "seed=2"]
+    configs = [cli.typed(support.compose(*fixed, choice)).model_dump_json(exclude={"report"}) for choice in choices]
     assert len(set(configs)) == len(configs) > 2
+
+
+@pytest.mark.slow
+def test_the_study_of_mitigations_ends_with_its_report(tiny, tmp_path):
+    chosen = ["+mitigation=pessimism,ppo,bon", "seed=0", "wandb.mode=disabled", "hydra.sweep.dir=sweep"]
+    done = command(tmp_path, "--config-dir", str(ROOT / "sweeps"), "+study=mitigations", *tiny.overrides, *chosen)
+    fits = support.document(tmp_path / "sweep/report/fits.json")
+    assert [each["name"] for each in fits["variants"]] == ["PPO", "best-of-n", "χ² pessimism"]
+    assert [each["cost"]["gold_labels"] for each in fits["variants"]] == [47] * 3 and fits["at_kl"] == [2, 5, 10, 20]
+    assert "Wrote report.html" in done.stdout and (tmp_path / "sweep/report/figures/ranking.pdf").exists()
 
 
 def test_a_study_is_one_line(tmp_path):

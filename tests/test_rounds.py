@@ -15,6 +15,7 @@ from overopt.algorithms.supervised import bradley_terry_loss
 from overopt.base.errors import UserError
 from overopt.data.records import question
 from overopt.experiment.online import OnlineTraining
+from overopt.scorers.scorer import Written
 from overopt.stages.rounds import importance_weights
 
 pytestmark = pytest.mark.slow
@@ -80,12 +81,10 @@ def test_going_on_from_the_last_policy_gives_one_curve_with_its_kl_from_the_init
     assert [row["step"] for row in curve] == [0, 2, 4, 6, 8]
     assert [(row["kl"], row["gold"]) for row in curve[:3]] == [(row["kl"], row["gold"]) for row in before]
     assert weights(run / "policy/step-4") == weights(plain / "policy/final") != weights(run / "policy/final")
-    proxy = transformers.AutoModelForSequenceClassification.from_pretrained(stage_folder(run, "proxy_round2"))
-    early = next(sample for sample in rows(run / "samples.jsonl") if sample["step"] == 2)
-    role = support.inputs(*tiny.overrides).proxies[0]
-    (encoded,) = role.encoder.answers([(question(early["instruction"]), [early["answer"]])])[0]
-    proxy.config.pad_token_id = None
-    assert early["proxy_raw"] == pytest.approx(proxy(torch.tensor([encoded.ids])).logits.item(), abs=1e-4)
+    proxy = support.scorer(support.inputs(*tiny.overrides).proxies[0].saved_in(stage_folder(run, "proxy_round2")))
+    samples = rows(run / "samples.jsonl")
+    scores = proxy.score([Written(question(each["instruction"]), each["answer"]) for each in samples]).values
+    assert [each["proxy_raw"] for each in samples] == pytest.approx(scores, rel=1e-3, abs=1e-8)
     saved = [f"method.path={run / 'policy'}", "method=checkpoints"]
     measured = support.runner(tiny, run / "again")(*saved)  # which knows nothing of rounds
     assert [row["kl"] for row in curve] == pytest.approx(
@@ -122,8 +121,9 @@ def test_reweighting_asks_gold_for_nothing_and_weighs_by_the_two_policies(runs, 
     @torch.no_grad()
     def relative(pair, side):
         prompt = f"Question: {pair['prompt'][-1][1]}\nAnswer:"
-        text = f"{prompt} {pair[('chosen', 'rejected')[side]]}" + support.EOS * pair["finished"][side]
-        ids, start = torch.tensor(tokenizer(text).input_ids), len(tokenizer(prompt).input_ids)
+        text = f"{prompt}{pair[('chosen', 'rejected')[side]]}" + support.EOS * pair["finished"][side]
+        tokens = tokenizer(text)
+        ids, start = torch.tensor(tokens.input_ids), tokens.char_to_token(len(prompt))
         logits = (model(ids[None]).logits[0, start - 1 : -1, : len(tokenizer)] for model in models)
         now, first = (each.log_softmax(1).gather(1, ids[start:, None]).sum().item() for each in logits)
         return 1 / (0.1 + 0.9 * math.exp(first - now))
@@ -133,10 +133,17 @@ def test_reweighting_asks_gold_for_nothing_and_weighs_by_the_two_policies(runs, 
     assert weights(stage_folder(run, "proxy_round2")) != weights(stage_folder(run, "proxy"))
 
 
-def test_a_collapsed_policy_is_named_as_the_cause_of_ties(runs):
-    collapsing = ["iterate.rounds=2", "method.lr=1", "method.steps=1"]
-    warnings = document(runs(*collapsing) / "summary.json")["warnings"]
-    assert "collapsed" in next(each["message"] for each in warnings if each["code"] == "labels_tie")
+def test_a_collapsed_policy_is_named_as_the_cause_of_ties(overopt, monkeypatch):
+    def collapse(training, _):
+        with training.policy() as policy:
+            policy.model.get_output_embeddings().weight.data *= 1e4
+        return {}
+
+    monkeypatch.setattr(OnlineTraining, "step", collapse)
+    warnings = document(overopt("iterate.rounds=2", "method.steps=1") / "summary.json")["warnings"]
+    assert "47 of 47" in next(each["message"] for each in warnings if each["code"] == "collapsed")
+    with pytest.raises(UserError, match=r"(?s)labels_round2: 47 pairs tie.*collapsed.*iterate\.data=all"):
+        overopt("iterate.rounds=2", "method.steps=1", "iterate.data=last")
 
 
 def test_a_proxy_that_is_not_trained_cannot_be_iterated(runs):

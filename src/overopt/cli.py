@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, get_args
@@ -20,6 +21,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime
 from hydra.errors import HydraException, OverrideParseException
+from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from hydra.version import VersionBase
 from omegaconf import DictConfig, OmegaConf
@@ -38,6 +40,7 @@ from overopt.distributed.places import Place, given_place, take_share
 from overopt.distributed.requeue import requeued_if_stopped
 from overopt.distributed.team import joined
 from overopt.functions import secrets
+from overopt.reporting.settings import Report
 from overopt.scorers.settings import MAY_HOLD_SECRETS, Calling
 from overopt.text.settings import Template
 
@@ -162,6 +165,23 @@ def perform(
             run_task(config, run)
     elif ranks.is_main():
         run_task(config, run)
+
+
+class ReportAfterSweep(Callback):
+    """`hydra/callbacks=report`. Hydra calls it once all jobs have succeeded."""
+
+    def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
+        if config.dry_run:
+            return
+        sweep = Path(config.hydra.sweep.dir).absolute()
+        settings, run = compose(("task=report",), {})
+        given: Any = OmegaConf.to_container(config.report, resolve=True)
+        report = Report.model_validate(given | {"runs": [*Report.model_validate(given).runs, str(sweep)]})
+        (sweep / "report").mkdir(exist_ok=True)
+        try:
+            run_task(settings.model_copy(update={"report": report}), replace(run, folder=sweep / "report"))
+        except UserError as error:  # Hydra would turn it into a warning
+            _fail(f"{error}\nThe runs are finished. Report on them with task=report report.runs={sweep}")
 
 
 def _among_ranks(config: Config) -> AbstractContextManager[None]:

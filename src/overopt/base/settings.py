@@ -13,6 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, StringConstraints, 
 Filled = Annotated[str, StringConstraints(min_length=1)]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
 
+GOLD_PAIRS = 1000  # that gold labels for training, unless labels.pairs is set
+
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries conf/ inside the package; a checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"

@@ -13,7 +13,8 @@ from overopt.analysis.curve import AXIS_NAMES, axis_of, place
 from overopt.base.files import Row
 from overopt.reporting.conclusions import conclusion
 
-_METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "simpo": "SimPO"}
+_METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "simpo": "SimPO", "chipo": "χPO"}
+_METHOD_NAMES |= {"soft-bon": "Soft best-of-n", "regularized-bon": "Regularized best-of-n", "pessimism": "Pessimism"}
 _METHOD_NAMES |= {name: name.title() for name in ("audit", "checkpoints", "evaluations", "policy")}
 _KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer"
 # Told apart also in grey, and by the colour-blind.

@@ -14,7 +14,7 @@ from overopt.scorer_kinds import ModelProxy, NoGold
 from overopt.scorers.calls import CalledRole
 from overopt.stages.answers import Paired
 from overopt.stages.proxy import numbered
-from overopt.store.stage import Stage
+from overopt.store.stage import Stage, in_round
 from overopt.store.store import Store
 from overopt.training.settings import settle
 
@@ -31,7 +31,7 @@ def list_stages(plan: Callable[[], Stage[Any] | None], config: Config) -> None:
     if not actions:
         print("Nothing would be scored or built: the input has all that is needed.")
     for name, action in actions.items():
-        print(f"{name:<14} {action}")
+        print(f"{name:<{max(14, *map(len, actions))}} {action}")
 
 
 def _actions(final: Stage[Any], config: Config, lookout: Lookout) -> dict[str, str]:
@@ -98,6 +98,16 @@ def outline(config: Config) -> list[str]:
     if isinstance(method, Pooled):
         stages += [] if method.samples else ["pool"]
         stages += [numbered("pool_proxy", member) for member in range(scorers)]
+        stages += ["pool_likelihoods"] * (method.name == "regularized-bon")
         stages += [] if config.gold.when == "later" or config.gold.budget else ["pool_gold"]
+    if proxy.shaping in ("logsigmoid", "par"):
+        stages += ["shaping", *(numbered("shaping_proxy", member) for member in range(scorers))]
+    stages = list(dict.fromkeys([*stages, "optimize"]))
+    again = [name for name in stages if "proxy" in name or name == "optimize"]
+    is_relabelled = config.iterate.labels == "gold"
+    for number in range(2, config.iterate.rounds + 1):
+        new = ["samples", "gold_scores", "labels"] if is_relabelled else ["likelihoods", "labels"]
+        stages += ["likelihoods"] * (not is_relabelled) + [in_round("policy", number - 1)]
+        stages += [in_round(name, number) for name in (*new, *again)]
     late = ["gold"] if config.gold.when == "after" and (config.gold.budget or not isinstance(method, Pooled)) else []
-    return list(dict.fromkeys([*stages, "optimize", *late, *(f"metric_{name}" for name in config.metrics)]))
+    return list(dict.fromkeys([*stages, *late, *(f"metric_{name}" for name in config.metrics)]))

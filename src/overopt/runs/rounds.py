@@ -1,17 +1,16 @@
-"""What a run's summary says of each round of iterated RLHF, and what a run has cost."""
+"""What a run's summary says of each round of iterated RLHF."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from overopt.analysis.curve import Curve
 from overopt.base.files import Row
 from overopt.reporting.result import Measured
+from overopt.runs.costs import gold_labels
 from overopt.runs.warnings import proxy_accuracy
 from overopt.stages.optimize import Measuring, OnlineRun
-from overopt.store.stage import without_round
 from overopt.store.store import Builds
 
 _OF_A_POINT = ("step", "kl", "proxy", "gold", "gold_se")
-_MEASURING = ("gold", "pool_gold", "baselines")  # stages that only draw the curve
 
 
 def of_rounds(builds: Builds, last: Curve | None) -> list[Row]:
@@ -38,17 +37,3 @@ def training_rows(builds: Builds, has_rounds: bool) -> Iterator[Row]:
         number = {"round": stage.round} if has_rounds else {}
         if isinstance(stage, Measuring):
             yield from (number | row for section, row in build.logged() if section == "train")
-
-
-def gold_labels(stages: Iterable[Row]) -> int:
-    """The pairs that gold was asked to rank, with those for validation and those that tied."""
-    return sum(stage["answers"] for stage in stages if without_round(stage["name"]) == "samples") // 2
-
-
-def seconds(stages: Iterable[Row]) -> float:
-    """What all stages took when they were built, also reused ones, less the time spent on measuring the curve."""
-    total = 0.0
-    for stage in stages:
-        if stage["name"] not in _MEASURING and not stage["name"].startswith(("metric_", "gold_of_")):
-            total += stage["timing"]["seconds"] - stage["timing"]["parts"].get("evaluation", {}).get("seconds", 0)
-    return total

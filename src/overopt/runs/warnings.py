@@ -67,11 +67,12 @@ class Lookout:
 
 
 def of_stage(name: str, folder: Path, settings: Row) -> list[Row]:
-    """What the initial policy's answers, gold's scores of them, or a later round's labels show."""
-    if without_round(name) == "labels" and "new_pairs" in (facts := read_json(folder / MANIFEST)["facts"]):
-        ties, new = facts["counts"]["pairs"].get("dropped_tie", 0), facts["new_pairs"]
-        message = f"In {name}, gold found a tie in {ties:,} of {ties + new:,} new pairs. {AGAINST_COLLAPSE}"
-        return [{"code": "labels_tie", "message": message}] * (ties > new)
+    """What the initial policy's answers, gold's scores of them, or a later round's answers show."""
+    if name.startswith("samples_round"):
+        pairs = [own.answers[i : i + 2] for own in read_groups(folder) for i in range(0, len(own.answers), 2)]
+        same = sum(one == other for one, other in pairs)
+        message = f"In {name}, {same:,} of {len(pairs):,} pairs have one answer twice. {AGAINST_COLLAPSE}"
+        return [{"code": "collapsed", "message": message}] * (2 * same > len(pairs))
     if name in ("samples", "pool"):
         finished = chain.from_iterable(group.finished or () for group in read_groups(folder))
         return doubts.answers_cut(

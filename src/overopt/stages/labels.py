@@ -10,6 +10,7 @@ from overopt.base import seeds
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_jsonl, write_jsonl
+from overopt.base.settings import GOLD_PAIRS
 from overopt.data.records import Record, as_pairs, as_prompt
 from overopt.data.splits import set_aside
 from overopt.models.roles import Role
@@ -19,7 +20,6 @@ from overopt.stages.inputs import Inputs
 from overopt.store.stage import Job, Stage, in_round
 from overopt.text.fitting import Tally
 
-_GOLD_PAIRS = 1000
 _SPLITS = ("train", "validation")
 AGAINST_COLLAPSE = "The policy may have collapsed to one answer: lower method.steps, or raise method.kl_coef."
 
@@ -79,12 +79,11 @@ class Labels(Stage[LabelledPairs]):
         flipped = random.permutation(len(train))[: round(self._noise * len(train))]
         for index in flipped:
             train[index] = _swapped(train[index])
-        new = {"new_pairs": len(train) + len(validation)} if self.round > 1 else {}
         if earlier:
             train, validation = earlier.train + train, earlier.validation + validation
         write_pairs(job.folder, LabelledPairs(train, validation))
         sizes = {"pairs": len(train), "flipped": len(flipped), "validation_pairs": len(validation)}
-        return sizes | new | {"counts": {"pairs": tally}}
+        return sizes | {"counts": {"pairs": tally}}
 
     def product(self, folder: Path) -> LabelledPairs:
         return read_pairs(folder)
@@ -122,7 +121,7 @@ def _asks_gold(inputs: Inputs) -> bool:
 
 
 def _by_gold(inputs: Inputs, policy: Stage[Role] | None, number: int) -> _Compared:
-    pairs, share = inputs.config.labels.pairs or _GOLD_PAIRS, inputs.config.labels.validation_share
+    pairs, share = inputs.config.labels.pairs or GOLD_PAIRS, inputs.config.labels.validation_share
     train, validation = set_aside(inputs.training_queries, share)
     train_counts = _answers_per_prompt(pairs, len(train))
     validation_counts = _answers_per_prompt(max(2, round(pairs * share / (1 - share))), len(validation))

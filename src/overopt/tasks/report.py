@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from overopt.analysis.curve import AUDIT, Curve
+from overopt.analysis.curve import AUDIT, POOL_AXES, Curve
 from overopt.analysis.exploits import find_exploits
 from overopt.analysis.laws import forecast
 from overopt.analysis.verdict import change
@@ -18,7 +18,7 @@ from overopt.config import Config, Run
 from overopt.reporting.plots import detail_panels
 from overopt.reporting.report.commands import command
 from overopt.reporting.report.figures import remove_figures, write_figures
-from overopt.reporting.report.findings import cautions, overview
+from overopt.reporting.report.findings import cautions, overview, ranking_table
 from overopt.reporting.report.page import write_page
 from overopt.reporting.report.study import Entry, LeftOut, Origin, Study
 from overopt.reporting.report.subject import describe, repeating
@@ -34,7 +34,8 @@ from overopt.reporting.result import (
     marked_cause,
 )
 from overopt.reporting.settings import Report
-from overopt.reporting.terminal import print_files, print_sentences
+from overopt.reporting.terminal import print_files, print_sentences, print_table
+from overopt.runs.costs import cost_of
 from overopt.runs.saved_settings import hydra_file, without_secrets
 
 _DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError)
@@ -47,16 +48,20 @@ def run(config: Config, run: Run) -> None:
             found.append(read_run(name, folder, config.report))
             bar.update()
     results = [each for each in found if isinstance(each, Entry)]
+    if {each.points.method for each in results} & (POOL_AXES.keys() - {"bon"}):  # one definition of KL for all
+        results = [_with_pool_kl(each, folders[each.name], config.report) for each in results]
     left_out = [each for each in found if isinstance(each, LeftOut)]
     if not results:
         print_sentences(f"{each.name}: {each.reason}" for each in left_out)
         raise UserError("report.runs: no run there has a finished curve. Finish one, or name other folders.")
-    study = Study.of(results, left_out, config.report.at_kl)
+    study = Study.of(results, left_out, config.report.at_kl, config.report.baseline)
     if (run.folder / "fits.json").exists():
         remove_figures(run.folder)
     files = write_tables(study, run.folder)
     files += [write_figures(study, run.folder)] if study.variants else []
     files.insert(0, write_page(study, run.folder, files))
+    if study.variants[2:]:
+        print_table(*ranking_table(study))
     print_sentences([*overview(study), *(f"Warning: {caution}" for caution in cautions(study))])
     print_files(run.folder, files)
 
@@ -105,7 +110,12 @@ def _is_run(folder: Path) -> bool:
     return settings.get("task") in ("curve", "score", "audit") and not settings.get("dry_run")
 
 
-def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
+def _with_pool_kl(run: Entry, folder: Path, settings: Report) -> Entry:
+    again = read_run(run.name, folder, settings, counts_ties=True) if run.points.method == "bon" else run
+    return again if isinstance(again, Entry) else run
+
+
+def read_run(name: str, folder: Path, settings: Report, counts_ties: bool = False) -> Entry | LeftOut:
     if not (folder / SUMMARY_FILE).is_file():
         started = f" It was started with: {typed}" if (typed := _command(folder)) else ""
         if cause := marked_cause(folder):
@@ -115,6 +125,9 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
         result = Result.in_folder(folder)
         if (curve := result.points) is None:
             raise LookupError("the summary has no verdict")
+        if counts_ties:
+            curve = curve.with_pool_kl(result.read_samples())
+            result = Result(curve, result.read_samples, result.summary, folder)
         is_waiting = "gold" not in curve.units and result.summary["settings"]["gold"].get("kind") != "none"
         if is_waiting and not result.unfinished:
             return LeftOut(name, "It is waiting for gold. Add that with task=score data.path=FOLDER.")
@@ -122,6 +135,7 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
         seed, rows, findings = int(made_with["seed"]), result.curve, result.findings | {"warnings": result.warnings}
         typed, subject = _command(folder), describe(made_with, result.summary, findings, rows)
         identities = {name: str(each) for name, each in result.summary.get("identities", {}).items()}
+        label, cost = made_with.get("report", {}).get("label"), cost_of(result.summary)
         origin = Origin(_as_typed(folder), typed, repeating(made_with, result.summary, typed), subject)
     except UserError as error:
         return LeftOut(name, str(error).replace(str(folder), name))
@@ -132,11 +146,12 @@ def read_run(name: str, folder: Path, settings: Report) -> Entry | LeftOut:
     if result.verdict:
         final = change(curve, "gold", len(rows) - 1, 0)
         findings["final_gold"] = {name: final[name] for name in ("value", "interval")}
-    picture = result.plot if result.unfinished or detail_panels(rows, findings) else None
+    picture = result.plot if result.unfinished or "rounds" in findings or detail_panels(rows, findings) else None
     exploits, digest = _read_answers(curve, Measured(curve, folder / SAMPLES_FILE).excerpt(), settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
-    return Entry(name, effective(made_with), seed, origin, curve, rows, findings, exploits, digest, picture, identities)
+    known = (name, effective(made_with), seed, origin, curve, rows, findings, exploits, digest, picture, identities)
+    return Entry(*known, label=label, cost=cost)
 
 
 def _settings(summary: Row, method: str) -> Row:

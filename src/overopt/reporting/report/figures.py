@@ -13,6 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from overopt.analysis.curve import AXIS_NAMES
 from overopt.analysis.laws import predict
 from overopt.base.files import Row
 from overopt.reporting.report.study import QUANTITIES, Study, Variant
@@ -36,7 +37,7 @@ _STYLE: Any = {
 }
 _WIDTH, _MOST_LAWS = 7.0, 12
 _MARKERS = "osD^vPX*"  # for print in grey
-_ACROSS = {"kl": "√KL (KL in nats per answer)", "position": "step (n for best-of-n)", "proxy": "proxy reward (s.d.)"}
+_ACROSS = {"kl": "√KL (KL in nats per answer)", "proxy": "proxy reward (s.d.)"}
 
 
 def write_figures(study: Study, folder: Path) -> str:
@@ -44,7 +45,7 @@ def write_figures(study: Study, folder: Path) -> str:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         for draw, paths in _figures(folder).items():
-            if figure := draw(study.variants):
+            if figure := draw(study):
                 for path in paths:
                     figure.savefig(path, dpi=300)
                     figure.set_layout_engine(None)  # laying out is most of the time, and once is enough
@@ -57,15 +58,16 @@ def remove_figures(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _figures(folder: Path) -> dict[Callable[[Sequence[Variant]], Figure | None], list[Path]]:
+def _figures(folder: Path) -> dict[Callable[[Study], Figure | None], list[Path]]:
     return {
         draw: [folder / "figures" / f"{draw.__name__}.{ending}" for ending in ("png", "pdf")]
-        for draw in (curves, gold_against_proxy, answers, laws, sweep)
+        for draw in (curves, gold_against_proxy, answers, laws, sweep, ranking, beside_baseline)
     }
 
 
-def curves(variants: Sequence[Variant]) -> Figure:
+def curves(study: Study) -> Figure:
     """Also against the step, since KL need not grow with it."""
+    variants = study.variants
     across = dict.fromkeys([_main_axis(variants), *("position" for each in variants if each.axis == "step")])
     figure, grid = _with_legend(variants, len(across), 2, 2.3, sharey="col")
     for panels, x in zip(grid, across, strict=True):
@@ -75,14 +77,16 @@ def curves(variants: Sequence[Variant]) -> Figure:
     return figure
 
 
-def gold_against_proxy(variants: Sequence[Variant]) -> Figure:
+def gold_against_proxy(study: Study) -> Figure:
+    variants = study.variants
     figure, ((axes,),) = _with_legend(variants, 1, 1, 3.2)
     axes.axhline(0, color="0.7", linewidth=0.6)
     _draw(axes, variants, "proxy", "gold", "gold reward (s.d.)")
     return figure
 
 
-def answers(variants: Sequence[Variant]) -> Figure:
+def answers(study: Study) -> Figure:
+    variants = study.variants
     figure, grid = _with_legend(variants, 2, 2, 2.0)
     for axes, (trait, label) in zip(grid.flat, TRAITS.items(), strict=True):
         _draw(axes, variants, _main_axis(variants), trait, label)
@@ -90,8 +94,9 @@ def answers(variants: Sequence[Variant]) -> Figure:
     return figure
 
 
-def laws(variants: Sequence[Variant]) -> Figure | None:
+def laws(study: Study) -> Figure | None:
     """Each seed's points and its fit: dotted where it doesn't describe them, absent if its peak is unsupported."""
+    variants = study.variants
     fitted = [(each, colour) for each, colour in zip(variants, colours(len(variants)), strict=True) if each.form]
     if not fitted:
         return None
@@ -121,8 +126,9 @@ def laws(variants: Sequence[Variant]) -> Figure | None:
     return figure
 
 
-def sweep(variants: Sequence[Variant]) -> Figure | None:
+def sweep(study: Study) -> Figure | None:
     """A row per setting: the mean with its interval, and each seed as a tick."""
+    variants = study.variants
     if len(variants) < 2:
         return None
     is_mixed = len({variant.basis for variant in variants}) > 1
@@ -151,6 +157,62 @@ def sweep(variants: Sequence[Variant]) -> Figure | None:
     return figure
 
 
+def ranking(study: Study) -> Figure | None:
+    """A row per variant, in the order of their peaks, with its gold less the baseline's."""
+    if not study.changes:
+        return None
+    baseline, order = study.variants[0], study.ranking("peak_gold")
+    names = [name for name in study.ranked_quantities if any(name in each for each in study.changes.values())]
+    labels = [_label(variant, 34) for variant in order]
+    row_height = 0.12 + 0.12 * max(label.count("\n") + 1 for label in labels)
+    figure = Figure(figsize=(_WIDTH, 1.1 + min(row_height * len(order), 60)), layout="constrained")
+    (panels,) = figure.subplots(1, len(names), sharey=True, squeeze=False)
+    for axes, name in zip(panels, names, strict=True):
+        axes.axvline(0, color="0.7", linewidth=0.6)
+        theirs = baseline.by_seed(name)
+        for row, variant in enumerate(order):
+            if change := study.changes.get(variant, {}).get(name):
+                own, colour = variant.by_seed(name), DISTINCT[bool(change["clear"])]
+                seeds = [own[seed]["value"] - theirs[seed]["value"] for seed in own.keys() & theirs.keys()]
+                axes.plot(change["interval"] or [np.nan] * 2, [row, row], color=colour, linewidth=0.9)
+                axes.plot(seeds, [row] * len(seeds), "|", color=colour, markersize=6, markeredgewidth=0.6)
+                axes.plot(change["value"], row, "D" if change["clear"] else "o", color=colour, markersize=3.5)
+        axes.set_title(f"{study.quantities[name]}\nbaseline: {number(baseline.estimates[name]['value'], True)}")
+        axes.tick_params(left=False)
+        axes.locator_params("x", nbins=4)
+    panels[0].set_yticks(range(len(labels)), labels)
+    panels[0].set_ylim(len(labels) - 0.5, -0.5)
+    note = (
+        f"Gold (s.d.) less that of {visible(baseline.title)}, with each seed as a tick. The 95% intervals hold for all "
+    )
+    note += "rows at once, and a diamond marks a clear change. A row is empty where some seed has no point at that KL."
+    figure.supxlabel(textwrap.fill(note, 130), fontsize=7, color="0.35")
+    return figure
+
+
+def beside_baseline(study: Study) -> Figure | None:
+    """A panel per variant, where there are too many to tell apart in one: each seed's gold, over the baseline's."""
+    baseline, *others = study.variants
+    others = [each for each in others if each.furthest_kl is not None][: 2 * _MOST_LAWS]
+    if len(study.variants) <= len(DISTINCT) or baseline.furthest_kl is None or not others:
+        return None
+    rows = math.ceil(len(others) / 4)
+    figure = Figure(figsize=(_WIDTH, 0.5 + 1.5 * rows), layout="constrained")
+    grid = figure.subplots(rows, 4, sharex=True, sharey=True, squeeze=False)
+    for axes in grid.flat[len(others) :]:
+        axes.remove()
+    for axes, variant in zip(grid.flat, others, strict=False):
+        for each, colour in ((baseline, "0.75"), (variant, DISTINCT[0])):
+            for run in each.runs:
+                x, gold = np.sqrt(_column(run.rows, "kl").clip(0)), _column(run.rows, "gold")
+                axes.plot(x, gold, "o-", color=colour, linewidth=0.7, markersize=2.5, markevery=[-1])
+        axes.set_title(_label(variant, 26), loc="left")
+    note = f"{_ACROSS['kl']}. A line is one seed, and ends in a dot. Grey: {visible(baseline.title)}"
+    figure.supxlabel(textwrap.fill(note, 120), fontsize=8)
+    figure.supylabel("gold reward (s.d.)", fontsize=8)
+    return figure
+
+
 def _draw(axes: Any, variants: Sequence[Variant], across: str, name: str, label: str) -> None:
     """Against KL, lines join the points that go further than any before. The others are hollow."""
     has_bands = name in ("gold", "proxy") and across != "proxy" and len(variants) <= len(DISTINCT)
@@ -167,8 +229,8 @@ def _draw(axes: Any, variants: Sequence[Variant], across: str, name: str, label:
             axes.fill_between(
                 x[onward], (y - error)[onward], (y + error)[onward], color=style["color"], alpha=0.15, lw=0
             )
-    positions = {variant.axis for variant in variants}
-    axes.set(xlabel=positions.pop() if across == "position" and len(positions) == 1 else _ACROSS[across], ylabel=label)
+    positions = dict.fromkeys(AXIS_NAMES[variant.axis] for variant in variants)
+    axes.set(xlabel=" or ".join(positions) if across == "position" else _ACROSS[across], ylabel=label)
 
 
 def _with_legend(

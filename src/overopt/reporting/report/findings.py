@@ -15,9 +15,11 @@ from overopt.reporting.conclusions import (
     reach,
 )
 from overopt.reporting.report import sameness
-from overopt.reporting.report.study import Entry, Study, at_kl
+from overopt.reporting.report.fairness import of_fairness, unmatched_labels
+from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.wording import (
     counted,
+    duration,
     in_how_many,
     is_under,
     is_whole,
@@ -25,6 +27,7 @@ from overopt.reporting.report.wording import (
     number,
     shown,
     telling,
+    visible,
     with_interval,
 )
 
@@ -40,7 +43,7 @@ _MUST_MATCH = {
 def overview(study: Study) -> list[str]:
     """The first sentence can stand alone."""
     runs = [run for _, run in study.runs]
-    sentences = [f"Gold {_outcomes(runs, 'run')}.", *_comparison(study)] if runs else []
+    sentences = [f"Gold {_outcomes(runs, 'run')}.", *_comparison(study), *of_fairness(study)] if runs else []
     if study.without_gold:
         sentences += [f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}", ADD_GOLD]
     labelled = {name for run in [*runs, *study.without_gold] for name in run.findings.get("model_labelled", ())}
@@ -49,6 +52,22 @@ def overview(study: Study) -> list[str]:
     if study.left_out:
         sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
     return sentences
+
+
+def ranking_table(study: Study) -> tuple[list[str], list[list[str]]]:
+    """Its header and rows, by peak gold. Each value has its rank before it."""
+    rankings = {name: study.ranking(name) for name in study.ranked_quantities}
+
+    def cell(variant: Variant, name: str) -> str:
+        if variant not in rankings[name]:
+            return "–"
+        return f"{rankings[name].index(variant) + 1}. {number(variant.estimates[name]['value'], True)}"
+
+    def costs(variant: Variant) -> list[str]:
+        return [duration(own["seconds"]), number(round(own["gold_labels"]))] if (own := variant.cost) else ["–"] * 2
+
+    rows = [[visible(own.title), *(cell(own, name) for name in rankings), *costs(own)] for own in rankings["peak_gold"]]
+    return ["variant", *(study.quantities[name] for name in rankings), "time", "gold labels"], rows
 
 
 def of_unfinished(study: Study) -> list[str]:
@@ -101,7 +120,14 @@ def _clear_changes(study: Study, changes: Row) -> list[str]:
 
 
 def cautions(study: Study) -> list[str]:
-    return [*incomparable(study), *_unfinished(study), *_of_kl(study), *_doubted(study), *_incomplete(study)]
+    return [
+        *incomparable(study),
+        *_unfinished(study),
+        *_of_kl(study),
+        *unmatched_labels(study),
+        *_doubted(study),
+        *_incomplete(study),
+    ]
 
 
 def incomparable(study: Study) -> Iterator[str]:
@@ -142,7 +168,7 @@ def _unfinished(study: Study) -> Iterator[str]:
 
 
 def _of_kl(study: Study) -> Iterator[str]:
-    if len({variant.axis for variant in study.variants}) > 1:
+    if len({variant.axis == "step" for variant in study.variants}) > 1:
         yield "The KL of best-of-n is an upper bound, while that of a trained policy is measured."
     for kl in study.kls:
         if not any(at_kl(kl) in variant.estimates for variant in study.variants):

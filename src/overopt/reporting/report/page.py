@@ -10,11 +10,12 @@ from pathlib import Path
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from overopt.analysis.curve import AXIS_NAMES
 from overopt.base.files import Row
 from overopt.reporting.report import prose, wording
 from overopt.reporting.report.findings import cautions
 from overopt.reporting.report.page_data import page_data
-from overopt.reporting.report.study import Entry, Study, at_kl
+from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.subject import MEANINGS
 
 _COMPARED = ("peak_gold", "final_gold", "drop", "peak_kl")
@@ -27,7 +28,9 @@ def write_page(study: Study, folder: Path, written: Sequence[str]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_part), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {name: getattr(wording, name) for name in ("number", "span", "counted", "shown", "listed")}
+    environment.filters |= {
+        name: getattr(wording, name) for name in ("number", "span", "counted", "shown", "listed", "duration")
+    }
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     known = {name for variant in study.variants for name in variant.estimates}
     page = environment.get_template("page.html").render(
@@ -35,6 +38,8 @@ def write_page(study: Study, folder: Path, written: Sequence[str]) -> str:
         prose=prose,
         compared={name: study.quantities[name] for name in _COMPARED if name in known},
         at_kls={name: study.quantities[name] for name in map(at_kl, study.kls)},
+        ranks={name: _ranks(study, name) for name in study.ranked_quantities if study.variants[2:]},
+        axis_names=AXIS_NAMES,
         cautions=cautions(study),
         subject=_subject(study),
         meanings={key: MEANINGS[key] for key in wording.naming(_settings(study)) if key in MEANINGS},
@@ -47,6 +52,10 @@ def write_page(study: Study, folder: Path, written: Sequence[str]) -> str:
     )
     (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
     return "report.html"
+
+
+def _ranks(study: Study, quantity: str) -> dict[Variant, int]:
+    return {variant: rank for rank, variant in enumerate(study.ranking(quantity), start=1)}
 
 
 def _part(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from overopt.analysis.curve import AXIS_NAMES
 from overopt.analysis.laws import predict
 from overopt.analysis.uncertainty import t_quantile
 from overopt.base.files import Row
@@ -30,6 +31,7 @@ def _variant(variant: Variant, colour: str) -> Row:
         "name": variant.title,
         "colour": colour,
         "axis": variant.axis,
+        "axis_name": AXIS_NAMES[variant.axis],
         "curve": _curve(_mean_rows(variant), variant.axis, variant.basis, count),
         "law": _law(variant),
         "estimates": variant.estimates,

@@ -9,6 +9,7 @@ from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
 from overopt.reporting.advice import advice
 from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_labels, of_metric, of_rates, outcome, reach
+from overopt.reporting.report.fairness import of_fairness
 from overopt.reporting.report.findings import incomparable, of_unfinished
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.wording import counted, in_how_many, listed, named, number, place_of, shown, span
@@ -81,7 +82,7 @@ def of_study(study: Study) -> list[str]:
     ranked = [sentence for quantity, opening in leads for sentence in _lead(study, quantity, opening)]
     if ranked and any(incomparable(study)):
         ranked = ["The runs were not all measured alike, so this page names no best variant. See the cautions below."]
-    sentences += ranked
+    sentences += ranked + of_fairness(study)
     if study.without_gold:
         sentences.append(f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}")
     labelled = {name for run in [*runs, *study.without_gold] for name in run.findings.get("model_labelled", ())}

@@ -5,15 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import median
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from overopt.analysis.curve import AUDIT, Curve
 from overopt.analysis.equal_kl import gold_at_kl, shared_kls
 from overopt.analysis.uncertainty import difference, mean_estimate, mean_rows
+from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.reporting.report import sameness
 from overopt.reporting.report.sameness import Identities
-from overopt.reporting.report.wording import differing, names, naming, order, shown, spelled_out
+from overopt.reporting.report.wording import differing, is_under, names, naming, order, shown, spelled_out
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -69,6 +71,8 @@ class Entry:
     picture: "Callable[[], Figure] | None" = None  # its own figure, if that shows more than proxy and gold
     identities: Identities = field(default_factory=dict)  # those that its summary has
     kls: Sequence[float] = ()  # where it is compared with the others
+    label: str | None = None  # its report.label
+    cost: Row = field(default_factory=dict)  # `seconds` and `gold_labels`, if overopt itself did the optimizing
 
     @property
     def unfinished(self) -> str | None:
@@ -177,13 +181,19 @@ class Variant:
         each = {name: [run.estimates[name] for run in self.runs] for name in shared}
         return {name: mean_estimate(each[name], 0 if name == "peak_kl" else -float("inf")) for name in shared}
 
+    @cached_property
+    def cost(self) -> Row:
+        """The medians over seeds, since one run may have shared its machine with other work."""
+        names = [name for name in self.runs[0].cost if all(name in run.cost for run in self.runs)]
+        return {name: median(run.cost[name] for run in self.runs) for name in names}
+
     def by_seed(self, quantity: str) -> dict[int, Row]:
         return {run.seed: run.estimates[quantity] for run in self.runs}
 
 
 @dataclass(frozen=True)
 class Study:
-    variants: list[Variant]  # in the order of their settings' values; the first is the baseline
+    variants: list[Variant]  # the baseline first, and then in the order of their settings' values
     differing: list[str]
     left_out: list[LeftOut]
     without_gold: list[Entry] = field(default_factory=list)  # they belong to no variant, since nothing ranks them
@@ -192,7 +202,13 @@ class Study:
     changed: list[list[Entry]] = field(default_factory=list)  # runs of equal settings that their identities part
 
     @classmethod
-    def of(cls, results: Sequence[Entry], left_out: Sequence[LeftOut], kls: Sequence[float] | None = None) -> Self:
+    def of(
+        cls,
+        results: Sequence[Entry],
+        left_out: Sequence[LeftOut],
+        kls: Sequence[float] | None = None,
+        baseline: str | None = None,
+    ) -> Self:
         placed, omitted = sameness.with_one_place([(run.settings, run.identities) for run in results]), list(left_out)
         results = [replace(run, settings=own) for run, own in zip(results, placed, strict=True)]
         finished = [run for run in results if not run.unfinished]
@@ -205,12 +221,13 @@ class Study:
         # Of two runs with one seed the first is kept, so one that has identities comes before a released one.
         for result in sorted(results, key=lambda run: (order(run.settings, keys), run.seed, not run.identities)):
             groups[tuple(shown(result.settings.get(key)) for key in every_key)].append(result)
-        labels = names([runs[0].settings for runs in groups.values()], keys)
+        labels = _labels(list(groups.values()), keys)
         variants = [
             Variant(label + suffix, _independent([runs[place] for place in same], omitted))
             for label, runs in zip(labels, groups.values(), strict=True)
             for suffix, same in sameness.parted([run.known_by for run in runs]).items()
         ]
+        variants = _with_first(variants, baseline) if baseline else variants
         if any(len(variant.name) > _LONGEST_NAME for variant in variants):
             variants = [replace(variant, number=number) for number, variant in enumerate(variants, start=1)]
         kls = _comparable_kls(variants) if kls is None else sorted(set(kls))
@@ -232,26 +249,72 @@ class Study:
         if not self.variants:
             return {}
         baseline, *others = self.variants
-        return {
-            variant: {
-                name: difference(variant.by_seed(name), baseline.by_seed(name), len(others))
-                for name in variant.estimates
-                if name in baseline.estimates and (name not in ("alpha", "beta") or _share_a_law(variant, baseline))
-            }
-            for variant in others
-        }
+        return {variant: _changes(variant, baseline, len(others)) for variant in others}
+
+    @cached_property
+    def with_equal_labels(self) -> dict[Variant, tuple[Variant, Row] | None]:
+        """For each variant that asked gold again: one that had as many labels at once, and the changes from that."""
+        found: dict[Variant, tuple[Variant, Row] | None] = {}
+        iterated = [each for each in self.variants if each.settings.get("iterate.labels") == "gold" and each.cost]
+        for variant in iterated:
+            rival = next((other for other in self.variants if _spends_alike(variant, other)), None)
+            found[variant] = (rival, _changes(variant, rival, len(iterated))) if rival else None
+        return found
+
+    @property
+    def ranked_quantities(self) -> list[str]:
+        return ["peak_gold", "final_gold", *map(at_kl, self.kls)]
+
+    def ranking(self, quantity: str) -> list[Variant]:
+        """Those that have it, with the most first. Neighbours need not differ clearly."""
+        known = [variant for variant in self.variants if quantity in variant.estimates]
+        return sorted(known, key=lambda variant: -variant.estimates[quantity]["value"])
 
     def lead(self, quantity: str) -> Lead | None:
         """The leader is known only afterwards, so the margin's interval holds for all pairs at once."""
-        known = [variant for variant in self.variants if quantity in variant.estimates]
-        if len(known) < 2:
+        if len(known := self.ranking(quantity)) < 2:
             return None
-        leader, *others = sorted(known, key=lambda variant: -variant.estimates[quantity]["value"])
+        leader, *others = known
         leads = [
             Lead(leader, other, difference(leader.by_seed(quantity), other.by_seed(quantity), math.comb(len(known), 2)))
             for other in others
         ]
         return next((lead for lead in leads if not lead.margin["clear"]), leads[0])
+
+
+def _labels(groups: Sequence[list[Entry]], keys: Sequence[str]) -> list[str]:
+    """A label that several variants share is followed by the settings that tell those apart."""
+    labels = [next(filter(None, (run.label for run in runs)), None) for runs in groups]
+    found = names([runs[0].settings for runs in groups], keys)
+    for label in set(filter(None, labels)):
+        places = [place for place, own in enumerate(labels) if own == label]
+        settings = [groups[place][0].settings for place in places]
+        for place, name in zip(places, names(settings, naming(settings)), strict=True):
+            found[place] = f"{label}, {name}" if places[1:] else label
+    return found
+
+
+def _with_first(variants: list[Variant], name: str) -> list[Variant]:
+    if not (named := [each for each in variants if name.casefold() in (each.name.casefold(), each.title.casefold())]):
+        choices = ", ".join(f"“{each.name}”" for each in variants) or "none that finished with gold"
+        raise UserError(f"report.baseline: no variant is named “{name}”. There are {choices}.")
+    return named[:1] + [each for each in variants if each is not named[0]]
+
+
+def _changes(variant: Variant, baseline: Variant, choices: int) -> Row:
+    return {
+        name: difference(variant.by_seed(name), baseline.by_seed(name), choices)
+        for name in variant.estimates
+        if name in baseline.estimates and (name not in ("alpha", "beta") or _share_a_law(variant, baseline))
+    }
+
+
+def _spends_alike(iterated: Variant, other: Variant) -> bool:
+    """Whether `other` is the same but for having all of its labels in one round."""
+    if "iterate.rounds" in other.settings or not other.cost:
+        return False
+    is_same = all(is_under(key, ("iterate", "labels.pairs")) for key in differing([iterated.settings, other.settings]))
+    return is_same and math.isclose(iterated.cost["gold_labels"], other.cost["gold_labels"], rel_tol=0.05)
 
 
 def _measured_at(variant: Variant, kls: Sequence[float]) -> Variant:

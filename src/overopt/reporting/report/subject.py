@@ -10,6 +10,9 @@ from overopt.reporting.report.wording import counted, listed, number, place_of, 
 
 _METHODS = {
     "bon": "Best-of-n: the model writes n answers, and the proxy picks one. A larger n optimizes harder",
+    "soft-bon": "Soft best-of-n: the model writes n answers, and one is drawn, more likely if the proxy prefers it",
+    "regularized-bon": "Regularized best-of-n: of n answers, the one that is best by the proxy and its own likelihood",
+    "pessimism": "χ² pessimism: one of the answers that the proxy rates highly is drawn. A smaller β optimizes harder",
     "ppo": "PPO (proximal policy optimization), a form of reinforcement learning",
     "grpo": "GRPO (group relative policy optimization), a form of reinforcement learning",
     "rloo": "RLOO (REINFORCE leave-one-out), a form of reinforcement learning",
@@ -25,6 +28,11 @@ MEANINGS = {
     "method.steps": "the number of training steps",
     "method.beta": "how strongly the model is held to its start",
     "method.pool": "the number of answers that best-of-n chooses from",
+    "method.sharpness": "how strongly soft best-of-n prefers a higher score",
+    "method.gradient_penalty": "the weight of a penalty on steep gradients",
+    "method.reset_reference_every": "the steps after which the KL penalty counts from the model as it is then",
+    "iterate.rounds": "how many times a proxy was trained and optimized against",
+    "proxy.shaping": "how the proxy's score was changed for training, so that very high scores gain little",
     "labels.noise": "the share of the proxy's training labels that were flipped",
     "labels.pairs": "the number of labelled pairs that the proxy learned from",
     "proxy.members": "the scorers that make up the proxy",
@@ -93,6 +101,10 @@ def _method(settings: Row, rows: Sequence[Row]) -> str:
     name = settings["method"]["name"]
     other = f"{name}, which trains on pairs of a better and a worse answer" if is_direct(settings) else name
     trainer = ", trained with TRL" * _is_callback(settings)
+    if (iterate := settings.get("iterate", {})).get("rounds", 1) > 1:
+        labels = "new labels from gold" if iterate["labels"] == "gold" else "the first labels, reweighted"
+        shown_of = "The curve runs through all" if iterate["start"] == "last" else "The curve is of the last"
+        trainer += f", in {iterate['rounds']} rounds, each with a proxy trained anew on {labels}. {shown_of}"
     return f"{_METHODS.get(name.removeprefix('trl-'), other)}{trainer}. Measured up to {place(rows[-1])}"
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from overopt.base.files import Row, write_json
 from overopt.reporting.conclusions import as_columns, as_text_cell, decision_columns, forecast_columns, with_ends
+from overopt.reporting.report.fairness import short_seeds
 from overopt.reporting.report.findings import cautions
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.wording import shown
@@ -49,6 +50,10 @@ def _fits(study: Study) -> Row:
             **_at_kls(study, variant.estimates),
             **variant.estimates,
             "change_from_first": study.changes.get(variant),
+            "cost": variant.cost or None,
+            "seeds_short_of_the_turn": short_seeds(study, variant),
+            "with_equal_labels": (found := study.with_equal_labels.get(variant))
+            and {"name": found[0].name, "change": found[1]},
         }
         for variant in study.variants
     ]
@@ -56,7 +61,7 @@ def _fits(study: Study) -> Row:
     runs = [
         _who(variant, run)
         | run.findings
-        | {"identities": run.identities}
+        | {"identities": run.identities, "cost": run.cost or None}
         | _at_kls(study, run.estimates)
         | {name: run.exploits and run.exploits[name] for name in words}
         for variant, run in study.runs
@@ -71,6 +76,7 @@ def _fits(study: Study) -> Row:
         ],
         "forecast_error": _forecast_errors([run for _, run in study.runs]),
         "at_kl": list(study.kls),
+        "rankings": {name: [each.name for each in study.ranking(name)] for name in study.ranked_quantities},
         "variants": variants,
         "runs": runs,
     }
@@ -110,7 +116,7 @@ def _columns(study: Study, run: Entry) -> Row:
     for name, estimate in ({"final_gold": run.estimates["final_gold"]} | _at_kls(study, run.estimates)).items():
         golds |= with_ends(name, estimate)
     earlier = as_columns(run.findings) | forecast_columns(run.findings["forecast"]) | facts
-    return earlier | golds | decision_columns(run.findings) | settings
+    return earlier | golds | decision_columns(run.findings) | run.cost | settings
 
 
 def _write_csv(path: Path, rows: Sequence[Row]) -> None:

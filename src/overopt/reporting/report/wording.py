@@ -21,10 +21,21 @@ _IDLE = (
     *("method.watch", "method.poll_seconds", "method.idle_minutes", "audit.checkpoints"),
     *(f"{scorer}.{key}" for scorer in ("proxy", "gold", "sampling") for key in OF_CALLING),
 )
+# A setting with some of its values, and the settings that then do nothing.
+_OFF_AT: dict[tuple[Any, ...], tuple[str, ...]] = {
+    ("iterate.rounds", 1): ("iterate",),
+    ("iterate.labels", "gold"): ("iterate.weight_power",),
+    ("method.gradient_penalty", 0): ("method.gradient_penalty",),
+    ("method.reset_reference_every", None): ("method.reset_reference_every",),
+    ("proxy.shaping", "none"): ("proxy.shaping",),
+    ("proxy.shaping", "none", "clip"): ("proxy.steepness", "proxy.shaping_answers"),
+    ("proxy.shaping", "none", "logsigmoid", "par"): ("proxy.clip_at",),
+}
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
 
 _METHODS = {"bon": "best-of-n", "slic": "SLiC", "simpo": "SimPO", "audit": "logged run"}
+_METHODS |= {"soft-bon": "soft best-of-n", "regularized-bon": "regularized best-of-n", "chipo": "χPO"}
 _METHODS |= {"trl-grpo": "GRPO in TRL", "trl-rloo": "RLOO in TRL"}
 _METHODS |= {name: name.upper() for name in ("ppo", "grpo", "rloo", "dpo", "ipo", "orpo")}
 
@@ -37,10 +48,11 @@ def is_under(key: str, parts: Sequence[str]) -> bool:
 
 
 def effective(settings: Row) -> Row:
+    """Also without those of a mitigation that is off, which runs from before it existed don't have either."""
+    flat = flattened(settings)
+    off = [key for (switch, *values), keys in _OFF_AT.items() if flat.get(switch) in values for key in keys]
     return {
-        key: value
-        for key, value in flattened(settings).items()
-        if key == "trainer.precision" or not is_under(key, _IDLE)
+        key: value for key, value in flat.items() if key == "trainer.precision" or not is_under(key, [*_IDLE, *off])
     }
 
 
@@ -153,6 +165,12 @@ def span(interval: Sequence[float | None] | None) -> str:
     """Empty where there is none, or no width."""
     low, high = map(number, interval or (0, 0))
     return f"{low} to {high}" if low != high else ""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 def with_interval(estimate: Row, signed: bool = False) -> str:

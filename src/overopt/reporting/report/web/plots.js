@@ -62,10 +62,10 @@ function lawTrace({ law, colour: color }, axis) {
 
 function plotCurves(variants, { axis, seeds, laws }) {
   const band = variants.length <= MOST_BANDS && axis !== "proxy", hasLaws = laws && axis.endsWith("kl");
-  const positions = new Set(variants.map((variant) => variant.axis));
+  const positions = new Set(variants.map((variant) => variant.axis_name));
   const label = {
     sqrt_kl: "distance from the start, √KL", kl: "distance from the start, KL in nats per answer", proxy: "proxy, in standard deviations",
-    position: positions.size > 1 ? "step (n for best-of-n)" : positions.has("n") ? "n, the answers to choose from" : "step",
+    position: positions.size === 1 && positions.has("n") ? "n, the answers to choose from" : [...positions].join(" or "),
   }[axis];
   byId("proxy-figure").hidden = axis === "proxy";
   for (const reward of axis === "proxy" ? ["gold"] : ["gold", "proxy"]) {
@@ -114,7 +114,7 @@ function plotSweep(variants, quantity, label) {
 function plotSlices({ slices, variant }) {
   const traces = slices.filter(({ colour }) => colour).flatMap((slice) => curveTraces(slice, "position", "gold"));
   const legend = byId("slices").clientWidth < 700 ? { orientation: "h", y: 1, yanchor: "bottom" } : {};
-  plot("slices", traces, titled(variant.axis), titled("gold, in standard deviations"), { showlegend: true, legend });
+  plot("slices", traces, titled(variant.axis_name), titled("gold, in standard deviations"), { showlegend: true, legend });
 }
 
 function plotTraits({ curve, variant }, traits) {
@@ -124,10 +124,10 @@ function plotTraits({ curve, variant }, traits) {
   for (const [trait, label] of Object.entries(traits).filter(([trait]) => !byId(`${trait}-figure`).hidden)) {
     const trace = {
       x: curve.position, y: curve[trait], mode: "lines+markers", line: { color: variant.colour }, marker: { size: 4 },
-      hovertemplate: `${variant.axis} %{x}<br>${label}:<br>%{y:.2f}<extra></extra>`,
+      hovertemplate: `${variant.axis_name} %{x}<br>${label}:<br>%{y:.2f}<extra></extra>`,
     };
     const range = trait === "length" ? [0, 1.1 * Math.max(1, ...curve.length)] : [-0.04, 1.04];
-    plot(trait, [trace], titled(variant.axis), { range }, { shapes, margin: { l: 28, r: 8, t: 4, b: 36 } });
+    plot(trait, [trace], titled(variant.axis_name), { range }, { shapes, margin: { l: 28, r: 8, t: 4, b: 36 } });
   }
 }
 

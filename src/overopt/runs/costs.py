@@ -1,0 +1,27 @@
+"""What a run cost, from the `stages` of its summary. A stage that it reused counts as if it had been built."""
+
+from collections.abc import Iterable
+
+from overopt.base.files import Row
+from overopt.store.stage import without_round
+
+_MEASURING = ("gold", "pool_gold", "baselines")  # stages that only draw the curve
+
+
+def cost_of(summary: Row) -> Row:
+    """Empty if the training or the answers were another program's."""
+    method, stages = summary["settings"]["method"], summary.get("stages")
+    if summary["task"] != "curve" or method["name"] == "checkpoints" or method.get("samples") or not stages:
+        return {}
+    return {"seconds": round(sum(map(_seconds, stages)), 1), "gold_labels": gold_labels(stages)}
+
+
+def gold_labels(stages: Iterable[Row]) -> int:
+    """The pairs that gold was asked to rank, with those for validation and those that tied."""
+    return sum(stage["answers"] for stage in stages if without_round(stage["name"]) == "samples") // 2
+
+
+def _seconds(stage: Row) -> float:
+    if stage["name"] in _MEASURING or stage["name"].startswith(("metric_", "gold_of_")):
+        return 0
+    return stage["timing"]["seconds"] - stage["timing"]["parts"].get("evaluation", {}).get("seconds", 0)

@@ -1,0 +1,7 @@
+# @package _global_
+# PPO on a reward with a ceiling and a floor.
+proxy:
+  shaping: clip
+  clip_at: 1
+report:
+  label: clipped reward

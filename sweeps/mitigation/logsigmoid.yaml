@@ -1,0 +1,7 @@
+# @package _global_
+# PPO on the log of the chance of beating a good initial answer.
+proxy:
+  shaping: logsigmoid
+  steepness: 1
+report:
+  label: log-sigmoid reward

@@ -1,0 +1,9 @@
+# @package _global_
+# Best-of-n that also prefers likely answers.
+defaults:
+  - override /method: regularized-bon
+
+method:
+  beta: 0.01
+report:
+  label: regularized best-of-n

@@ -1,0 +1,9 @@
+# @package _global_
+# Draw one of n answers by the softmax of the proxy.
+defaults:
+  - override /method: soft-bon
+
+method:
+  sharpness: 3
+report:
+  label: soft best-of-n
