@@ -12,7 +12,7 @@ from support import rows
 from overopt.base.errors import UserError
 from overopt.models.adapters import add_adapters
 from overopt.models.caches import FastPath, allow
-from overopt.models.checkpoints import find_checkpoints
+from overopt.models.checkpoints import CheckpointFolder
 from overopt.models.loading import device, save_model
 from overopt.models.policy import load_checkpoint, load_policy
 from overopt.models.settings import Lora
@@ -91,7 +91,7 @@ def test_a_checkpoint_gives_its_adapters_own_logprobs(tmp_path, precision, targe
             weight *= 1e-3  # an update below the spacing of bf16's numbers
     own.save_pretrained(tmp_path / "run/checkpoint-1", save_embedding_layers=False)
     role = support.inputs(f"model.path={base}").policy
-    (checkpoint,) = find_checkpoints(tmp_path / "run", role, precision)
+    (checkpoint,) = CheckpointFolder(tmp_path / "run", role, precision).look()
     policy = load_checkpoint(checkpoint, role, 1.0, dtype)
     if precision == "bf16":  # our attention rounds otherwise, by as much as this update
         for model in (policy.model, plain):
@@ -125,8 +125,8 @@ def test_the_folders_of_verl_and_openrlhf_are_read(tiny, tmp_path):
     for name in [*names, "best_global_step20_hf"]:
         shutil.copytree(tiny.policy, tmp_path / name)
     role = support.inputs(f"model.path={tiny.policy}").policy
-    found = [(each.step, each.source.path) for each in find_checkpoints(tmp_path, role, "fp32")]
+    found = [(each.step, each.source.path) for each in CheckpointFolder(tmp_path, role, "fp32").look()]
     assert found == [(step, str(tmp_path / name)) for step, name in zip((10, 20, 30), names, strict=True)]
     (tmp_path / names[0] / "model.safetensors").unlink()
     with pytest.raises(UserError, match=r"(?s)no weights.*hf_model"):
-        find_checkpoints(tmp_path, role, "fp32")
+        CheckpointFolder(tmp_path, role, "fp32").look()

@@ -15,8 +15,8 @@ from support import ROOT, command, document, reused, rows
 
 from overopt import cli
 from overopt.distributed.places import share_of
+from overopt.store.drafts import DRAFTS
 from overopt.store.resume import STATES
-from overopt.store.store import DRAFTS
 
 pytestmark = [
     pytest.mark.slow,

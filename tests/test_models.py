@@ -14,7 +14,7 @@ from overopt.base.errors import UserError
 from overopt.data.records import question
 from overopt.generation.generator import Generator, Request
 from overopt.models.caches import FastPath, takes
-from overopt.models.checkpoints import find_checkpoints
+from overopt.models.checkpoints import CheckpointFolder
 from overopt.models.policy import load_checkpoint, load_policy
 from overopt.models.reward_model import load_reward_model, untrained_reward_model
 from overopt.scorers.scorer import Written
@@ -269,7 +269,9 @@ def test_a_multimodal_policy_is_its_language_model_also_when_trained_or_saved_al
     language_model.save_pretrained(tmp_path / "run/checkpoint-1")
     adapted = peft.get_peft_model(plain, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
     adapted.save_pretrained(tmp_path / "run/checkpoint-2")
-    for checkpoint, own in zip(find_checkpoints(tmp_path / "run", role, "fp32"), (language_model, plain), strict=True):
+    for checkpoint, own in zip(
+        CheckpointFolder(tmp_path / "run", role, "fp32").look(), (language_model, plain), strict=True
+    ):
         assert_own_logprobs(load_checkpoint(checkpoint, role, 1.0, torch.float32), lambda own=own: own)
 
     pairs = support.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n}?", "response": "yes"} for n in range(8)])

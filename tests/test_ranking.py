@@ -77,7 +77,9 @@ def test_iterating_is_compared_with_as_many_labels_at_once(variant, report):
     gain = found["iterated"]["peak_gold"]["value"] - found["more"]["peak_gold"]["value"]
     assert found["iterated"]["with_equal_labels"]["name"] == "more"
     assert found["iterated"]["with_equal_labels"]["change"]["peak_gold"]["value"] == pytest.approx(gain)
-    assert f"From “more”, which had as many gold labels, “iterated” differs in peak gold by {number(gain, True)}" in page
+    assert (
+        f"From “more”, which had as many gold labels, “iterated” differs in peak gold by {number(gain, True)}" in page
+    )
     assert "“three” spent 300 gold labels" in page and "labels.pairs=3000" in page
 
 

@@ -179,7 +179,7 @@ def test_a_half_written_point_is_left_out(tmp_path):
 
 def test_a_ranks_traceback_gives_one_line_without_a_secret():
     config = support.inputs("gold._target_=a.b", "+gold.arguments.api_key=hush-hush-1234").config
-    text = 'rank 1: Traceback (most recent call last):\n  File "a.py", line 1\n    f()\nKeyError: hush-hush-1234\n'
+    text = 'rank 1: KeyError: hush-hush-1234\nTraceback (most recent call last):\n  File "a.py", line 1\n'
     assert cause_of(UserError(text), config) == "rank 1: KeyError: (hidden)."
 
 

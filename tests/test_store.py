@@ -66,7 +66,9 @@ def large(tiny, tmp_path):
 def test_the_estimate_follows_the_bytes_per_parameter(tiny, large):
     def bytes_each(*overrides):
         found = support.inputs(*tiny.overrides, *large, *overrides)
-        return (memory.needed(curve.plan(found), found.config, found.config.trainer) - 0.9e9) / (24 * 12 * 2048**2)
+        return (memory.Load.of(curve.plan(found), found.config).peak(found.config.trainer) - 0.9e9) / (
+            24 * 12 * 2048**2
+        )
 
     assert bytes_each("trainer=single") == pytest.approx(4 + 4 + 8 + 4, abs=0.5)  # weights, gradient, Adam, reference
     assert bytes_each("trainer=single", "trainer.precision=bf16", "method.lora.rank=4") == pytest.approx(2, abs=0.5)
@@ -88,7 +90,7 @@ def test_the_estimate_counts_the_prompts_as_long_as_they_are(tiny, large, tmp_pa
         asked = [{"question": f"{n}" + " a" * words} for n in range(20)]
         path = support.write_rows(tmp_path / "asked.jsonl", asked)
         found = support.inputs(*tiny.overrides, *large, "trainer.sampling_batch_size=128", f"data.path={path}")
-        return memory.needed(curve.plan(found), found.config, found.config.trainer)
+        return memory.Load.of(curve.plan(found), found.config).peak(found.config.trainer)
 
     keys_and_values = 2 * 24 * 2048 * 4  # bytes per token
     assert needed(110) - needed(10) == pytest.approx(100 * 128 * keys_and_values, rel=0.05)

@@ -26,6 +26,13 @@ def note(message: str) -> None:
             _log.info(message)
 
 
+def note_from_any_rank(message: str) -> None:
+    """Of what may concern one rank alone."""
+    note(message)
+    if not ranks.is_main():
+        print(f"rank {ranks.index()}: {message}", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def progress(label: str, total: int | None, unit: str, done: int = 0) -> Iterator[tqdm]:
     """A bar, unless one is open already: sampling inside a training step is part of that step.

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,13 @@ def json_line(row: Row) -> str:
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def in_one_move(path: Path) -> Iterator[Path]:
+    """Yields the file to write, which then takes this one's place. So no reader and no kill finds half of it."""
+    yield (draft := path.with_name(".draft"))
+    draft.replace(path)
 
 
 def read_json(path: Path) -> Any:

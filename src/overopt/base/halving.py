@@ -4,13 +4,12 @@ A size that was halved stays so for the rest of the stage.
 """
 
 import gc
-import sys
 from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
 from overopt.base import ranks
-from overopt.base.console import note
+from overopt.base.console import note_from_any_rank
 from overopt.base.errors import is_out_of_memory
 
 Result = TypeVar("Result")
@@ -30,10 +29,7 @@ def within_memory(setting: str, size: int, work: Callable[[int], Result]) -> Res
                 raise
         gc.collect()  # only now, since the error held on to the tensors
         _halvings[setting] += 1
-        message = f"warning: out of memory. Going on with trainer.{setting}={halved(setting, size)}."
-        note(message)
-        if not ranks.is_main():  # whose notes nobody sees
-            print(f"rank {ranks.index()}: {message}", file=sys.stderr, flush=True)
+        note_from_any_rank(f"warning: out of memory. Going on with trainer.{setting}={halved(setting, size)}.")
 
 
 def in_passes(size: int, work: Callable[[int], Result], setting: str = TOKENS) -> Result:

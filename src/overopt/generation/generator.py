@@ -79,8 +79,7 @@ class Generator:
 
     @classmethod
     def of(cls, encoder: Encoder, settings: Sampling, batch_size: int = 128) -> Self:
-        stop = tuple(text.replace("\\n", "\n") for text in settings.stop or ())  # Hydra reads no escapes
-        return cls(encoder, settings.max_new_tokens, batch_size, settings.top_k, settings.top_p, stop)
+        return cls(encoder, settings.max_new_tokens, batch_size, settings.top_k, settings.top_p, settings.stop_texts)
 
     def queries(self, texts: Sequence[str]) -> list[Query]:
         """Questions as the policy reads them, through its template and within the default limits."""

@@ -140,10 +140,6 @@ class CheckpointFolder:
             note(message)
 
 
-def find_checkpoints(path: str, initial: Role, precision: str) -> list[Checkpoint]:
-    return CheckpointFolder(path, initial, precision).look()
-
-
 def _model_in(folder: Path) -> Path | None:
     places = [folder / place for place in _PLACES]
     described = [place for place in places if (place / _FULL).is_file() or (place / _ADAPTER).is_file()]

@@ -28,6 +28,12 @@ class Continuation:
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False  # `Choose` sets it to make the token that it returns the last
 
+    def add(self, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):
+            raise NotFinite("the policy's probabilities")
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+
 
 class EncoderOutput(NamedTuple):
     """What the decoder of a seq2seq model attends to."""
@@ -79,10 +85,7 @@ def complete(
             tokens, logprobs = choose(state.logits, active)
             unfinished = []
             for place, (row, token, logprob) in enumerate(zip(active, tokens.tolist(), logprobs.tolist(), strict=True)):
-                if not math.isfinite(logprob):
-                    raise NotFinite("the policy's probabilities")
-                row.tokens.append(token)
-                row.logprobs.append(logprob)
+                row.add(token, logprob)
                 if not row.stopped and token not in stop_ids and len(row.tokens) < row.limit:
                     unfinished.append(place)
             if not unfinished:

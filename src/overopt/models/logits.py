@@ -17,8 +17,8 @@ class Computed(NamedTuple):
     values: Tensor  # [tokens, vocabulary], in fp32
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+    def size(self) -> int:
+        return self.values.shape[1]
 
     def block(self, columns: slice) -> Tensor:
         return self.values[:, columns].clone()
@@ -36,10 +36,6 @@ class Deferred(NamedTuple):
     size: int
     scale: float
     cap: float | None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.states), self.size
 
     def block(self, columns: slice) -> Tensor:
         logits = linear(self.states, self.weight[columns], None if self.bias is None else self.bias[columns]).float()
@@ -134,13 +130,12 @@ def compared(own: Logits, other: Logits, tokens: Tensor) -> Tensor:
 
 def distributions(logits: Logits) -> Tensor:
     """[tokens, vocabulary], all log-probabilities at once. For a few tokens, and without a gradient."""
-    return logits.block(slice(0, logits.shape[1])).log_softmax(-1)
+    return logits.block(slice(0, logits.size)).log_softmax(-1)
 
 
 def _columns(logits: Logits, tokens: Tensor) -> Iterator[slice]:
-    size = logits.shape[1]
     width = max(1, BLOCK[tokens.device.type] // (max(1, len(tokens)) * _ALIGNED)) * _ALIGNED
-    return (slice(start, min(start + width, size)) for start in range(0, size, width))
+    return (slice(start, min(start + width, logits.size)) for start in range(0, logits.size, width))
 
 
 def _within(tokens: Tensor, columns: slice) -> tuple[Tensor, Tensor]:

@@ -149,8 +149,10 @@ def _blocks(stretches: list[_Stretch]) -> list[_Block]:
 def plan_batches(items: Sequence[Sequence[list[int]]], tokens: int, *models: Any) -> list[list[int]]:
     """Indices of items, each of one or more rows, in batches of which each model reads at most `tokens`.
 
-    An item that is larger gets a batch of its own.
+    An item that is larger gets a batch of its own, and so does each for a model that can't be padded.
     """
+    if not all(takes(model, FastPath.PADDING) for model in models):
+        tokens = 1
     limit = min(steady_length(model) if packs(model, 0) else 0 for model in models)
     longest = [max(map(len, rows)) for rows in items]
     short = [index for index, length in enumerate(longest) if length <= limit]

@@ -184,8 +184,7 @@ def per_token(
         return in_batches(split, share, plan_batches([[row.ids] for row in share], tokens, *models))
 
     models = [policy.model for policy in policies]
-    most = batch_tokens if all(takes(model, FastPath.PADDING) for model in models) else 1
-    return ranks.divided(lambda share: in_passes(most, partial(of_share, share)), rows)
+    return ranks.divided(lambda share: in_passes(batch_tokens, partial(of_share, share)), rows)
 
 
 def joined(arrays: Sequence[np.ndarray]) -> Tensor:

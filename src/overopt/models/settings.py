@@ -21,6 +21,10 @@ class Sampling(Settings):
     def _one_text_is_a_list(cls, value: object) -> object:
         return [value] if isinstance(value, str | int | float) else value or None
 
+    @property
+    def stop_texts(self) -> tuple[str, ...]:
+        return tuple(text.replace("\\n", "\n") for text in self.stop or ())  # Hydra reads no escapes
+
 
 class Lora(Settings):
     rank: PositiveInt | None = None

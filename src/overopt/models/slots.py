@@ -5,7 +5,6 @@ CUDA graph, several times in a row, before the host looks at the tokens. It runs
 the weights that are being trained.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from overopt.base.errors import NotFinite
 from overopt.models.attention import Kernel, laid_out, replacing_forward
 from overopt.models.batches import indices
 from overopt.models.caches import centres_keys
@@ -167,10 +165,7 @@ def _draw_noise(slots: Slots, seats: dict[int, Continuation]) -> None:
 def _extend(row: Continuation, tokens: list[int], logprobs: list[float], has_ended: HasEnded) -> bool:
     """Whether it is whole now."""
     for token, logprob in zip(tokens, logprobs, strict=True):
-        if not math.isfinite(logprob):
-            raise NotFinite("the policy's probabilities")
-        row.tokens.append(token)
-        row.logprobs.append(logprob)
+        row.add(token, logprob)
         if has_ended(row) or len(row.tokens) == row.limit:
             return True
     return False

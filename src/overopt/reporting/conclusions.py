@@ -15,6 +15,10 @@ OUTCOMES = {
     "dip": "dipped and ended with no clear loss",
 }
 
+METHOD_NAMES = {name: name.upper() for name in ("ppo", "grpo", "rloo", "dpo", "ipo", "orpo")}  # as papers write them
+METHOD_NAMES |= {"slic": "SLiC", "simpo": "SimPO", "chipo": "χPO", "trl-grpo": "GRPO in TRL", "trl-rloo": "RLOO in TRL"}
+METHOD_NAMES |= {"bon": "best-of-n", "soft-bon": "soft best-of-n", "regularized-bon": "regularized best-of-n"}
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 NO_GOLD = "There is no verdict: only gold can tell whether the proxy's gain is real."

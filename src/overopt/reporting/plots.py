@@ -11,11 +11,8 @@ from matplotlib.figure import Figure
 
 from overopt.analysis.curve import AXIS_NAMES, axis_of, place
 from overopt.base.files import Row
-from overopt.reporting.conclusions import conclusion
+from overopt.reporting.conclusions import METHOD_NAMES, conclusion
 
-_METHOD_NAMES = {"bon": "Best-of-n", "slic": "SLiC", "simpo": "SimPO", "chipo": "χPO"}
-_METHOD_NAMES |= {"soft-bon": "Soft best-of-n", "regularized-bon": "Regularized best-of-n", "pessimism": "Pessimism"}
-_METHOD_NAMES |= {name: name.title() for name in ("audit", "checkpoints", "evaluations", "policy")}
 _KL_LABEL = r"$\sqrt{\mathrm{KL}(\mathrm{policy}\,\Vert\,\mathrm{initial})}$, KL in nats per answer"
 # Told apart also in grey, and by the colour-blind.
 _STYLES = {"proxy": ("#0072B2", "--", "s"), "gold": ("#D98E04", "-", "o")}
@@ -59,7 +56,8 @@ def curve_figure(rows: Sequence[Row], judgement: Row) -> Figure:
         if label == "step" and (departure := judgement.get("departure")) and departure["step"] > x[0]:
             axes.axvspan(*departure["interval"], color="0.5", alpha=0.12, lw=0, label="where gold stopped following")
         axes.set_xlabel(label)
-    method = _METHOD_NAMES.get(rows[0]["method"], rows[0]["method"].upper())
+    method: str = METHOD_NAMES.get(rows[0]["method"]) or rows[0]["method"]
+    method = method[0].upper() + method[1:] if method.islower() and method[0].isascii() else method
     waiting = "no verdict without gold" if "repetition" in rows[0] else "gold is still to be scored"
     verdict = (judgement["verdict"] or waiting).replace("_", " ")
     title, said = f"{method}: {verdict}", conclusion(judgement, rows) if judgement["verdict"] else []

@@ -28,9 +28,26 @@ def send_curve(tracker: Tracker, findings: Row, rows: Sequence[Row], table: Sequ
         columns["words_that_grew"] = grown(findings["words"])
     for own in findings.get("rounds", ()):
         of_peak = {f"peak_{name}": own["peak"][name] for name in ("gold", "kl") if own["peak"]}
-        columns |= flattened(of_peak | {"gold_labels": own["gold_labels"]}, f"round_{own['round']}_")
+        columns |= flattened(of_peak | {"gold_labels": own["gold_labels"]}, round_prefix(own["round"]))
     tracker.add_to_curve(rows)
     tracker.conclude(columns, table, plot)
+
+
+def round_prefix(number: int) -> str:
+    return f"round_{number}_"
+
+
+def run_columns(summary: Row, warnings: Sequence[Row]) -> Row:
+    """What the summary has of any task: the time of the stages that it built, what its scorers spent, its warnings."""
+    built = (stage for stage in summary["stages"] if not stage["reused"] and "timing" in stage)
+    columns = flattened({stage["name"]: stage["timing"] for stage in built}, "timing.")
+    columns |= flattened(summary.get("usage", {}), "usage.")
+    return columns | {"warnings": warnings, "warning_codes": " ".join(each["code"] for each in warnings)}
+
+
+def ending_columns(unfinished: Row | None) -> Row:
+    """Also of a finished run, which may continue an unfinished one."""
+    return {"unfinished": bool(unfinished), "unfinished_cause": unfinished["cause"] if unfinished else ""}
 
 
 def answers_table(answers: Iterable[Row]) -> list[Row]:

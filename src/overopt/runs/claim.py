@@ -9,7 +9,7 @@ from typing import Any
 
 from overopt.base.console import note
 from overopt.base.errors import UserError
-from overopt.base.files import Row, read_json, write_json
+from overopt.base.files import Row, in_one_move, read_json, write_json
 from overopt.config import Config, Run
 from overopt.functions import secrets
 from overopt.models.roles import MEMORY_FILE
@@ -152,8 +152,8 @@ def _time(file: Path) -> float:
 
 def _record(folder: Path, files: Iterable[Path], patterns: Sequence[str] = ()) -> None:
     names = sorted({file.relative_to(folder).as_posix() for file in files})
-    write_json(draft := folder / ".draft", {"format": FORMAT, "files": names, "patterns": patterns})
-    draft.replace(folder / RECORD_FILE)
+    with in_one_move(folder / RECORD_FILE) as draft:
+        write_json(draft, {"format": FORMAT, "files": names, "patterns": patterns})
 
 
 def _read_by(config: Config, folder: Path, files: Sequence[Path]) -> dict[Path, str]:

@@ -13,14 +13,14 @@ from overopt.analysis import doubts
 from overopt.base import ranks
 from overopt.base.console import note
 from overopt.base.errors import first_line
-from overopt.base.files import Log, Row, read_json, write_json
+from overopt.base.files import Log, Row, in_one_move, read_json, write_json
 from overopt.base.process import on_sigterm
-from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.distributed.launch import launch
 from overopt.distributed.places import given_place, is_shared, jobs_per_device
 from overopt.reporting.result import SUMMARY_FILE, SUMMARY_FORMAT, Measured, mark_unfinished
 from overopt.reporting.terminal import describe_usage, print_sentences
+from overopt.reporting.tracked import ending_columns, run_columns
 from overopt.reporting.tracking import Tracker
 from overopt.runs.dry_run import list_stages
 from overopt.runs.unfinished import Progress, cause_of
@@ -69,18 +69,9 @@ def carry_out(
         with store.in_use(), _continued(tracker, store, final, config), _leaving(leave, progress, tracker, config):
             build_all = partial(_execute, final, store, config, progress=progress)
             builds = follow(final, build_all, tracker) if follow and final and not place else build_all(tracker.log)
-            tracker.conclude(
-                flattened(
-                    {stage.name: build.facts["timing"] for stage, build in builds.items() if not build.reused},
-                    "timing.",
-                )
-            )
             conclude(builds, tracker)
             summary = read_json(run.folder / SUMMARY_FILE)
-            warnings = summary["warnings"]
-            tracker.conclude(flattened(summary["usage"], "usage."))
-            tracker.conclude({"warnings": warnings, "warning_codes": " ".join(each["code"] for each in warnings)})
-            tracker.conclude(_as_columns(summary["unfinished"]))
+            tracker.conclude(run_columns(summary, summary["warnings"]) | ending_columns(summary["unfinished"]))
 
 
 @contextmanager
@@ -100,13 +91,8 @@ def _leaving(leave: Leave | None, progress: Progress, tracker: Tracker, config: 
                     leave(progress, unfinished)
             except Exception as second:
                 note(f"The curve so far could not be written: {first_line(second)}")
-            tracker.conclude(_as_columns(unfinished))
+            tracker.conclude(ending_columns(unfinished))
         raise
-
-
-def _as_columns(unfinished: Row | None) -> Row:
-    """Also of a finished run, which may continue an unfinished one."""
-    return {"unfinished": bool(unfinished), "unfinished_cause": unfinished["cause"] if unfinished else ""}
 
 
 @contextmanager
@@ -195,8 +181,8 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     unfinished = summary.setdefault("unfinished", None)
     for build in builds.values():  # the folder's files were made from theirs
         build.check_unchanged()
-    write_json(draft := run.folder / ".draft", summary)
-    draft.replace(run.folder / SUMMARY_FILE)
+    with in_one_move(run.folder / SUMMARY_FILE) as draft:
+        write_json(draft, summary)
     mark_unfinished(run.folder, unfinished)
     print_sentences(describe_usage(scorer, usage) for scorer, usage in summary["usage"].items())
     print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])

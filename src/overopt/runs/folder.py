@@ -22,7 +22,8 @@ from overopt.runs.execute import write_summary
 from overopt.scorers.scorer import column_of
 from overopt.scorers.settings import Judging
 from overopt.stages.optimize import policy_folder
-from overopt.store.store import OWN_FILES, Builds
+from overopt.store.manifest import OWN_FILES
+from overopt.store.store import Builds
 
 CURVE_FILES = ("curve.png", "curve.jsonl", SAMPLES_FILE, POINTS_FILE)
 

@@ -4,7 +4,7 @@ The seeds of one setting must get the same ones. So a model that the run trains 
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +17,7 @@ from overopt.scorers.judge import JudgeRole
 from overopt.stages.inputs import Inputs
 from overopt.stages.served import ServedPolicy
 from overopt.store import keys
-from overopt.store.stage import Stage, without_round
+from overopt.store.stage import Stage, leaves, without_round
 
 Plan = Callable[[], Stage[Any] | None]
 
@@ -42,7 +42,7 @@ def _of_stages(stages: list[Stage[Any]]) -> dict[str, set[str]]:
     """Only what some stage reads."""
     parts: dict[str, set[str]] = {name: set() for name in ("gold", "policy", "proxy", "method")}
     for stage in stages:
-        for used in _used(stage.description):
+        for used in (each for each in leaves(stage.description) if isinstance(each, Role | CalledRole | Function)):
             name = "method" if isinstance(used, Function) else "policy" if isinstance(used, ServedPolicy) else used.name
             if name in parts:  # a metric moves no curve
                 labels_pairs = without_round(stage.name) == "gold_scores"
@@ -50,14 +50,6 @@ def _of_stages(stages: list[Stage[Any]]) -> dict[str, set[str]]:
         if stage.name == "sft":
             parts["policy"].add(stage.description["records"]["sha256"])
     return parts
-
-
-def _used(value: Any) -> Iterator[Role | CalledRole | Function]:
-    if isinstance(value, Role | CalledRole | Function):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _used(each)
 
 
 def _identity(used: Role | CalledRole | Function) -> Row:

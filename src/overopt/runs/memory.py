@@ -130,10 +130,6 @@ class Load:
         return self.held(trainer) + max(passing, self.in_sampling(trainer, trainer.sampling_batch_size))
 
 
-def needed(stage: Stage[Any], config: Config, trainer: Trainer) -> float:
-    return Load.of(stage, config).peak(trainer)
-
-
 def available(trainer: Trainer, jobs: int = 1) -> float:
     """The bytes that are free for this rank, where so many jobs share its device. On a GPU, this starts CUDA.
 

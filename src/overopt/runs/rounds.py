@@ -1,13 +1,13 @@
 """What a run's summary says of each round of iterated RLHF."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from overopt.analysis.curve import Curve
 from overopt.base.files import Row
 from overopt.reporting.result import Measured
 from overopt.runs.costs import gold_labels
 from overopt.runs.warnings import proxy_accuracy
-from overopt.stages.optimize import Measuring, OnlineRun
+from overopt.stages.optimize import OnlineRun
 from overopt.store.store import Builds
 
 _OF_A_POINT = ("step", "kl", "proxy", "gold", "gold_se")
@@ -32,8 +32,6 @@ def of_rounds(builds: Builds, last: Curve | None) -> list[Row]:
     return found
 
 
-def training_rows(builds: Builds, has_rounds: bool) -> Iterator[Row]:
-    for stage, build in builds.items():
-        number = {"round": stage.round} if has_rounds else {}
-        if isinstance(stage, Measuring):
-            yield from (number | row for section, row in build.logged() if section == "train")
+def training_rows(by_round: Iterable[Iterable[Row]], rounds: int) -> Iterator[Row]:
+    for number, rows in enumerate(by_round, start=1):
+        yield from (({"round": number} if rounds > 1 else {}) | row for row in rows)

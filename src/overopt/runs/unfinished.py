@@ -1,6 +1,7 @@
 """What a run had learned when it failed or was stopped, and why it did."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby, takewhile
@@ -17,9 +18,9 @@ from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_
 from overopt.scorers.settings import Calling
 from overopt.stages.optimize import Measuring
 from overopt.store.drafts import stage_of
-from overopt.store.manifest import Damaged, checked
+from overopt.store.manifest import MANIFEST, Damaged, checked
 from overopt.store.stage import BEGUN, BUILT, Stage
-from overopt.store.store import MANIFEST, Build, Builds
+from overopt.store.store import Build, Builds
 
 INTERRUPTED = "It was interrupted."
 _LONGEST_CAUSE = 400
@@ -32,7 +33,7 @@ class Progress:
         self.stages, self._store = {stage.name: stage for stage in (final.lineage() if final else ())}, store
         self._drafts: dict[str, Path] = {}
         self._built: dict[str, Path] = {}
-        self.training: dict[int, Row] = {}  # by step
+        self.training: dict[str, dict[int, Row]] = defaultdict(dict)  # by the section of each round, and by step
         self.stage: str | None = None  # the one that is being built
 
     def before(self, log: Log) -> Log:
@@ -42,8 +43,8 @@ class Progress:
                 self._built.pop(row["name"], None)  # a watched folder's stages are built again and again
             elif section == BUILT:
                 self.stage, self._built[row["name"]] = None, Path(row["folder"])
-            elif section == "train":
-                self.training[row["step"]] = row
+            elif section.endswith("train"):
+                self.training[section][row["step"]] = row
             log(section, row)
 
         return listening
@@ -110,8 +111,5 @@ def cause_of(error: BaseException, config: Config) -> str:
     scorers = [*config.called.values(), config.sampling]
     text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
     private = {str(number): each.private for number, each in enumerate(scorers) if isinstance(each, Calling)}
-    first, *rest = secrets.scrubbed(text, private).strip().splitlines() or [""]
-    rank, is_traceback, _ = first.partition("Traceback (most recent call last)")
-    if is_traceback:  # a launched rank's, where the error follows the indented frames
-        first = rank + next((line for line in rest if line[:1].strip()), "")
+    first = secrets.scrubbed(text, private).strip().partition("\n")[0]
     return f"{first[:_LONGEST_CAUSE]}…" if first[_LONGEST_CAUSE:] else f"{first.rstrip('.: ')}."

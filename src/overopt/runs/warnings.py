@@ -14,8 +14,9 @@ from overopt.config import Config
 from overopt.reporting.result import POINTS_FILE, Measured
 from overopt.stages.answers import read_groups, read_scores
 from overopt.stages.labels import AGAINST_COLLAPSE
+from overopt.store.manifest import MANIFEST
 from overopt.store.stage import BEGUN, BUILT, INITIAL_ANSWERS, Stage, without_round
-from overopt.store.store import MANIFEST, Builds
+from overopt.store.store import Builds
 
 
 class Lookout:

@@ -12,7 +12,6 @@ from overopt.base.errors import NotFinite
 from overopt.base.halving import in_passes
 from overopt.data.records import Prompt
 from overopt.models.batches import in_batches
-from overopt.models.caches import FastPath, takes
 from overopt.models.packing import plan_batches
 from overopt.models.reward_model import RewardModel
 from overopt.scorers.scorer import Answered, Scores
@@ -43,8 +42,7 @@ class ModelScorer:
             batches = plan_batches([[row.ids] for row in rows], tokens, self.model.model)
             return in_batches(lambda batch: self.model(batch).tolist(), rows, batches)
 
-        may_pad = takes(self.model.model, FastPath.PADDING)
-        return in_passes(self.batch_tokens if may_pad else 1, scored)  # one pass a call, for ZeRO-3
+        return in_passes(self.batch_tokens, scored)
 
     def _score_share(self, items: Sequence[tuple[Prompt, str]], cuts: Tally) -> list[float]:
         encoder, scores = self.model.encoder, []

@@ -17,9 +17,9 @@ from overopt.stages.inputs import Inputs
 from overopt.stages.optimize import Measuring
 from overopt.stages.proxy import needs_training, plan_members
 from overopt.stages.trail import Trail
+from overopt.store.manifest import MANIFEST
 from overopt.store.points import KeptPoints
 from overopt.store.stage import Job, Stage
-from overopt.store.store import MANIFEST
 
 if TYPE_CHECKING:
     from overopt.experiment.meter import Meter

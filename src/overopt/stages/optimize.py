@@ -175,7 +175,8 @@ class OnlineRun(_Training):
         if self.earlier:
             self.points += self.earlier.points - 1
             self.description |= {"earlier": self.earlier, "start": self._start}
-        if inputs.config.iterate.start == "last" and reads_tokens(members):  # the next round scores the answers again
+        iterate = inputs.config.iterate
+        if iterate.rounds > 1 and iterate.start == "last" and reads_tokens(members):  # it scores the answers again
             self._keeps_ids = self.description["ids"] = True
         draws = method.draws(self.after + 1, self.after + method.steps)
         self._shaping = plan_shaping(inputs, self.members, draws, number)

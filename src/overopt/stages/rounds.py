@@ -11,6 +11,7 @@ from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
 from overopt.models.roles import Role
+from overopt.reporting.tracked import round_prefix
 from overopt.stages.answers import measuring
 from overopt.stages.inputs import Inputs
 from overopt.stages.labels import LabelledPairs, Labels, read_pairs, write_pairs
@@ -49,7 +50,7 @@ def plan_rounds(inputs: Inputs, method: Online) -> OnlineRun:
             pairs = Reweighted(inputs, labels, at_first, policy)
         continued = (earlier, policy) if iterate.start == "last" else None
         run = OnlineRun(inputs, method, plan_members(inputs, pairs), number, continued)
-        earlier.log_prefix = f"round_{earlier.round}_"
+        earlier.log_prefix = round_prefix(earlier.round)
         if gold.when == "after" and not gold.budget and not continued:  # or the last curve runs through this one
             late = LateScores("gold", earlier, measuring(inputs, inputs.ready_gold, "held_out"), None)
             late.name, late.round, late.log_prefix = f"gold_of_round_{earlier.round}", earlier.round, earlier.log_prefix

@@ -54,7 +54,7 @@ class ServedPolicy(CalledRole):
         """top_p is always sent, since many servers have another default than 1."""
         own = self.settings
         options = {"model": own.served_model, "max_tokens": own.max_new_tokens, "temperature": own.temperature}
-        stop = own.stop and [text.replace("\\n", "\n") for text in own.stop]  # Hydra reads no escapes
+        stop = list(own.stop_texts) or None
         return options | {"top_p": own.top_p or 1, "top_k": own.top_k, "stop": stop}
 
     @property

@@ -13,7 +13,7 @@ from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.base.sources import Source
 from overopt.base.stamps import Stamps, changed, stamps
-from overopt.store.stage import Stage
+from overopt.store.stage import Stage, leaves
 
 
 class Guard:
@@ -44,12 +44,10 @@ class Guard:
         return [source for source in self._sources if source.identity in text]
 
 
-def _on_disk(value: Any) -> Iterator[Source | Path]:
-    if isinstance(value, Source | Path):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _on_disk(item)
-    elif is_dataclass(value):  # not into its collections, which may hold all of the data
-        parts = (getattr(value, field.name) for field in fields(value))
-        yield from _on_disk([part for part in parts if isinstance(part, Path) or is_dataclass(part)])
+def _on_disk(description: Any) -> Iterator[Source | Path]:
+    for value in leaves(description):
+        if isinstance(value, Source | Path):
+            yield value
+        elif is_dataclass(value):  # not into its collections, which may hold all of the data
+            parts = (getattr(value, field.name) for field in fields(value))
+            yield from _on_disk([part for part in parts if isinstance(part, Path) or is_dataclass(part)])

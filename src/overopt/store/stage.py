@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
@@ -64,9 +64,7 @@ class Stage(ABC, Generic[Product]):
 
     @property
     def parents(self) -> list["Stage[Any]"]:
-        found: list[Stage[Any]] = []
-        _replaced(self.description, found.append, lambda _: None)
-        return found
+        return [value for value in leaves(self.description) if isinstance(value, Stage)]
 
     def lineage(self) -> list["Stage[Any]"]:
         """This stage and all that it needs, each once, parents first."""
@@ -117,6 +115,15 @@ class Job:
     def read(self, source: Any) -> Any:
         """A parent's product. Any other input is there already."""
         return source.product(self.parents[source]) if isinstance(source, Stage) else source
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Of a description: whatever is no dict or list."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
 
 
 def _replaced(value: Any, of_parent: Callable[[Stage[Any]], Any], of_other: Callable[[Any], Any]) -> Any:

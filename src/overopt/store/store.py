@@ -17,7 +17,7 @@ from filelock import FileLock
 from overopt.analysis.curve import Curve
 from overopt.analysis.verdict import gold_has_fallen
 from overopt.base import ranks
-from overopt.base.console import note, stopwatch
+from overopt.base.console import note, note_from_any_rank, stopwatch
 from overopt.base.errors import UserError, explaining_shortages
 from overopt.base.files import Log, Row, read_json
 from overopt.base.process import collect_garbage
@@ -29,12 +29,10 @@ from overopt.store.claims import Claim
 from overopt.store.drafts import DRAFTS
 from overopt.store.guard import Guard
 from overopt.store.kept import StoredLedger
-from overopt.store.manifest import LOG, MANIFEST, OWN_FILES, Damaged, checked, circumstances, logged
+from overopt.store.manifest import LOG, MANIFEST, Damaged, checked, circumstances, logged
 from overopt.store.resume import Resume, saved_layouts
 from overopt.store.stage import BEGUN, BUILT, Job, Stage
 from overopt.training.settings import Sizes, Trainer
-
-__all__ = ["DRAFTS", "JOBS", "MANIFEST", "OWN_FILES", "Build", "Builds", "Fit", "Store"]
 
 _LOCKS, JOBS = ".locks", ".jobs"
 
@@ -244,10 +242,9 @@ class Store:
                     f"rank {ranks.index()} can't see {build.folder} after {VISIBLE_WITHIN:g} seconds. "
                     "All nodes must share the store."
                 )
-            if not has_spoken:  # a note would be the main rank's alone
+            if not has_spoken:
                 has_spoken = True
-                message = f"rank {ranks.index()}: waiting up to {VISIBLE_WITHIN:g} seconds to see {build.folder}"
-                print(message, file=sys.stderr, flush=True)
+                note_from_any_rank(f"waiting up to {VISIBLE_WITHIN:g} seconds to see {build.folder}")
             claims.refresh(self.root)
             time.sleep(0.2)
         return build

@@ -39,7 +39,7 @@ from overopt.stages.best_of_n import BestOfPool
 from overopt.stages.checkpoints import CheckpointsRun
 from overopt.stages.inputs import Inputs
 from overopt.stages.late_scores import with_late_scores
-from overopt.stages.optimize import DirectRun, OnlineRun
+from overopt.stages.optimize import DirectRun, Measuring, OnlineRun
 from overopt.stages.rounds import plan_rounds
 from overopt.store.stage import Stage, without_round
 from overopt.store.store import Builds
@@ -78,7 +78,9 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker, unfini
         every = peak is None if config.eval.keep_policies is None else config.eval.keep_policies
         steps = [point.position for point in measured.curve.points]
         export_policies(policies, run.folder, steps, peak and peak["step"], every)
-        write_jsonl(run.folder / TRAINING_FILE, training_rows(builds, config.iterate.rounds > 1))
+        logs = (build.logged() for stage, build in builds.items() if isinstance(stage, Measuring))
+        steps_taken = ([row for section, row in log if section == "train"] for log in logs)
+        write_jsonl(run.folder / TRAINING_FILE, training_rows(steps_taken, config.iterate.rounds))
         files += [TRAINING_FILE, f"{POLICIES}/"]
     write_summary(findings | {"length_unit": builds[way[-1]].facts["length_unit"]}, builds, config, run)
     print_files(run.folder, files)
@@ -99,7 +101,8 @@ def _leave(inputs: Inputs, run: Run, progress: Progress, unfinished: Row) -> Non
         policies = [] if unfinished["cause"] == INTERRUPTED else [begun[stage] for stage in _on_the_curve(begun)]
         _, findings = _publish(inputs, run, measured, progress.stages.values(), builds, policies, silent, unfinished)
     if isinstance(config.method, Trained):
-        write_jsonl(run.folder / TRAINING_FILE, progress.training.values())
+        steps_taken = (own.values() for own in progress.training.values())
+        write_jsonl(run.folder / TRAINING_FILE, training_rows(steps_taken, config.iterate.rounds))
         files.append(TRAINING_FILE)
     facts = next((build.facts for stage, build in builds.items() if stage.name == "optimize"), {})
     write_summary(findings | {"length_unit": facts.get("length_unit", "tokens")}, builds, config, run)

@@ -11,9 +11,10 @@ from overopt.base.files import Row, read_json, write_json
 from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.reporting.terminal import print_files, print_table
-from overopt.store.drafts import set_aside, stage_of
+from overopt.store.drafts import DRAFTS, set_aside, stage_of
 from overopt.store.kept import SCORES
-from overopt.store.store import DRAFTS, MANIFEST, Store
+from overopt.store.manifest import MANIFEST
+from overopt.store.store import Store
 
 FORMAT = 1
 _DAY = 24 * 60 * 60

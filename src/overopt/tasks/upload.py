@@ -8,11 +8,10 @@ import yaml
 
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, read_jsonl
-from overopt.base.settings import flattened
 from overopt.config import Config, Run
 from overopt.reporting.report.commands import command
 from overopt.reporting.result import SAMPLES_FILE, SUMMARY_FILE, UNFINISHED_FILE, Measured, Result, log_points
-from overopt.reporting.tracked import answers_table, send_curve
+from overopt.reporting.tracked import answers_table, ending_columns, round_prefix, run_columns, send_curve
 from overopt.reporting.tracking import Tracker, asked_mode
 from overopt.runs.saved_settings import hydra_file, without_secrets
 
@@ -41,7 +40,9 @@ def run(config: Config, run: Run) -> None:
         tracker.exit_code = 1 if summary.get("unfinished") else 0
         tracker.start()
         for row in training:
-            tracker.log(_SECTIONS.get(summary["task"], "train"), row)
+            number = row.pop("round", None)
+            earlier = round_prefix(number) if number and number < settings["iterate"]["rounds"] else ""
+            tracker.log(earlier + _SECTIONS.get(summary["task"], "train"), row)
         if send_own_curve:
             send_own_curve(tracker)
         tracker.conclude(columns)
@@ -81,13 +82,8 @@ def _original(folder: Path, summary: Row) -> Run:
 def _columns(folder: Path, result: Result) -> Row:
     """All of W&B's summary but what it says of a curve."""
     summary, stages = result.summary, result.summary["stages"]
-    timing = {stage["name"]: stage["timing"] for stage in stages if not stage["reused"] and "timing" in stage}
-    warnings = result.warnings if result.points else summary.get("warnings", [])
-    columns = flattened(timing, "timing.") | flattened(summary.get("usage", {}), "usage.")
-    columns |= {"warnings": warnings, "warning_codes": " ".join(each["code"] for each in warnings)}
-    if "unfinished" in summary:
-        unfinished = summary["unfinished"]
-        columns |= {"unfinished": bool(unfinished), "unfinished_cause": unfinished["cause"] if unfinished else ""}
+    columns = run_columns(summary, result.warnings if result.points else summary.get("warnings", []))
+    columns |= ending_columns(summary["unfinished"]) if "unfinished" in summary else {}
     match summary["task"]:
         case "sft":
             columns["loss"] = summary["loss"]

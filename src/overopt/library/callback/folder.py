@@ -10,7 +10,7 @@ from pathlib import Path
 from overopt.analysis import doubts
 from overopt.analysis.curve import Curve
 from overopt.base.errors import UserError
-from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.base.files import Row, in_one_move, read_json, read_jsonl, write_json, write_jsonl
 from overopt.reporting.report.wording import effective
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, SUMMARY_FILE, SUMMARY_FORMAT, Measured, mark_unfinished
 from overopt.reporting.settings import Tracking
@@ -74,8 +74,8 @@ class RunFolder:
 
     def keep(self, samples: list[Row]) -> None:
         """In one move, so that a training that is killed leaves whole points."""
-        write_jsonl(draft := self.path / ".draft", samples)
-        draft.replace(self.path / SAMPLES_FILE)
+        with in_one_move(self.path / SAMPLES_FILE) as draft:
+            write_jsonl(draft, samples)
 
     def publish(self, curve: Curve, known: Row, is_last: bool) -> None:
         """`known` has the summary's `settings` and `warnings`."""
@@ -90,8 +90,8 @@ class RunFolder:
             summary: Row = {"format": SUMMARY_FORMAT, "task": "curve", "length_unit": "tokens", "templates": {}}
             summary = summary | known | findings | {"usage": {}, "stages": [], "versions": versions}
             summary["warnings"] = doubts.of_run(summary, curve, measured.samples())
-            write_json(draft := self.path / ".draft", summary)
-            draft.replace(self.path / SUMMARY_FILE)
+            with in_one_move(self.path / SUMMARY_FILE) as draft:
+                write_json(draft, summary)
             mark_unfinished(self.path, known["unfinished"])
             print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
             print_files(self.path, [*CURVE_FILES, SUMMARY_FILE])

@@ -46,9 +46,18 @@ def overview(study: Study) -> list[str]:
     sentences = [f"Gold {_outcomes(runs, 'run')}.", *_comparison(study), *of_fairness(study)] if runs else []
     if study.without_gold:
         sentences += [f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}", ADD_GOLD]
-    labelled = {name for run in [*runs, *study.without_gold] for name in run.findings.get("model_labelled", ())}
-    sentences += of_labels({"model_labelled": sorted(labelled)})
-    sentences += of_unfinished(study)
+    return sentences + of_scope(study)
+
+
+def of_scope(study: Study) -> list[str]:
+    """Which scores a judge gave, and which runs count in nothing."""
+    runs, count = [*(run for _, run in study.runs), *study.without_gold], len(study.unfinished)
+    labelled = {name for run in runs for name in run.findings.get("model_labelled", ())}
+    sentences = of_labels({"model_labelled": sorted(labelled)})
+    if count:
+        sentences.append(
+            f"{counted(count, 'run')} {'is' if count == 1 else 'are'} unfinished, and in no mean or comparison."
+        )
     if study.left_out:
         sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
     return sentences
@@ -68,13 +77,6 @@ def ranking_table(study: Study) -> tuple[list[str], list[list[str]]]:
 
     rows = [[visible(own.title), *(cell(own, name) for name in rankings), *costs(own)] for own in rankings["peak_gold"]]
     return ["variant", *(study.quantities[name] for name in rankings), "time", "gold labels"], rows
-
-
-def of_unfinished(study: Study) -> list[str]:
-    count = len(study.unfinished)
-    return [f"{counted(count, 'run')} {'is' if count == 1 else 'are'} unfinished, and in no mean or comparison."][
-        :count
-    ]
 
 
 def _outcomes(runs: list[Entry], unit: str) -> str:

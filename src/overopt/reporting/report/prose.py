@@ -8,9 +8,9 @@ from overopt.analysis.curve import place
 from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
 from overopt.reporting.advice import advice
-from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_labels, of_metric, of_rates, outcome, reach
+from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_metric, of_rates, outcome, reach
 from overopt.reporting.report.fairness import of_fairness
-from overopt.reporting.report.findings import incomparable, of_unfinished
+from overopt.reporting.report.findings import incomparable, of_scope
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.wording import counted, in_how_many, listed, named, number, place_of, shown, span
 
@@ -85,12 +85,7 @@ def of_study(study: Study) -> list[str]:
     sentences += ranked + of_fairness(study)
     if study.without_gold:
         sentences.append(f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}")
-    labelled = {name for run in [*runs, *study.without_gold] for name in run.findings.get("model_labelled", ())}
-    sentences += of_labels({"model_labelled": sorted(labelled)})
-    sentences += of_unfinished(study)
-    if study.left_out:
-        sentences.append(f"Left out as failed, unfinished or repeated: {counted(len(study.left_out), 'run')}.")
-    return sentences
+    return sentences + of_scope(study)
 
 
 def of_variant(variant: Variant, is_alone: bool) -> list[str]:

@@ -12,6 +12,7 @@ from matplotlib.colors import to_hex
 from overopt.analysis.curve import place
 from overopt.base.files import Row
 from overopt.base.settings import flattened
+from overopt.reporting.conclusions import METHOD_NAMES
 
 OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
 # These can't move a curve. The seed can, and is averaged over.
@@ -34,10 +35,6 @@ _OFF_AT: dict[tuple[Any, ...], tuple[str, ...]] = {
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
 
-_METHODS = {"bon": "best-of-n", "slic": "SLiC", "simpo": "SimPO", "audit": "logged run"}
-_METHODS |= {"soft-bon": "soft best-of-n", "regularized-bon": "regularized best-of-n", "chipo": "χPO"}
-_METHODS |= {"trl-grpo": "GRPO in TRL", "trl-rloo": "RLOO in TRL"}
-_METHODS |= {name: name.upper() for name in ("ppo", "grpo", "rloo", "dpo", "ipo", "orpo")}
 
 # Okabe and Ito's, which the colour-blind can tell apart, less their yellow.
 DISTINCT = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#8C6D31")
@@ -106,7 +103,7 @@ def names(settings: Sequence[Row], keys: Sequence[str]) -> list[str]:
 def spelled_out(name: str) -> str:
     """A variant's name, with the method as papers write it."""
     method, comma, rest = name.partition(", ")
-    return _METHODS.get(method, method) + comma + rest
+    return (METHOD_NAMES | {"audit": "logged run"}).get(method, method) + comma + rest
 
 
 def order(settings: Row, keys: Sequence[str]) -> list[tuple[int, float, str]]:

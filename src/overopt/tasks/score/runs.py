@@ -12,7 +12,7 @@ from overopt.analysis.answers import curve_of
 from overopt.analysis.curve import AUDIT, CHANCE
 from overopt.base.console import note
 from overopt.base.errors import UserError
-from overopt.base.files import Row, read_json, read_jsonl, write_json, write_jsonl
+from overopt.base.files import Row, in_one_move, read_json, read_jsonl, write_json, write_jsonl
 from overopt.base.settings import flattened
 from overopt.config import Run, part
 from overopt.data.logs.prompts import Prompts
@@ -172,12 +172,11 @@ class EarlierRun:
         ]
         with adding_best_policy(folder):
             export_best([folder / POLICIES], folder, findings["peak"].get("step"))
-        draft = folder / ".draft"
-        write_json(draft, summary)
-        draft.replace(folder / "summary.json")
+        with in_one_move(folder / "summary.json") as draft:
+            write_json(draft, summary)
         for name in sorted(CURVE_FILES, key=lambda name: name == POINTS_FILE):
-            shutil.copyfile(self.run.folder / name, draft)
-            draft.replace(folder / name)
+            with in_one_move(folder / name) as draft:
+                shutil.copyfile(self.run.folder / name, draft)
         print_files(folder, ["the completed curve"])
 
     @cached_property
