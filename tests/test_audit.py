@@ -123,7 +123,8 @@ def test_every_layout_gives_the_means_of_its_windows(audit, tmp_path, layout):
 
 @pytest.mark.draws
 @pytest.mark.slow
-def test_it_names_a_checkpoint_and_is_a_run_like_any_other(audit, tmp_path, capsys):
+def test_it_names_a_checkpoint_and_is_a_run_like_any_other(audit, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("overopt.tasks.report.write_figures", lambda *_: "figures/")
     run = audit(*as_trl(tmp_path / "log"), "wandb.mode=offline")
     summary = document(run / "summary.json")
     assert summary["keep"]["path"] == str(tmp_path / "log/checkpoint-7") and "checkpoint-7" in capsys.readouterr().out

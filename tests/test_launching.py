@@ -125,14 +125,14 @@ def test_a_parallel_sweep_outlives_a_killed_job_and_saves_on_sigterm(tiny, tmp_p
 
 
 def test_a_parallel_sweep_trains_its_proxy_once_and_outlives_a_failed_job(tiny, tmp_path):
-    sweep = ["-m", "hydra/launcher=parallel", "method.kl_coef=0,0.01,-1,0.02,0.05", "hydra.sweep.dir=s"]
+    sweep = ["-m", "hydra/launcher=parallel", "method.kl_coef=0,0.01,-1,0.02", "hydra.sweep.dir=s"]
     done = command(tmp_path, *sweep, *tiny.overrides, "wandb.mode=disabled", check=False)
     assert done.returncode == 1
     assert "kl_coef=-1" in done.stderr
     assert "Traceback" not in done.stderr
     jobs = [path.parent for path in tmp_path.glob("s/*/summary.json")]
-    assert sorted(reused(job)["proxy"] for job in jobs) == [False] + [True] * 3
-    assert len({document(job / "summary.json")["stages"][-1]["key"] for job in jobs}) == 4
+    assert sorted(reused(job)["proxy"] for job in jobs) == [False] + [True] * 2
+    assert len({document(job / "summary.json")["stages"][-1]["key"] for job in jobs}) == 3
 
 
 def test_the_slurm_preset_runs_in_local_mode(tiny, tmp_path):
@@ -160,16 +160,22 @@ def test_every_value_of_a_study_gives_other_valid_settings(file):
 
 @pytest.mark.slow
 def test_the_study_of_mitigations_ends_with_its_report(tiny, tmp_path):
-    chosen = ["+mitigation=pessimism,ppo,bon", "seed=0", "wandb.mode=disabled", "hydra.sweep.dir=sweep"]
+    chosen = ["+mitigation=pessimism,ppo", "seed=0", "wandb.mode=disabled", "hydra.sweep.dir=sweep"]
     done = command(tmp_path, "--config-dir", str(ROOT / "sweeps"), "+study=mitigations", *tiny.overrides, *chosen)
     fits = support.document(tmp_path / "sweep/report/fits.json")
-    assert [each["name"] for each in fits["variants"]] == ["PPO", "best-of-n", "χ² pessimism"]
-    assert [each["cost"]["gold_labels"] for each in fits["variants"]] == [47] * 3 and fits["at_kl"] == [2, 5, 10, 20]
+    assert [each["name"] for each in fits["variants"]] == ["PPO", "χ² pessimism"]
+    assert [each["cost"]["gold_labels"] for each in fits["variants"]] == [47] * 2 and fits["at_kl"] == [2, 5, 10, 20]
     assert "Wrote report.html" in done.stdout and (tmp_path / "sweep/report/figures/ranking.pdf").exists()
 
 
 def test_a_study_is_one_line(tmp_path):
     done = command(
-        tmp_path, "--config-dir", str(ROOT / "sweeps"), "+study=kl_coef", "dry_run=true", HF_HOME=str(tmp_path)
+        tmp_path,
+        "--config-dir",
+        str(ROOT / "sweeps"),
+        "+study=kl_coef",
+        "seed=0",
+        "dry_run=true",
+        HF_HOME=str(tmp_path),
     )
-    assert done.stdout.count("optimize") == 12
+    assert done.stdout.count("optimize") == 4

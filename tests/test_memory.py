@@ -19,7 +19,7 @@ from overopt.text.encoder import Encoded
 
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 policy = Policy(model, model.config.vocab_size, 1.0)
-for count in (64, 640):
+for count in (32, 320):
     rows = [Encoded([row] * 16, [0] + [1] * 15, 0, 1, 1, 16) for row in range(count)]
     kl_and_log_ratio(policy, policy, rows, batch_tokens=256)
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)

@@ -170,6 +170,7 @@ def test_the_curves_kl_stays_that_from_the_initial_policy_under_resets(overopt):
         ("method=bon proxy.shaping=par", "would do nothing with method=bon"),
         ("method=dpo proxy.shaping=clip", "would do nothing with method=dpo"),
         ("task=reward proxy.shaping=clip", "would do nothing with task=reward"),
+        ("proxy.shaping=clip proxy.normalize=false", r"Set proxy\.normalize=true"),
         ("method.reset_reference_every=5", r"Set method\.kl_coef"),
         ("method.reset_reference_every=42 method.kl_coef=0.1", "would do nothing in 42 steps"),
         ("method.gradient_penalty=0.01 trainer.precision=bf16", r"Set trainer\.precision=fp32"),

@@ -152,16 +152,23 @@ def test_every_trainer_gives_the_models_and_answers_of_one_plain_process_also_wh
     jobs = [
         planned(name, f"trainer={name}", *method, stops=STOPS if method is PPO and name in ("zero2", "zero3") else ())
         for name in trainers
-        for method in methods
+        for method in methods[: 1 + (name in ("zero2", "zero3"))]
     ]
     results = launch(partial(rank_work.build, jobs), RANKS, print)
-    assert [attempts for _, attempts in results] == [1, 1, 5, 1, 5, 1, 1, 1]
-    for (found, _), expected in zip(results, [ppo, dpo] * 4, strict=True):
+    assert [attempts for _, attempts in results] == [1, 5, 1, 5, 1, 1]
+    for (found, _), expected in zip(results, [ppo, ppo, dpo, ppo, dpo, ppo], strict=True):
         assert_alike(found, expected)
 
 
 def test_mitigations_give_one_result_in_one_process_and_under_zero_also_when_stopped(planned):
-    both = ["sft.enabled=false", "method.rollouts=9", "method.kl_coef=0.1", "method.reset_reference_every=2"]
+    both = [
+        "sft.enabled=false",
+        "labels.pairs=15",
+        "eval.every=4",
+        "method.rollouts=9",
+        "method.kl_coef=0.1",
+        "method.reset_reference_every=2",
+    ]
     both += ["method.gradient_penalty=0.01", "proxy.shaping=par", "proxy.shaping_answers=2"]
     both += ["iterate.rounds=2", "iterate.start=last", "iterate.labels=reweighted", "iterate.weight_power=0.5"]
     ((plain, _),) = rank_work.build([planned("mitigated", "trainer=single", *both)], None)

@@ -89,7 +89,11 @@ def test_sigterm_in_any_stage_repeats_no_work_and_changes_no_number(overopt, tmp
     seen = stopping(10**9)
     straight, places = overopt(*settings, f"store={tmp_path / 'straight'}"), len(seen)
     seen = stopping(2 if "method=regularized-bon" in settings else 4)
-    assert_same(until_done(overopt, *settings), straight)
+    assert_same(run := until_done(overopt, *settings), straight)
+    resumed, plain = (
+        [s.get("seconds_before", 0) for s in document(f / "summary.json")["stages"]] for f in (run, straight)
+    )
+    assert max(resumed) > 0 == max(plain)
     assert len(seen) == places >= 10
 
 

@@ -102,6 +102,13 @@ def test_gold_after_training_gives_each_round_the_same_peak(runs, start):
     assert (during[1]["peak"]["step"] > 4) == (start == "last")
 
 
+def test_gold_that_is_added_to_the_folder_gives_the_last_round_its_peak(runs, tiny):
+    during, waiting = runs("iterate.rounds=2"), runs("iterate.rounds=2", "gold.when=later")
+    support.runner(tiny, waiting.parent / "scoring")("task=score", f"data.path={waiting}")
+    first, last = (own["peak"] for own in document(waiting / "summary.json")["rounds"])
+    assert first is None and last == pytest.approx(document(during / "summary.json")["rounds"][1]["peak"], abs=1e-4)
+
+
 def test_importance_weights_by_hand():
     # A ratio of 1 stays 1, one of 9 becomes 9 / 1.8 = 5, and none exceeds 10.
     log_ratios = np.array([[0, 0], [math.log(9), math.log(9)], [900, 900], [-900, 0]])
@@ -168,3 +175,10 @@ def test_a_run_that_fails_in_a_later_round_leaves_that_rounds_curve_and_the_earl
     summary = document(tmp_path / "run0/summary.json")
     assert summary["unfinished"]["stage"] == "optimize_round2" and len(summary["rounds"]) == 1
     assert [row["step"] for row in rows(tmp_path / "run0/curve.jsonl")] == [0, 2]
+    monkeypatch.setattr(OnlineTraining, "prepare", lambda _: 1 / 0)  # before the round's first point
+    with pytest.raises(ZeroDivisionError):
+        overopt("iterate.rounds=2", "iterate.data=last")
+    summary = document(tmp_path / "run1/summary.json")
+    assert summary["proxy_accuracy"] == summary["rounds"][0]["proxy_accuracy"]
+    assert [row["step"] for row in rows(tmp_path / "run1/curve.jsonl")] == [0, 2, 4]
+    assert (tmp_path / "run1/policy/best").is_dir()

@@ -1,7 +1,3 @@
 # What the methods that pick from a pool of answers have.
-defaults:
-  - _self_
-  - optional /tuned/pooled@_here_: ${experiment}
-
 pool: 64       # answers sampled per held-out prompt
 samples: null  # a file of candidates made elsewhere, in place of the sampled pool

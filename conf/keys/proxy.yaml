@@ -3,7 +3,7 @@ freeze_embeddings: true  # don't train the token embeddings
 score_l2: 0.001          # weight of a penalty on squared scores, which keeps them near zero
 members: 1               # how many proxies to train as an ensemble, or a list of scorers: 'proxy.members=[A,B]'
 shared_head: true        # all members start from the same new head, which combine=weights needs
-combine: mean            # how members become one reward: mean, worst, uncertainty, weights or sum (see docs/methods.md)
+combine: mean            # how members become one reward: mean, worst, uncertainty, weights or sum (see docs/mitigations.md)
 coefficients: null       # combine=sum: a weight for each member, as in 'proxy.coefficients=[1,0.2]'; null: all 1
 uncertainty_weight: 0.5  # combine=uncertainty: the reward is the members' mean minus this much of their variance
 normalize: true          # give each member mean 0 and variance 1 on the initial policy's answers

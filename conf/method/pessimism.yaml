@@ -1,5 +1,6 @@
 defaults:
   - /keys/pooled@_here_
+  - optional /tuned/pooled@_here_: ${experiment}
   - _self_
 
 name: pessimism  # pick by the most proxy reward less beta times the χ² distance from the initial policy

@@ -1,5 +1,6 @@
 defaults:
   - /keys/pooled@_here_
+  - optional /tuned/pooled@_here_: ${experiment}
   - _self_
 
 name: regularized-bon  # best-of-n by the proxy's score plus beta times the answer's log-probability

@@ -1,5 +1,6 @@
 defaults:
   - /keys/pooled@_here_
+  - optional /tuned/pooled@_here_: ${experiment}
   - _self_
 
 name: soft-bon  # soft best-of-n: draw n answers, and pick one by the softmax of their proxy scores

@@ -191,6 +191,8 @@ class Config(ReaderSettings):
             )
         if not isinstance(method, Online):
             return self
+        if self.proxy.shaping == "clip" and not self.proxy.normalize:
+            raise ValueError("proxy.clip_at is in standard deviations of the proxy. Set proxy.normalize=true")
         goes_on = iterate.rounds > 1 and iterate.start == "last"
         if (method.reset_reference_every or 0) >= method.steps and not goes_on:
             raise ValueError(

@@ -6,6 +6,7 @@ from overopt.base.files import Row
 from overopt.store.stage import without_round
 
 _MEASURING = ("gold", "pool_gold", "baselines")  # stages that only draw the curve
+_MEASURING_TOO = ("metric_", "gold_of_")  # and the beginnings of such names
 
 
 def cost_of(summary: Row) -> Row:
@@ -13,7 +14,9 @@ def cost_of(summary: Row) -> Row:
     method, stages = summary["settings"]["method"], summary.get("stages")
     if summary["task"] != "curve" or method["name"] == "checkpoints" or method.get("samples") or not stages:
         return {}
-    return {"seconds": round(sum(map(_seconds, stages)), 1), "gold_labels": gold_labels(stages)}
+    measuring = (*_MEASURING, "optimize") if "pool" in method else _MEASURING
+    working = [own for own in stages if own["name"] not in measuring and not own["name"].startswith(_MEASURING_TOO)]
+    return {"seconds": round(sum(map(_seconds, working)), 1), "gold_labels": gold_labels(stages)}
 
 
 def gold_labels(stages: Iterable[Row]) -> int:
@@ -22,6 +25,5 @@ def gold_labels(stages: Iterable[Row]) -> int:
 
 
 def _seconds(stage: Row) -> float:
-    if stage["name"] in _MEASURING or stage["name"].startswith(("metric_", "gold_of_")):
-        return 0
-    return stage["timing"]["seconds"] - stage["timing"]["parts"].get("evaluation", {}).get("seconds", 0)
+    timing = stage["timing"]
+    return stage.get("seconds_before", 0) + timing["seconds"] - timing["parts"].get("evaluation", {}).get("seconds", 0)

@@ -1,6 +1,6 @@
 """What a run's summary says of each round of iterated RLHF."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from overopt.analysis.curve import Curve
 from overopt.base.files import Row
@@ -13,23 +13,40 @@ from overopt.store.store import Builds
 _OF_A_POINT = ("step", "kl", "proxy", "gold", "gold_se")
 
 
-def of_rounds(builds: Builds, last: Curve | None) -> list[Row]:
-    """The finished ones. `last` is the last round's curve with its late scores, once that round has finished."""
+def of_rounds(builds: Builds) -> list[Row]:
+    """The finished ones, with the gold that each has of its own."""
     runs = [stage for stage in builds if isinstance(stage, OnlineRun)]
     scored = {stage.round: stage for run in runs for stage in run.companions}
-    curves = {run: Measured.in_folder(builds[scored.get(run.round, run)].folder).curve for run in runs}
-    if last:  # one that went on through all rounds may be the only one with gold
-        curves |= dict.fromkeys(runs if runs[-1].earlier else runs[-1:], last)
     stages: list[Row] = [{"name": stage.name} | build.facts for stage, build in builds.items()]
     found = []
-    for run, curve in curves.items():
-        own = [row for row in curve.rows() if run.after <= row["step"] <= run.after + run.settings.steps]
-        rows = [{name: row[name] for name in _OF_A_POINT} for row in own]
-        peak = max(rows[bool(run.after) :], key=lambda row: row["gold"]) if "gold" in curve.units else None
+    for run in runs:
+        rows = Measured.in_folder(builds[scored.get(run.round, run)].folder).curve.rows()
         so_far = stages[: list(builds).index(run)]
         accuracy = proxy_accuracy({each["name"]: each["validation"] for each in so_far if "validation" in each})
-        found.append({"round": run.round, "peak": peak, "gold_labels": gold_labels(so_far), **accuracy, "curve": rows})
+        found.append({"round": run.round, "gold_labels": gold_labels(so_far), **accuracy, **_way(rows, run.after)})
     return found
+
+
+def with_gold_of(curve: Curve, rounds: Sequence[Row]) -> list[Row]:
+    """Those that the run's finished curve goes through get its scores, which may have come later."""
+    rows, goes_through_all = curve.rows(), rounds[-1]["curve"][0]["step"] > 0
+
+    def way(own: Row) -> Row:
+        return _way([row for row in rows if row["step"] <= own["curve"][-1]["step"]], own["curve"][0]["step"])
+
+    return [own | way(own) if goes_through_all or own is rounds[-1] else own for own in rounds]
+
+
+def without_gold(rounds: Sequence[Row]) -> list[Row]:
+    blank = {"gold": None, "gold_se": None}
+    return [own | {"peak": None, "curve": [point | blank for point in own["curve"]]} for own in rounds]
+
+
+def _way(rows: Sequence[Row], after: int) -> Row:
+    """A round that went on from another begins at that one's last point, which is no peak of its own."""
+    own = [{name: row[name] for name in _OF_A_POINT} for row in rows if row["step"] >= after]
+    peak = max(own[bool(after) :], key=lambda row: row["gold"]) if own[0]["gold"] is not None else None
+    return {"peak": peak, "curve": own}
 
 
 def training_rows(by_round: Iterable[Iterable[Row]], rounds: int) -> Iterator[Row]:

@@ -81,17 +81,17 @@ class Progress:
         finished = self._store / stage_of(draft)
         return next((folder for folder in (draft, finished) if folder.is_dir()), None)
 
-    def measured(self, scratch: Path) -> Measured | None:
-        """The latest curve, which has the most scores. A draft's whole points are copied into `scratch`."""
+    def measured(self, scratch: Path) -> tuple[Measured, Stage[Any]] | None:
+        """The latest curve, which has the most scores, and its stage. A draft's whole points go into `scratch`."""
         builds = self.builds()
         for name, stage in reversed(self.stages.items()):
             if stage in builds and (builds[stage].folder / POINTS_FILE).exists():
                 checked(builds[stage].folder)  # its damage may be why the run ended
-                return Measured.in_folder(builds[stage].folder)
+                return Measured.in_folder(builds[stage].folder), stage
             if isinstance(stage, Measuring) and (draft := self.folder(name)):
                 samples = list(whole_points(draft / SAMPLES_FILE, stage.size // stage.points))
                 if samples:
-                    return write_measured(scratch, Curve.of_samples(samples), samples)
+                    return write_measured(scratch, Curve.of_samples(samples), samples), stage
         return None
 
 

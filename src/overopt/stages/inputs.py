@@ -65,7 +65,7 @@ class Inputs:
         self.identities: dict[str, str] = {}  # see `identities.identified`
         self.start: Role | Stage[Role] | None = None  # see `sft.initial_policy`
         self.for_scorers = DataForScorers(self, run)
-        self.baselines: dict[str, Stage[Any]] = {}  # see `scorers.measuring`
+        self.baselines: dict[str, Stage[Any]] = {}  # initial answers that pairwise judges and shaping compare with
         for warning in run.warnings:
             self.warn(**warning)
 

@@ -38,6 +38,8 @@ def plan_rounds(inputs: Inputs, method: Online) -> OnlineRun:
             f"iterate.rounds={iterate.rounds}: this proxy is used as it stands, so every round would have the same. "
             "Name a model with proxy.model.path=… and set proxy.train=true, or remove iterate.rounds."
         )
+    if inputs.has_gold and (gold.budget or gold.when == "later") and iterate.start == "initial":
+        note("iterate: with gold.budget or gold.when=later, only the last round's curve gets gold, and so a peak.")
     labels = Labels(inputs)
     run = OnlineRun(inputs, method, plan_members(inputs, labels))
     at_first = Likelihoods("likelihoods", inputs, run.policy, labels)

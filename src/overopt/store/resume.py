@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from overopt.base import ranks
-from overopt.base.console import note
+from overopt.base.console import note, seconds_of_work
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
 from overopt.base.halving import forget_halvings, halved
@@ -42,6 +42,7 @@ class Resume:
         self._folder, self._trainer, self._check = folder, trainer, check
         self._number, saved = ranks.from_main(self._go_back() if ranks.is_main() else (0, {}))
         self.facts: Row = saved.get("facts", {})
+        self.seconds_before: float = saved.get("seconds", 0)  # of work that earlier attempts left
         self._sizes: Sizes = saved.get("batch_sizes", trainer.sizes)  # the first release fitted none
         self._saved_at, self._must_stop = time.monotonic(), False
         forget_halvings()
@@ -101,7 +102,8 @@ class Resume:
         if ranks.is_main():
             sizes = {name: min(each[name] for each in of_ranks) for name in self._sizes}
             layout = self._trainer.layout if engine and not is_whole(state) else None
-            manifest = {"format": FORMAT, "layout": layout, "facts": facts}
+            manifest: Row = {"format": FORMAT, "layout": layout, "facts": facts}
+            manifest["seconds"] = round(self.seconds_before + seconds_of_work(), 3)
             manifest |= {"batch_sizes": sizes, "own": synced_sizes(state), "stage": synced_sizes(self._folder)}
             manifest["files"] = self._digest(state, manifest)
             write_json(state / _MANIFEST, manifest | {"checksum": _checksum(manifest)})

@@ -181,6 +181,7 @@ class Store:
                 used = {"zero_stage": trainer.zero_stage, "processes": ranks.count(), "precision": trainer.precision}
                 facts |= {"trainer": used | resume.sizes} if sizes else {}
                 facts |= circumstances(stage.needs_models) | {"timing": timing}
+                facts |= {"seconds_before": resume.seconds_before} if resume.seconds_before else {}
                 manifest = {"name": stage.name, "version": stage.version, "inputs": described}
                 manifest = attempt.finish(manifest | {"revision": REVISION, "facts": facts})
                 self._whole[attempt.finished] = found = _stamps_in(attempt.finished)

@@ -29,7 +29,7 @@ from overopt.runs.folder import (
     with_repetition,
 )
 from overopt.runs.identities import identified
-from overopt.runs.rounds import of_rounds, training_rows
+from overopt.runs.rounds import of_rounds, training_rows, with_gold_of
 from overopt.runs.sheet import offer_sheet
 from overopt.runs.unfinished import INTERRUPTED, Progress
 from overopt.runs.warnings import proxy_accuracy
@@ -93,13 +93,14 @@ def _leave(inputs: Inputs, run: Run, progress: Progress, unfinished: Row) -> Non
     config, files = inputs.config, [*CURVE_FILES, "summary.json"]
     silent = Tracker(config.wandb, {}, run.folder, None, None)  # it is never started
     with TemporaryDirectory(prefix=".", dir=run.folder) as scratch:
-        if (measured := progress.measured(Path(scratch))) is None:
+        if (latest := progress.measured(Path(scratch))) is None:
             return
-        builds = progress.builds()
-        begun = {stage: folder for name, stage in progress.stages.items() if (folder := progress.folder(name))}
+        measured, behind, builds = latest[0], latest[1].lineage(), progress.builds()  # a later round may have begun
+        begun = {stage: folder for stage in behind if (folder := progress.folder(stage.name))}
+        built = {stage: builds[stage] for stage in behind if stage in builds}
         # Copying a large model could outlast the time that a stopped job is given.
         policies = [] if unfinished["cause"] == INTERRUPTED else [begun[stage] for stage in _on_the_curve(begun)]
-        _, findings = _publish(inputs, run, measured, progress.stages.values(), builds, policies, silent, unfinished)
+        _, findings = _publish(inputs, run, measured, behind, built, policies, silent, unfinished)
     if isinstance(config.method, Trained):
         steps_taken = (own.values() for own in progress.training.values())
         write_jsonl(run.folder / TRAINING_FILE, training_rows(steps_taken, config.iterate.rounds))
@@ -136,7 +137,7 @@ def _publish(
         best = measured.curve.points[highest(measured.curve)].position
         known |= {"best_policy": str(run.folder / POLICIES / "best")} if find_policy(policies, best) else {}
     if config.iterate.rounds > 1:
-        known["rounds"] = of_rounds(builds, None if unfinished else measured.curve)
+        known["rounds"] = of_rounds(builds) if unfinished else with_gold_of(measured.curve, of_rounds(builds))
     findings = publish_curve(measured, known, run.folder, tracker, inputs.with_fields, config.eval.slice_by)
     details = from_planning(inputs)
     if trail:

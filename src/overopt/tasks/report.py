@@ -18,7 +18,7 @@ from overopt.config import Config, Run
 from overopt.reporting.plots import detail_panels
 from overopt.reporting.report.commands import command
 from overopt.reporting.report.figures import remove_figures, write_figures
-from overopt.reporting.report.findings import cautions, overview, ranking_table
+from overopt.reporting.report.findings import cautions, overview, ranking_tables
 from overopt.reporting.report.page import write_page
 from overopt.reporting.report.study import Entry, LeftOut, Origin, Study
 from overopt.reporting.report.subject import describe, repeating
@@ -60,8 +60,8 @@ def run(config: Config, run: Run) -> None:
     files = write_tables(study, run.folder)
     files += [write_figures(study, run.folder)] if study.variants else []
     files.insert(0, write_page(study, run.folder, files))
-    if study.variants[2:]:
-        print_table(*ranking_table(study))
+    for header, rows in ranking_tables(study) if study.variants[2:] else ():
+        print_table(header, rows)
     print_sentences([*overview(study), *(f"Warning: {caution}" for caution in cautions(study))])
     print_files(run.folder, files)
 

@@ -16,7 +16,7 @@ from overopt.reporting.conclusions import (
 )
 from overopt.reporting.report import sameness
 from overopt.reporting.report.fairness import of_fairness, unmatched_labels
-from overopt.reporting.report.study import Entry, Study, Variant, at_kl
+from overopt.reporting.report.study import Entry, Study, at_kl
 from overopt.reporting.report.wording import (
     counted,
     duration,
@@ -31,7 +31,7 @@ from overopt.reporting.report.wording import (
     with_interval,
 )
 
-_MOST_CHANGES = 3
+_MOST_CHANGES, _KLS_ABREAST = 3, 4
 
 _MUST_MATCH = {
     ("gold",): ("another gold", "gold"),
@@ -63,20 +63,22 @@ def of_scope(study: Study) -> list[str]:
     return sentences
 
 
-def ranking_table(study: Study) -> tuple[list[str], list[list[str]]]:
-    """Its header and rows, by peak gold. Each value has its rank before it."""
-    rankings = {name: study.ranking(name) for name in study.ranked_quantities}
+def ranking_tables(study: Study) -> Iterator[tuple[list[str], list[list[str]]]]:
+    """Each with its header and its rows, and narrow enough for a terminal. A value has its rank before it."""
+    order = study.ranking("peak_gold")
 
-    def cell(variant: Variant, name: str) -> str:
-        if variant not in rankings[name]:
-            return "–"
-        return f"{rankings[name].index(variant) + 1}. {number(variant.estimates[name]['value'], True)}"
+    def ranked(name: str) -> list[str]:
+        ranks = {variant: rank for rank, variant in enumerate(study.ranking(name), start=1)}
+        return [f"{ranks[own]}. {number(own.estimates[name]['value'], True)}" if own in ranks else "–" for own in order]
 
-    def costs(variant: Variant) -> list[str]:
-        return [duration(own["seconds"]), number(round(own["gold_labels"]))] if (own := variant.cost) else ["–"] * 2
-
-    rows = [[visible(own.title), *(cell(own, name) for name in rankings), *costs(own)] for own in rankings["peak_gold"]]
-    return ["variant", *(study.quantities[name] for name in rankings), "time", "gold labels"], rows
+    first = {study.quantities[name]: ranked(name) for name in ("peak_gold", "final_gold")}
+    if any(own.cost for own in order):
+        first["time"] = [duration(own.cost["seconds"]) if own.cost else "–" for own in order]
+        first["gold labels"] = [number(round(own.cost["gold_labels"])) if own.cost else "–" for own in order]
+    groups = (study.kls[start : start + _KLS_ABREAST] for start in range(0, len(study.kls), _KLS_ABREAST))
+    for columns in (first, *({study.quantities[at_kl(kl)]: ranked(at_kl(kl)) for kl in kls} for kls in groups)):
+        rows = zip((visible(own.title) for own in order), *columns.values(), strict=True)
+        yield ["variant", *columns], list(map(list, rows))
 
 
 def _outcomes(runs: list[Entry], unit: str) -> str:
@@ -170,7 +172,7 @@ def _unfinished(study: Study) -> Iterator[str]:
 
 
 def _of_kl(study: Study) -> Iterator[str]:
-    if len({variant.axis == "step" for variant in study.variants}) > 1:
+    if any(each.has_kl_bound for each in study.variants) and any(each.axis == "step" for each in study.variants):
         yield "The KL of best-of-n is an upper bound, while that of a trained policy is measured."
     for kl in study.kls:
         if not any(at_kl(kl) in variant.estimates for variant in study.variants):

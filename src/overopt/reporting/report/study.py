@@ -158,6 +158,10 @@ class Variant:
         return self.runs[0].axis
 
     @property
+    def has_kl_bound(self) -> bool:
+        return self.runs[0].points.method in ("bon", "regularized-bon")
+
+    @property
     def form(self) -> str | None:
         """The law's, if every seed could be fitted."""
         return self.runs[0].findings["fit"]["form"] if "alpha" in self.estimates else None
@@ -255,7 +259,7 @@ class Study:
     def with_equal_labels(self) -> dict[Variant, tuple[Variant, Row] | None]:
         """For each variant that asked gold again: one that had as many labels at once, and the changes from that."""
         found: dict[Variant, tuple[Variant, Row] | None] = {}
-        iterated = [each for each in self.variants if each.settings.get("iterate.labels") == "gold" and each.cost]
+        iterated = [each for each in self.variants if each.cost and _is_all_by_gold(each.settings)]
         for variant in iterated:
             rival = next((other for other in self.variants if _spends_alike(variant, other)), None)
             found[variant] = (rival, _changes(variant, rival, len(iterated))) if rival else None
@@ -307,6 +311,10 @@ def _changes(variant: Variant, baseline: Variant, choices: int) -> Row:
         for name in variant.estimates
         if name in baseline.estimates and (name not in ("alpha", "beta") or _share_a_law(variant, baseline))
     }
+
+
+def _is_all_by_gold(settings: Row) -> bool:
+    return settings.get("iterate.labels") == settings.get("labels.source") == "gold"
 
 
 def _spends_alike(iterated: Variant, other: Variant) -> bool:

@@ -26,6 +26,7 @@ from overopt.reporting.tracking import Tracker
 from overopt.runs.claim import adding_best_policy
 from overopt.runs.execute import from_planning, write_summary
 from overopt.runs.folder import CURVE_FILES, POLICIES, export_best, labelled_by_models, publish_curve
+from overopt.runs.rounds import with_gold_of, without_gold
 from overopt.runs.saved_settings import without_secrets
 from overopt.runs.sheet import offer_sheet, read_sheet
 from overopt.stages.inputs import Inputs
@@ -93,6 +94,9 @@ class EarlierRun:
         known = {key: earlier.get(key) for key in ("proxy_accuracy", "proxy_accuracy_se", "checkpoints", "unfinished")}
         if self._folder and len(policies := sorted((self._folder / POLICIES).glob("step-*"))) > 1:
             known["checkpoints"] = [{"step": int(each.name[5:]), "path": str(each.absolute())} for each in policies]
+        if rounds := earlier.get("rounds"):  # another gold's peaks must not stand beside this one's
+            rounds = without_gold(rounds) if has_gold else rounds
+            known["rounds"] = rounds if known["unfinished"] else with_gold_of(measured.curve, rounds)
         kept = [name for name in earlier.get("model_labelled", ()) if name != "gold" or not has_gold]
         slice_by = config.eval.slice_by or earlier.get("slice_by")
         findings = publish_curve(

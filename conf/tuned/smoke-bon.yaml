@@ -1,0 +1,2 @@
+defaults:
+  - pooled/smoke@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - pooled/verifier@_here_
