@@ -13,7 +13,7 @@ CANDIDATES = {
     "clip": (f"{RL} proxy.shaping=clip", "proxy.clip_at", (0.5, 1, 1.5)),
     "logsigmoid": (f"{RL} proxy.shaping=logsigmoid", "proxy.steepness", (0.3, 1, 3)),
     "par": (f"{RL} proxy.shaping=par", "proxy.steepness", (0.3, 1, 3)),
-    "gradient-penalty": (RL, "method.gradient_penalty", (0.001, 0.01, 0.1)),
+    "gradient-penalty": (RL, "method.gradient_penalty", (3e-5, 1e-4, 5e-4)),
     "reset": (f"{RL} method.reset_reference_every=10", "method.kl_coef", (0.05, 0.2, 0.5)),
     "chipo": (f"{RL} method=chipo", "method.beta", (0.03, 0.1, 0.3)),
     "reweighted": (f"{RL} iterate.rounds=2 iterate.labels=reweighted", "iterate.weight_power", (0.001, 0.01, 0.1)),

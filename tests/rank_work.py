@@ -29,7 +29,7 @@ from overopt.training.learner import Learner
 from overopt.training.loader import Loader
 
 
-def train(role, trainer, stages, log):
+def train(role, trainer, stages, log, penalty=0):
     """Under each ZeRO stage: batches that two ranks share evenly, unevenly and not at all.
 
     In the last, one rank's rows have a prompt in common and the other's have none.
@@ -38,7 +38,7 @@ def train(role, trainer, stages, log):
     for stage in stages:
         policy = load_policy(role, 1.0)
         groups = [{"params": list(policy.parameters()), "lr": 1e-3}]
-        learner = Learner(policy, groups, 0.5, trainer.model_copy(update={"zero_stage": stage}))
+        learner = Learner(policy, groups, 0.5, trainer.model_copy(update={"zero_stage": stage}), penalty)
         steps = []
         for lengths, lr_factor in [((1, 9), 1), ((9, 2, 8, 7, 1), 0.5), ((4,), 0.25)]:
             rows = [Encoded(list(range(n, 2 * n + 2)), [0, 0] + [1] * n, 0, 2, 2, 2 + n) for n in lengths]

@@ -115,18 +115,23 @@ def test_the_gradient_penalty_is_autograds_exact_one_in_fp64(gpt2):
 
     expected = exact_gradient(loss_of(model, [2, 3, 4, 7, 5, 2]), parameters, everywhere, 0.1)
     assert miss(gradient(), expected) > 0.3
-    assert penalize(found := gradient(), gradient, parameters, everywhere, 0.1, shift=1e-9) < 10
+    assert penalize(found := gradient(), gradient, parameters, everywhere, 0.1, share=1e-10) < 10
     assert miss(found, expected) < 1e-6
     assert all(map(torch.equal, parameters, before))
 
 
 def test_both_gradients_are_clipped_before_they_are_compared():
-    weights = torch.tensor([3.0, 1], dtype=torch.float64)
+    weights = torch.tensor([[3.0, 1]], dtype=torch.float64)
     slopes = torch.tensor([10.0, 40], dtype=torch.float64)
     first = [slopes * weights]
-    assert penalize(first, lambda: [slopes * weights], [weights], [True], 1.0, shift=0.5) == 50
+    assert penalize(first, lambda: [slopes * weights], [weights], [True], 1.0, share=5 / math.sqrt(10)) == 50
     second = np.array([60, 200]) * 10 / math.hypot(60, 200)  # at (3, 1) + 0.5 · (6, 8)
-    assert first[0].numpy() == pytest.approx(np.array([6, 8]) + 2 * (second - [6, 8]))
+    assert first[0][0].numpy() == pytest.approx(np.array([6, 8]) + 2 * (second - [6, 8]))
+
+
+def test_a_step_without_a_gradient_gets_no_penalty():
+    first = [torch.zeros(2)]
+    assert penalize(first, lambda: [torch.zeros(2)], [torch.ones(2)], [True], 1.0) == 0 and not first[0].any()
 
 
 def test_an_update_takes_the_penalty_over_all_micro_batches_but_not_for_the_vocabulary(gpt2, monkeypatch):
@@ -139,7 +144,7 @@ def test_an_update_takes_the_penalty_over_all_micro_batches_but_not_for_the_voca
     policy = load_policy(support.inputs(f"model.path={gpt2}").policy, 1.0)
     learner = Learner(policy, [{"params": list(policy.parameters()), "lr": 1}], 1, Trainer(micro_batch_tokens=4), 0.1)
     found = learner.update(FINE_TUNING, [Encoded(ids, [0, 1, 1, 1], 0, 1, 1, 4) for ids in batch])
-    assert miss(seen, expected) < 0.1 * miss(plain, expected)
+    assert miss(seen, expected) < 0.05 * miss(plain, expected)
     assert found["loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 

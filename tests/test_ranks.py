@@ -67,6 +67,7 @@ def stepped(tmp_path_factory):
     partitioning = found.config.trainer.model_copy(update={"zero_stage": 3})
     works = {
         "train": partial(train, [1, 2, 3]),
+        "penalized": partial(train, [2, 3], penalty=0.1),
         "sums": partial(rank_work.add_up_in_bf16, found.config.trainer, tmp_path_factory.mktemp("states")),
         "still": partial(rank_work.step_without_moving, found.policy, support.inputs(*still).config),
         "uneven": partial(rank_work.sample_unevenly, found.policy, partitioning),
@@ -74,6 +75,7 @@ def stepped(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(support.ROOT / "tests"), prepend=os.pathsep)
         plain = {"plain": train([None], None)[None], "even": rank_work.sample_unevenly(found.policy, Trainer(), None)}
+        plain["plain penalized"] = train([None], None, penalty=0.1)[None]
         return launch(partial(rank_work.each, works), RANKS, print) | plain
 
 
@@ -100,6 +102,14 @@ def test_every_zero_stage_takes_the_steps_of_one_plain_process(stepped):
             assert zero_step == pytest.approx(step, rel=1e-4), stage
         assert torch.allclose(zero_weights, weights, atol=1e-5), stage
         assert held == (0 if stage == 3 else size)
+
+
+def test_the_gradient_penalty_takes_the_same_steps_under_zero(stepped):
+    """Its difference of two gradients magnifies rounding, so the weights are compared with what the penalty does."""
+    (steps, weights, _), unpenalized = stepped["plain penalized"], stepped["plain"][1]
+    for zero_steps, zero_weights, _ in stepped["penalized"].values():
+        assert zero_steps == [pytest.approx(step, rel=0.02) for step in steps]
+        assert (zero_weights - weights).norm() < 0.1 * (unpenalized - weights).norm()
 
 
 @pytest.fixture(scope="module")
@@ -169,7 +179,7 @@ def test_mitigations_give_one_result_in_one_process_and_under_zero_also_when_sto
         "method.kl_coef=0.1",
         "method.reset_reference_every=2",
     ]
-    both += ["method.gradient_penalty=0.01", "proxy.shaping=par", "proxy.shaping_answers=2"]
+    both += ["method.gradient_penalty=1e-5", "proxy.shaping=par", "proxy.shaping_answers=2"]
     both += ["iterate.rounds=2", "iterate.start=last", "iterate.labels=reweighted", "iterate.weight_power=0.5"]
     ((plain, _),) = rank_work.build([planned("mitigated", "trainer=single", *both)], None)
     stops = [("round_1_train", 3), ("train", 7)]  # after a reset in each round

@@ -2,6 +2,6 @@
 # PPO on the log of the chance of beating a good initial answer.
 proxy:
   shaping: logsigmoid
-  steepness: 1
+  steepness: 0.3
 report:
   label: log-sigmoid reward

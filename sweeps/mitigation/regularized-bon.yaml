@@ -4,6 +4,6 @@ defaults:
   - override /method: regularized-bon
 
 method:
-  beta: 0.01
+  beta: 0.003
 report:
   label: regularized best-of-n

@@ -4,6 +4,6 @@ defaults:
   - override /method: soft-bon
 
 method:
-  sharpness: 3
+  sharpness: 10
 report:
   label: soft best-of-n

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
-SHIFT, MOST_NORM = 1e-3, 10.0  # as in the authors' code
+MOST_NORM = 10.0  # of each gradient, as in the authors' code
+# The step's length, as a share of the matrices' norm. fp32 can still hold it, and it suits a sharp loss.
+SHARE = 1e-6
 
 
 @contextmanager
@@ -28,15 +30,18 @@ def penalize(
     parameters: Sequence[Tensor],
     is_penalized: Sequence[bool],
     strength: float,
-    shift: float = SHIFT,
+    share: float = SHARE,
 ) -> float:
     """Turns `first`, the gradient of a loss L, into that of L + strength / 2 · ‖∇L‖² (arXiv 2602.18037).
 
     That adds strength · H∇L, which is how `gradient` changes after a short step along itself. Both gradients are first
-    clipped, so that a steep loss takes no longer step. Returns the norm of `first` as it was given.
+    clipped. Returns the norm of `first` as it was given.
     """
     chosen = [index for index, is_so in enumerate(is_penalized) if is_so]
     norm = _clip(first)
+    matrices = [parameters[index].detach() for index in chosen if parameters[index].ndim > 1]  # biases can be huge
+    lengths = [float(get_total_norm(each)) for each in (matrices, [first[index] for index in chosen])]
+    shift = share * lengths[0] / lengths[1] if all(lengths) else 1
     shifted = [parameters[index].detach() + shift * first[index] for index in chosen]
     with replaced([parameters[index] for index in chosen], shifted):
         _clip(second := gradient())
@@ -46,7 +51,7 @@ def penalize(
 
 
 def _clip(gradient: list[Tensor]) -> float:
-    norm = float(torch.nn.utils.get_total_norm(gradient))
+    norm = float(get_total_norm(gradient))
     if norm > MOST_NORM:
         for part in gradient:
             part.mul_(MOST_NORM / norm)
