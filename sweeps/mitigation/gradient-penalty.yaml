@@ -1,6 +1,6 @@
 # @package _global_
 # PPO with gradient regularization.
 method:
-  gradient_penalty: 0.01
+  gradient_penalty: 1.0e-4
 report:
   label: gradient penalty
