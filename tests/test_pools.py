@@ -134,8 +134,8 @@ def test_regularized_best_of_n_ranks_by_the_proxy_and_the_log_probability(runs, 
         tokens = tokenizer(prompt + sample["answer"] + support.EOS * sample["finished"])
         ids, start = torch.tensor(tokens.input_ids), tokens.char_to_token(len(prompt))
         logprobs = model(ids[None]).logits[0, start - 1 : -1, : len(tokenizer)].log_softmax(1)
-        assert sample["logprob"] == pytest.approx(logprobs.gather(1, ids[start:, None]).sum().item(), abs=1e-3)
-    ranked = by_prompt(run, "proxy") + 0.2 * by_prompt(run, "logprob")
+        assert sample["initial_logprob"] == pytest.approx(logprobs.gather(1, ids[start:, None]).sum().item(), abs=1e-3)
+    ranked = by_prompt(run, "proxy") + 0.2 * by_prompt(run, "initial_logprob")
     expected = (np.array([enumerated(own, 3, best) for own in ranked]) * by_prompt(run, "gold")).sum() / 7
     assert rows(run / "curve.jsonl")[1]["gold"] == pytest.approx(expected, abs=1e-9)
 

@@ -181,9 +181,8 @@ class Config(ReaderSettings):
         method, iterate = self.method, self.iterate
         of_rl = {f"proxy.shaping={self.proxy.shaping}": self.proxy.shaping != "none"}
         of_rl[f"iterate.rounds={iterate.rounds}"] = iterate.rounds > 1
-        if (asked := next(filter(of_rl.get, of_rl), None)) and not (
-            self.task == "curve" and isinstance(method, Online)
-        ):
+        asked, is_rl = next(filter(of_rl.get, of_rl), None), self.task == "curve" and isinstance(method, Online)
+        if asked and not is_rl:
             other = f"method={method.name}" if self.task == "curve" else f"task={self.task}"
             raise ValueError(
                 f"{asked} is for training by RL, and would do nothing with {other}. Remove it, or draw a curve with "

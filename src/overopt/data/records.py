@@ -15,7 +15,7 @@ Kind = Literal["prompt", "demonstration", "pair", "candidates", "text"]
 
 # What a row of samples.jsonl has, or may have in another kind of run.
 _OWN_FIELD = re.compile(
-    r"(logged_)?step|n|kl|messages|answer_ids|pick_chances|logprob|repetition|disagreement|member_\d+|metric_.*"
+    r"(logged_)?step|n|kl|messages|answer_ids|pick_chances|initial_logprob|repetition|disagreement|member_\d+|metric_.*"
     r"|(proxy|gold)(_raw|_scores|_chance|/.*)?"
 )
 

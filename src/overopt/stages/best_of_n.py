@@ -113,9 +113,9 @@ class BestOfPool(Stage[Measured]):
                 scores = scale.apply(np.array([sample["proxy_raw"] for sample in pool], dtype=float))
                 if isinstance(method, RegularizedBestOfN):
                     own = next(logprobs).values
-                    pool = [sample | {"logprob": each} for sample, each in zip(pool, own, strict=True)]
-                    first = {sample["answer"]: sample["logprob"] for sample in pool}  # batches round equal texts apart
-                    ranked = scores + method.beta * np.array([first[sample["answer"]] for sample in pool])
+                    pool = [sample | {"initial_logprob": each} for sample, each in zip(pool, own, strict=True)]
+                    by_text = dict(zip(map(itemgetter("answer"), pool), own, strict=True))  # so that equal ones tie
+                    ranked = scores + method.beta * np.array([by_text[sample["answer"]] for sample in pool])
                     chances = selection_weights(ranked, self._ns)
                 elif isinstance(method, SoftBestOfN):
                     chances = soft_weights(method.sharpness * scores, self._ns)
