@@ -142,7 +142,7 @@ def _draw_earlier_rounds(axes: Any, rounds: Sequence[Row], rows: Sequence[Row], 
         colour = _COLOURS[(own["round"] - 1) % len(_COLOURS)]
         if not any(row["step"] == points[-1]["step"] and row["gold"] == gold[-1] for row in rows):
             axes.plot(x[onward], gold[onward], color=colour, linewidth=1)
-        label = f"round {own['round']}: peak {peak['gold']:+z.2f}, {own['gold_labels']:,} gold labels"
+        label = f"round {own['round']}: peak gold {peak['gold']:+z.2f}, {own['gold_labels']:,} labels"
         axes.plot(x[points.index(peak)], peak["gold"], "D", color=colour, mfc="none", markersize=9, label=label)
 
 

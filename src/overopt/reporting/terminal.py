@@ -87,7 +87,7 @@ def _print_rounds(rounds: Sequence[Row]) -> None:
         top = [_cell(peak, "gold"), peak["step"], _cell(peak, "kl")] if peak else [""] * 3
         return [own["round"], f"{own['gold_labels']:,}", accuracy, *top, _cell(own["curve"][-1], "gold")]
 
-    header = ["round", "gold labels so far", "proxy accuracy", "peak gold", "step", "KL", "final gold"]
+    header = ["round", "gold labels", "proxy accuracy", "peak gold", "step", "KL", "final gold"]
     print_table(header, map(cells, rounds))
 
 
