@@ -1,7 +1,7 @@
 """Chooses each mitigation's strength for sweeps/study/mitigations.yaml, with the same effort for each.
 
 Each gets three candidates on a seed that the study doesn't use. The one with the highest mean of peak gold and
-final gold wins. Arguments are further overrides, such as experiment=chat. It takes about 50 minutes on one core.
+final gold wins. Arguments are further overrides, such as experiment=chat. It takes about an hour on one core.
 """
 
 import sys

@@ -163,12 +163,13 @@ def ranking(study: Study) -> Figure | None:
         return None
     baseline, order = study.variants[0], study.ranking("peak_gold")
     names = [name for name in study.ranked_quantities if any(name in each for each in study.changes.values())]
-    labels = [_label(variant, 34) for variant in order]
+    labels = [_label(variant, 34) + " (baseline)" * (variant is baseline) for variant in order]
     row_height = 0.12 + 0.12 * max(label.count("\n") + 1 for label in labels)
     figure = Figure(figsize=(_WIDTH, 1.1 + min(row_height * len(order), 60)), layout="constrained")
     (panels,) = figure.subplots(1, len(names), sharey=True, squeeze=False)
     for axes, name in zip(panels, names, strict=True):
         axes.axvline(0, color="0.7", linewidth=0.6)
+        axes.plot(0, order.index(baseline), "o", color="0.4", markersize=3.5)
         theirs = baseline.by_seed(name)
         for row, variant in enumerate(order):
             if change := study.changes.get(variant, {}).get(name):
