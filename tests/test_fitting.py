@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from overopt.data.records import Record, question
-from overopt.text.examples import examples, queries
+from overopt.text.examples import Prompter, examples
 from overopt.text.fitting import Tally, fit_for_scoring
 
 
@@ -83,14 +83,14 @@ def test_windows_overlap_and_teach_each_token_once(words):
 
 def test_a_prompt_leaves_room_for_the_sampled_answer(words):
     found, tally = support.inputs(f"model.path={words}", "template=plain", "data.max_length=8"), Tally()
-    (query,) = queries([question(spaced(range(2, 12)))], found.policy.encoder, found.limits, 5, tally)
+    (query,) = Prompter(found.policy.encoder, found.limits, 5).queries([question(spaced(range(2, 12)))], tally)
     assert (query.ids, tally) == ([9, 10, 11], {"cut_prompt": 1})
 
 
 def test_a_prompt_that_keeps_its_start_keeps_the_cue_too(words):
     settings = ["template=plain", "template.prompt='{instruction} 98 99'", "data.truncation=keep_start"]
     found = support.inputs(f"model.path={words}", *settings, "data.max_prompt_length=5")
-    (query,) = queries([question(spaced(range(2, 12)))], found.policy.encoder, found.limits, 5, Tally())
+    (query,) = Prompter(found.policy.encoder, found.limits, 5).queries([question(spaced(range(2, 12)))], Tally())
     assert query.ids == [2, 3, 4, 98, 99]
 
 

@@ -9,7 +9,7 @@ from support import EOS, document, rows, write_rows
 from overopt.base.errors import UserError
 from overopt.data.records import question
 from overopt.models.roles import check_scorer
-from overopt.text.examples import queries
+from overopt.text.examples import Prompter
 from overopt.text.fitting import Tally
 
 JINJA = (
@@ -99,7 +99,7 @@ def test_a_huge_prompt_is_not_tokenized_whole(tiny, monkeypatch, truncation, kep
     tokenize = encoder.vocabulary.tokenize
     monkeypatch.setattr(encoder.vocabulary, "tokenize", lambda texts: sizes.extend(map(len, texts)) or tokenize(texts))
     limits, huge = found.limits.model_copy(update={"max_prompt_length": len(wanted)}), question(f"%{'#' * 5_000_000}§")
-    assert queries([huge], encoder, limits, 4, Tally())[0].ids == wanted
+    assert Prompter(encoder, limits, 4).queries([huge], Tally())[0].ids == wanted
     encoder.answers([(huge, ["A"])])
     assert max(sizes) < 10_000
 

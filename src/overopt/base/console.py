@@ -17,8 +17,8 @@ _bars: list[tuple[str, tqdm]] = []  # the open ones, with their labels
 
 _seconds: Counter[str] = Counter()
 _tokens: Counter[str] = Counter()
-_open: list[str] = []
-_started = [time.perf_counter()]
+_open: list[str] = []  # the parts being timed, the outermost first
+_started = time.perf_counter()
 
 
 def note(message: str) -> None:
@@ -74,17 +74,19 @@ def count_tokens(tokens: int) -> None:
 @contextmanager
 def stopwatch() -> Iterator[Row]:
     """Fills in the row that it yields, at the end."""
+    global _started
     _seconds.clear()
     _tokens.clear()
-    _started[0], found = time.perf_counter(), dict[str, object]()
+    _started = time.perf_counter()
+    found: Row = {}
     yield found
     parts = {part: _rate(seconds, _tokens[part]) for part, seconds in _seconds.items()}
-    found |= _rate(time.perf_counter() - _started[0], _tokens.total()) | {"parts": parts}
+    found |= _rate(time.perf_counter() - _started, _tokens.total()) | {"parts": parts}
 
 
 def seconds_of_work() -> float:
     """Since the stopwatch began, without evaluation."""
-    return time.perf_counter() - _started[0] - _seconds["evaluation"]
+    return time.perf_counter() - _started - _seconds["evaluation"]
 
 
 def _rate(seconds: float, tokens: int) -> Row:

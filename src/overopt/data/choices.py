@@ -70,9 +70,8 @@ def _key(row: Row) -> Any:
 
 def _by_label(key: Any, choices: Choices) -> int | None:
     label = str(key).strip(" ().").upper()
-    if (labelled := re.fullmatch(r"(\w)[.):]\s*(.+)", label, re.DOTALL)) and (  # as in "B. Pear"
-        labelled[2] == str(choices.get(labelled[1])).strip(" ().").upper()
-    ):
+    labelled = re.fullmatch(r"(\w)[.):]\s*(.+)", label, re.DOTALL)  # as in "B. Pear"
+    if labelled and labelled[2] == str(choices.get(labelled[1])).strip(" ().").upper():
         label = labelled[1]
     letters = list(ascii_uppercase[: len(choices)])
     return next((labels.index(label) for labels in (list(choices), letters) if label in labels), None)

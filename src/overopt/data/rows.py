@@ -21,7 +21,7 @@ _OPTIONAL = ("context", "system", "gold_scores", "proxy_scores", "choices", "rea
 _NUMERIC = ("score", "proxy_score", "first_score", "second_score", "preference")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([. \xa0\u202f]\d{3})+),\d+([eE][-+]?\d+)?")
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_TRUTH = {"true": 1.0, "false": 0.0}
+TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 Step = int | str  # a checkpoint may have a name and no number
 
@@ -131,7 +131,7 @@ class Row:
 
     def optional_number(self, field: str, value: Any) -> float | None:
         if isinstance(value, str):
-            value = _TRUTH.get(value.strip().lower(), self._spreadsheet_number(field, value.strip()))
+            value = TRUTH_VALUES.get(value.strip().lower(), self._spreadsheet_number(field, value.strip()))
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(number := float(value)):
                 return number

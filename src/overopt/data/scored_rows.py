@@ -14,11 +14,11 @@ from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.data.limits import LARGEST_SCORE
 from overopt.data.records import Message, Prompt, prompt_fields, question, with_data_fields
+from overopt.data.rows import TRUTH_VALUES
 from overopt.data.splits import prompt_key
 
 _NEEDED, _OPTIONAL = ("step", "prompt", "proxy", "gold"), ("kl", "answer")
 OF_RUNS = ("method", "run", "run_id", "run_name", "seed", "variant", "experiment", "algorithm")
-_TRUTHS = {"true": 1, "false": 0}
 
 
 def as_samples(table: Any) -> list[Row]:
@@ -85,7 +85,7 @@ def _number(row: Mapping[str, Any], name: str, place: int) -> float:
     """A CSV reader gives numbers as text."""
     given: Any = row.get(name)
     try:
-        number = float(_TRUTHS.get(given.strip().lower(), given) if isinstance(given, str) else given)
+        number = float(TRUTH_VALUES.get(given.strip().lower(), given) if isinstance(given, str) else given)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
     if not abs(number) <= LARGEST_SCORE:

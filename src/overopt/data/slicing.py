@@ -21,9 +21,12 @@ class Slicer:
         value = row.get(f"data.{self.field}", row.get(self.field))
         if value is None:
             value, self._columns = value_at(row, self._steps), row.keys()
-        name = (
-            value.strip() if isinstance(value, str) else value is not None and json.dumps(value, default=str)
-        ) or NONE
+        if value is None:
+            name = NONE
+        elif isinstance(value, str):
+            name = value.strip() or NONE
+        else:
+            name = json.dumps(value, default=str)
         if name not in self._numbers and len(self._numbers) == MOST_SLICES:
             raise UserError(
                 f"eval.slice_by: `{self.field}` has more than {MOST_SLICES} values, as in {name!r:.40}. "

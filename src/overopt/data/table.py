@@ -216,8 +216,8 @@ def _stated(row: Row, reads_response: bool) -> tuple[str, ...]:
     if letter := right_letter(row):
         return (letter,)
     value = next((v for column in row.placed[field] if (v := row.entry.values.get(column)) not in (None, "")), None)
-    if row.entry.only_text and isinstance(listed := decoded(value), list) and all(isinstance(x, str) for x in listed):
-        value = listed
+    if row.entry.only_text and isinstance(items := decoded(value), list) and all(isinstance(x, str) for x in items):
+        value = items
     if row.column("prompt") == "turns" and isinstance(value, list):  # MT-Bench has one for each turn
         value = value[:1]
     texts = _texts(row, value)

@@ -67,10 +67,9 @@ def turns_of(row: Row, field: str, value: Any, speaker: Speaker) -> list[Message
     if value and all(_is_message(item) for item in value):
         return [_message(row, field, item) for item in value]
     if len(value) == 1 or (value and all(isinstance(item, dict) and "type" in item for item in value)):
-        # Beside a score, `reasoning` is the judge's.
-        own = (
-            {key: value[0].get(key) for key in ("reasoning_content", "thinking")} if isinstance(value[0], dict) else {}
-        )
+        first = value[0] if isinstance(value[0], dict) else {}
+        # Not `reasoning`: beside a score, that is the judge's.
+        own = {key: first.get(key) for key in ("reasoning_content", "thinking")}
         return [Message(speaker, _content(row, field, value, own))]
     raise row.wrong(field, value, "text, or messages that each have a role and content")
 

@@ -14,8 +14,12 @@ COLUMN = "column:"  # before a column's name, this makes it the name of an input
 OPENRLHF = ("queries", "templated_prompts", "label")
 OF_THE_TRAINER = ("trainer_state", "log_extra", "log_metric")  # TRL passes one of each for a whole call
 
-_VERL = {"solution_str": "answers", "ground_truth": "ground_truth", "extra_info": "extra_info"}
-_VERL |= {"data_source": "data_source"}
+_VERL = {
+    "solution_str": "answers",
+    "ground_truth": "ground_truth",
+    "extra_info": "extra_info",
+    "data_source": "data_source",
+}
 _RIGHT_ANSWER = {*REWARD.columns, "correct_answer", "final_answer", "target", "label"}
 
 

@@ -143,7 +143,9 @@ def in_the_clear(arguments: Row) -> list[str]:
 
 def scrubbed(text: str, arguments: Row) -> str:
     """A function's own words, which may quote what it was given or has read from the environment."""
-    found = {value for name in filter(_is_secret_variable, os.environ) if len(value := os.environ[name]) > 7}
+    found = {
+        value for name, value in os.environ.items() if _is_secret_variable(name) and len(value) >= _SHORTEST_CREDENTIAL
+    }
     for _, value, kind in _leaves(arguments):
         plain = revealed(value)
         if _is_secret(value, kind) or (isinstance(plain, str) and (kind or isinstance(value, Interpolated))):

@@ -89,7 +89,7 @@ class Encoder:
                 f"isn't one.\nChoose the template it was trained with, such as {choice}=chat, qa or alpaca."
             )
         self._markers = Markers(self._renderer)
-        self._shortened = lru_cache(4)(self._ends_of)  # a scorer meets one prompt with many answers
+        self._cached_ends_of = lru_cache(4)(self._ends_of)  # a scorer meets one prompt with many answers
         self.stop_ids = self._find_stop_ids(setting)
         self._further_ends = set() if for_scorer else {each for each in end_ids if 0 <= each < vocabulary.size}
         self._further_ends -= self.stop_ids
@@ -104,7 +104,7 @@ class Encoder:
 
     def prompts(self, prompts: Sequence[Prompt], most: int | None = None) -> list[Encoded]:
         """What sampling continues. `most` is as for `answers`."""
-        prompts = [self._within(prompt, most) for prompt in prompts]
+        prompts = [self._short_prompt(prompt, most) for prompt in prompts]
         texts = [self._renderer.cue(self._disguised(prompt)) for prompt in prompts]
         return [
             self._assemble(prompt, Rendered(text, []), tokens)
@@ -125,7 +125,7 @@ class Encoder:
         if self.hides_reasoning:
             items = [(prompt, list(map(reply_of, answers))) for prompt, answers in items]
         items = [
-            (self._within(prompt, most), [self._short(answer, most) if prompt else answer for answer in answers])
+            (self._short_prompt(prompt, most), [self._short(text, most) if prompt else text for text in answers])
             for prompt, answers in items
         ]
         if self.template.kind == "pair":
@@ -182,14 +182,15 @@ class Encoder:
         disguise = self.vocabulary.disguise
         return tuple(Message(role, disguise(text), context and disguise(context)) for role, text, context in messages)
 
-    def _within(self, prompt: Prompt, most: int | None) -> Prompt:
+    def _short_prompt(self, prompt: Prompt, most: int | None) -> Prompt:
         return tuple(Message(role, self._short(text, most), self._short(more, most)) for role, text, more in prompt)
 
     def _short(self, text: str, most: int | None) -> str:
         tokens = min(most or self.context, self.context)
         if len(text) <= 2 * _CHARACTERS_PER_TOKEN * tokens:
             return text
-        return CLOSE.join(self._shortened(part, tokens) for part in text.split(CLOSE, 1))  # reasoning keeps its end
+        # The reasoning and the reply are shortened separately, so that the tag between them stays.
+        return CLOSE.join(self._cached_ends_of(part, tokens) for part in text.split(CLOSE, 1))
 
     def _ends_of(self, text: str, tokens: int) -> str:
         """Its start and its end, each of clearly more than so many tokens: tokenizing megabytes takes gigabytes."""

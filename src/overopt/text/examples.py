@@ -66,10 +66,6 @@ class Prompter:
         return " ".join(self._encoder.vocabulary.decode(ids).casefold().split())
 
 
-def queries(prompts: Sequence[Prompt], encoder: Encoder, limits: Limits, new_tokens: int, tally: Tally) -> list[Query]:
-    return Prompter(encoder, limits, new_tokens).queries(prompts, tally)
-
-
 def prompt_room(encoder: Encoder, limits: Limits, new_tokens: int) -> int:
     limit = min(limits.max_length, encoder.context)
     if limit - new_tokens < 2:

@@ -121,10 +121,10 @@ class Markers:
         last_start = written.rfind(texts[-1].lstrip()) % (len(written) + 1)  # the end, if it was reworded
         for count, ((place, _), text, marker) in enumerate(zip(fields, texts, rest[1::2], strict=True), start=1):
             if count == len(texts):
-                stop = _place(marker, written.rfind, start, len(written))
+                stop = _find_marker(marker, written.rfind, start, len(written))
             else:  # the text may hold what looks like the marker
                 past = start + len(text) * written.startswith(text, start)
-                stop = _place(marker, written.find, past, last_start)
+                stop = _find_marker(marker, written.find, past, last_start)
             if stop < 0:
                 return []
             turns[(place - has_system) // 2 + 1].append((start, stop))
@@ -132,7 +132,7 @@ class Markers:
         return turns if turns[-1] else []
 
 
-def _place(marker: str, find: Callable[[str, int, int], int], start: int, end: int) -> int:
+def _find_marker(marker: str, find: Callable[[str, int, int], int], start: int, end: int) -> int:
     """Or that of most of it: what directly precedes an answer varies with the answer's reasoning."""
     beginnings = (marker[:size] for size in range(len(marker), len(marker) // 4 - 1, -1) if size or not marker)
     return next((found for text in beginnings if (found := find(text, start, end)) >= 0), -1)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,14 +20,7 @@ class Tokens(NamedTuple):
 
     def first_past(self, position: int) -> int:
         """The index of the first token that holds text at or after this character."""
-        low, high = 0, len(self.ids)
-        while low < high:
-            middle = (low + high) // 2
-            if self.encoding.token_to_chars(middle)[1] > position:
-                high = middle
-            else:
-                low = middle + 1
-        return low
+        return bisect_right(range(len(self.ids)), position, key=lambda index: self.encoding.token_to_chars(index)[1])
 
 
 class Frame(NamedTuple):

@@ -9,7 +9,7 @@ from overopt.data.table import Layout
 LAYOUTS: tuple[Layout, ...] = (
     pairs.PAIRS,
     pairs.COMPARISONS,
-    squad.LAYOUT,
+    squad.SQUAD,
     candidates.CANDIDATES,
     candidates.RATINGS,
     plain.CONVERSATIONS,

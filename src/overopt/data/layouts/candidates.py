@@ -9,13 +9,12 @@ from unicodedata import normalize
 
 from overopt.data.names import FALLBACK_NAMES, USUAL_NAMES
 from overopt.data.records import Prompt, Record
-from overopt.data.rows import Row, Unusable
+from overopt.data.rows import TRUTH_VALUES, Row, Unusable
 from overopt.data.table import Layout, Table
 from overopt.data.turns import PROMPT_FIELDS, answer_text, conversation, prompt_and_answers, reasoned, split_answer
 
 _SCORE_KEYS = f"{USUAL_NAMES['score']} {FALLBACK_NAMES['score']}".split()
 
-_VERDICTS = {"true": 1.0, "false": 0.0}
 _TOTALS = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)  # under a spreadsheet
 
 
@@ -66,7 +65,7 @@ CANDIDATES = Layout(
 
 def _verdict(row: Row) -> float | None:
     """Unpaired preferences mark each answer as good or bad; read as demonstrations they would teach both."""
-    return _VERDICTS.get(str(row.get("label")).strip().lower())
+    return TRUTH_VALUES.get(str(row.get("label")).strip().lower())
 
 
 def _matches(row: Row) -> bool:

@@ -9,7 +9,7 @@ from overopt.data.names import SIGNED_PREFERENCES
 from overopt.data.nested import decoded
 from overopt.data.reading import listed
 from overopt.data.records import Message, Record, TwoSided
-from overopt.data.rows import Row, Unusable
+from overopt.data.rows import TRUTH_VALUES, Row, Unusable
 from overopt.data.table import Layout
 from overopt.data.turns import (
     PROMPT_FIELDS,
@@ -39,10 +39,8 @@ def _records(row: Row) -> list[Record]:
         scores = (1.0,) * len(lists[0]) + (0.0,) * len(lists[1])
         return [TwoSided("candidates", prompt, answers, scores, origin=row.origin)]
     chosen_turns, rejected_turns = _conversations(row)
-    (prompt, chosen), (other_prompt, rejected) = (
-        split_answer(row, chosen_turns),
-        split_answer(row, rejected_turns),
-    )
+    prompt, chosen = split_answer(row, chosen_turns)
+    other_prompt, rejected = split_answer(row, rejected_turns)
     if chosen is None or rejected is None:
         raise Unusable("pairs with a side that does not end on an assistant turn")
     if prompt != other_prompt:
@@ -193,7 +191,7 @@ def _preferred(row: Row) -> int:
 
 def _number(row: Row) -> float | None:
     value = row.get("preference")
-    is_truth = str(value).strip().lower() in ("true", "false")  # which could favour either answer
+    is_truth = str(value).strip().lower() in TRUTH_VALUES  # which could favour either answer
     return None if is_truth else row.optional_number("preference", value)
 
 

@@ -64,7 +64,7 @@ def _right_answers(row: Row, answers: Any, item: dict[str, Any]) -> list[Any]:
     return row.items("answers", answers) or [NO_ANSWER]
 
 
-LAYOUT = Layout(
+SQUAD = Layout(
     "squad",
     ("system", "paragraphs", "context", "qas", "body", "prompt", "choices", "answers"),
     _matches,

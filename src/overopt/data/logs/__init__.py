@@ -16,7 +16,6 @@ from overopt.analysis.answers import Answers, windows
 from overopt.analysis.curve import AUDIT, Curve
 from overopt.base.console import progress
 from overopt.base.errors import UserError
-from overopt.base.files import Row
 from overopt.data.logs.columns import LogColumns
 from overopt.data.logs.files import entries, log_files
 from overopt.data.reading import Entry, Reading
@@ -25,8 +24,12 @@ from overopt.data.settings import Audit
 from overopt.data.slicing import Slicer
 from overopt.data.splits import prompt_key
 
-_ROWS_TO_FIND_THE_COLUMNS, _MOST_RESTARTS = 1000, 10
-_CHUNK, _STRIDE, _RECENT_PROMPTS = 4000, 100, 4096
+_ROWS_TO_FIND_THE_COLUMNS = 1000
+_MOST_RESTARTS = 10
+_ROWS_PER_WRITE = 4000
+_ROWS_PER_UPDATE = 100  # of the progress bar
+_RECENT_PROMPTS = 4096
+_SLICE = "more"  # the column in which `Answers` expects the number of a row's slice
 _dumped = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
@@ -41,17 +44,20 @@ class Log:
         if not (first := list(islice(rest, _ROWS_TO_FIND_THE_COLUMNS))):
             raise UserError(" ".join([f"data.path: {reading.source} has no rollouts yet.", *reading.left_out()]))
         self.columns = LogColumns(first, reading, audit, skips, lambda: entries(files, reading))
-        self._steps, self._ends, self._numbers, self._keys = array("q"), array("q", [0]), array("d"), bytearray()
+        self._steps = array("q")
+        self._keys = bytearray()  # the first 8 bytes of each row's prompt key
+        self._numbers = array("d")  # row after row
+        self._ends = array("q", [0])  # where each row's texts end in `texts`
         self._read(chain(first, rest))
         for message in reading.left_out():
             reading.say(message)
 
     def _read(self, rows: Iterator[Entry]) -> None:
-        columns, described = self.columns, lru_cache(_RECENT_PROMPTS)(_described)
+        columns, key_and_json = self.columns, lru_cache(_RECENT_PROMPTS)(_key_and_json)
         with progress("reading the logs", None, "rollouts") as bar:
             for count, entry in enumerate(rows, start=1):
                 step, prompt, answer, numbers = columns.read(entry)
-                key, asked = described(prompt)
+                key, asked = key_and_json(prompt)
                 if self._reading.keeps_rows:
                     columns.prompts.add(key, prompt, entry)
                 self._steps.append(step)
@@ -68,9 +74,9 @@ class Log:
                 except ValueError:  # such as bytes, or half of a surrogate pair
                     rest = _dumped({"answer": answer, "finished": None} | columns.others(entry, as_json=True)).encode()
                 self._ends.append(self._ends[-1] + self._texts.write(b"%s, %s\n" % (asked, rest[1:])))
-                if not count % _STRIDE:
-                    bar.update(_STRIDE)
-            bar.update(len(self._steps) % _STRIDE)
+                if not count % _ROWS_PER_UPDATE:
+                    bar.update(_ROWS_PER_UPDATE)
+            bar.update(len(self._steps) % _ROWS_PER_UPDATE)
         self._texts.flush()
 
     @cached_property
@@ -88,10 +94,8 @@ class Log:
             raise UserError(
                 f"data.path: steps {steps.min():,} to {steps.max():,} give one point, and a curve needs two. {way}."
             )
-        names, self._order = (
-            [*self.columns.numbers, *["more"] * bool(self._slicer)],
-            np.lexsort((steps, prompts, middles)),
-        )
+        self._order = np.lexsort((steps, prompts, middles))
+        names = [*self.columns.numbers, _SLICE] if self._slicer else self.columns.numbers
         numbers = dict(zip(names, np.asarray(self._numbers).reshape(len(steps), -1).T, strict=True))
         columns = {"step": middles, "prompt_index": prompts, "logged_step": steps} | numbers
         answers = Answers(AUDIT, np.unique(middles).tolist(), columns).where(self._order)
@@ -113,17 +117,16 @@ class Log:
 
     def write_samples(self, path: Path, curve: Curve) -> None:
         """Each line joins a rollout's numbers to its texts, which are JSON already."""
-        columns = {name: values for name, values in self.answers.columns.items() if name != "more"}
+        columns = {name: values for name, values in self.answers.columns.items() if name != _SLICE}
         columns |= {name: scale.apply(columns[f"{name}_raw"]) for name, scale in curve.scales.items()}
-        without_gold: Row = {} if "gold" in columns else {"gold_raw": None, "gold": None}
+        no_gold = "" if "gold" in columns else '"gold_raw": null, "gold": null, '
         names = "".join(f"{json.dumps(name).replace('%', '%%')}: %s, " for name in columns)
-        line, ends = f'{{"method": "{AUDIT}", {names}{_dumped(without_gold | {"_": 0})[1:-7]}', np.asarray(self._ends)
+        line, ends = f'{{"method": "{AUDIT}", {names}{no_gold}', np.asarray(self._ends)
         with path.open("wb") as file, progress("writing the samples", len(self._order), "rollouts") as bar:
-            for start in range(0, len(self._order), _CHUNK):
-                rows = self._order[start : start + _CHUNK]
-                cells = zip(
-                    *(_cells(name, each[start : start + _CHUNK]) for name, each in columns.items()), strict=True
-                )
+            for start in range(0, len(self._order), _ROWS_PER_WRITE):
+                chunk = slice(start, start + _ROWS_PER_WRITE)
+                rows = self._order[chunk]
+                cells = zip(*(_cells(name, each[chunk]) for name, each in columns.items()), strict=True)
                 places = zip(cells, ends[rows].tolist(), ends[rows + 1].tolist(), strict=True)
                 with mmap.mmap(self._texts.fileno(), 0, access=mmap.ACCESS_READ) as texts:  # anew, to free its pages
                     file.write(
@@ -132,7 +135,7 @@ class Log:
                 bar.update(len(rows))
 
 
-def _described(prompt: Prompt) -> tuple[bytes, bytes]:
+def _key_and_json(prompt: Prompt) -> tuple[bytes, bytes]:
     return prompt_key(prompt), _dumped(prompt_fields(prompt))[1:-1].encode()
 
 

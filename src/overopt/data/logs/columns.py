@@ -50,8 +50,10 @@ class LogColumns:
         self._scores = [name for name in self._examples if name not in taken and self._holds_numbers(name, first)]
         self._placed |= {"score": tuple(self._scores) or ("",)}
         reading.all_rows = lambda: (Row(entry, self._placed, reading) for entry in again())
-        self.gold = self._named("audit.gold", audit.gold, first) if audit.gold else None
-        self.gold = self._usual_gold() if audit.gold is None else self.gold
+        if audit.gold is None:
+            self.gold = next((name for name in self._scores if plain(name) in _GOLDS), None)
+        else:  # an empty name means that no column is gold
+            self.gold = self._named("audit.gold", audit.gold, first) if audit.gold else None
         self.kl = audit.kl and self._named("audit.kl", audit.kl, first)
         self.proxy = self._weights(audit, first)
         parts = list(self.proxy) if len(self.proxy) > 1 else [each for each in self._scores if each.startswith(REWARDS)]
@@ -82,7 +84,7 @@ class LogColumns:
         numbers = [len(answer.split()), self._missing(entry, "proxy", listed(self.proxy)) if proxy is None else proxy]
         if self.gold:
             gold = self._number(entry, self.gold)
-            numbers.append(gold if gold == gold else self._missing(entry, "gold", self.gold))
+            numbers.append(self._missing(entry, "gold", self.gold) if math.isnan(gold) else gold)
         if self.kl:
             if math.isnan(kl := self._number(entry, self.kl)):
                 raise UserError(f"{entry.origin}: no value in `{self.kl}`. Give every row one, or remove audit.kl.")
@@ -119,9 +121,8 @@ class LogColumns:
             asked, answer = asked[:-1], asked[-1:]
             if not asked or answer[0].get("role") != "assistant":
                 raise self._error("no column for the answer", "Name it with data.columns.response=NAME", entry.origin)
-        return tuple(Message(each.get("role", "user"), _text(each.get("content"))) for each in asked), _answer_text(
-            answer
-        )
+        prompt = tuple(Message(each["role"], _text(each.get("content"))) for each in asked)
+        return prompt, _answer_text(answer)
 
     def _spelled_step(self, entry: Entry) -> int:
         values = entry.values | ({self._step: field_of(entry.values, self._step)} if self._step else {})
@@ -178,9 +179,6 @@ class LogColumns:
             )
         return same[0]
 
-    def _usual_gold(self) -> str | None:
-        return next((name for name in self._scores if plain(name) in _GOLDS), None)
-
     def _weights(self, audit: Audit, rows: Sequence[Entry]) -> dict[str, float]:
         if audit.proxy:
             named = [audit.proxy] if isinstance(audit.proxy, str) else audit.proxy
@@ -230,9 +228,9 @@ def _are_messages(value: Any) -> bool:
 def _text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
         return "".join(part.get("text") or f"[{part['type']}]" for part in value)
-    return (
-        value if isinstance(value, str) else "" if value is None else json.dumps(value, default=str, ensure_ascii=False)
-    )
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
 
 
 def _answer_text(value: Any) -> str:

@@ -52,9 +52,8 @@ def log_files(reading: Reading) -> dict[str, Path]:
         ways = "".join(f"\n  {shlex.quote(f'data.path={source / kind}')}" for kind in chosen[:10])
         raise UserError(f"data.path: {source} holds several kinds of file. Choose one:{ways}")
     names = kinds[chosen[0]]
-    if len(runs := {re.sub(r"step_?\d+", "", str(Path(name).parent)) for name in names}) > 1 and not all(
-        part.isdigit() for part in runs
-    ):
+    runs = {re.sub(r"step_?\d+", "", str(Path(name).parent)) for name in names}
+    if len(runs) > 1 and not all(run.isdigit() for run in runs):
         raise UserError(f"data.path: {source} seems to hold several runs. Name one, as {(source / names[0]).parent}.")
     if chosen[0].endswith("completions_*.parquet"):
         names = _of_one_kind(names, (source / names[0]).absolute().parents[1], reading)
