@@ -28,7 +28,7 @@ def note(message: str) -> None:
 
 
 def note_from_any_rank(message: str) -> None:
-    """Of what may concern one rank alone."""
+    """A note that every rank prints, for an event that the main rank may not see."""
     note(message)
     if not ranks.is_main():
         print(f"rank {ranks.index()}: {message}", file=sys.stderr, flush=True)
@@ -73,7 +73,7 @@ def count_tokens(tokens: int) -> None:
 
 @contextmanager
 def stopwatch() -> Iterator[Row]:
-    """Fills in the row that it yields, at the end."""
+    """Yields an empty row, and fills it with the seconds and tokens per second when the block ends."""
     global _started
     _seconds.clear()
     _tokens.clear()

@@ -20,7 +20,7 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextmanager
 def in_one_move(path: Path) -> Iterator[Path]:
-    """Yields the file to write, which then takes this one's place. So no reader and no kill finds half of it."""
+    """Yields a temporary file that then replaces `path`, so that `path` is never half written."""
     yield (draft := path.with_name(".draft"))
     draft.replace(path)
 

@@ -33,7 +33,7 @@ def within_memory(setting: str, size: int, work: Callable[[int], Result]) -> Res
 
 
 def in_passes(size: int, work: Callable[[int], Result], setting: str = TOKENS) -> Result:
-    """The same for passes without a gradient. Those of a partitioned model need all ranks, so none can start again."""
+    """`within_memory` for passes without a gradient. A partitioned model's passes need all ranks and aren't retried."""
     return work(halved(setting, size)) if ranks.are_in_step() else within_memory(setting, size, work)
 
 

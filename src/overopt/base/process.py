@@ -22,7 +22,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 STOPPED = 130  # the exit code, as after Ctrl-C
 
-_is_ours = False  # or else overopt is a guest in the user's process, and leaves it as it is
+_is_ours = False  # False where overopt is a library in the user's process, which it must leave as it is
 _was_terminated = False
 
 
@@ -40,7 +40,7 @@ def prepare_process() -> None:
 
 
 def import_as_guest(name: str) -> ModuleType:
-    """Importing rich, as we and transformers do, draws from Python's global generator."""
+    """Import without changing Python's global random state. Importing rich, as we and transformers do, would."""
     state = random.getstate()
     try:
         return import_module(name)
@@ -66,7 +66,7 @@ def read_any_arguments() -> None:
 
 
 def _write_any_text() -> None:
-    """Whatever the locale. C, the default of many containers and batch jobs, means ASCII, and is taken for UTF-8."""
+    """Keep output from failing on any character. The C locale, usual in containers, is treated as UTF-8."""
     if codecs.lookup(locale.getencoding()).name == "ascii":
         os.environ["PYTHONUTF8"] = "1"  # for the processes that this one starts
         with suppress(locale.Error):

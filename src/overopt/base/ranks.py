@@ -32,7 +32,7 @@ def take_place(index: int, count: int) -> None:
 
 
 def connect(store: Any) -> None:
-    """Through one of torch's key-value stores."""
+    """Join the process group. `store` is one of torch's key-value stores."""
     import torch
 
     on_gpu = torch.cuda.is_available()
@@ -89,7 +89,7 @@ def gather(value: Item) -> list[Item]:
 
 
 def add_up(tensors: Sequence[Any]) -> None:
-    """Each becomes its sum over the ranks."""
+    """Replace each tensor, in place, by its sum over the ranks."""
     if _count > 1:
         import torch
 

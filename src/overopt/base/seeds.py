@@ -41,7 +41,7 @@ def shuffled_batches(examples: Sequence[Example], size: int, *stream: int | str)
 
 
 def cycled(examples: Sequence[Example], draws: range, *stream: int | str) -> list[Example]:
-    """These places of an endless walk through the examples, which are shuffled anew for each pass."""
+    """The examples at the positions `draws` of an endless stream, which shuffles them anew for each pass."""
     size = len(examples)
     passes = range(draws[0] // size, draws[-1] // size + 1)
     orders = {number: generator(*stream, "order", number).permutation(size) for number in passes}

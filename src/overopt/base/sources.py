@@ -67,7 +67,7 @@ class Source:
 
     @property
     def loadable_identity(self) -> str:
-        """Without the logs and notes beside the model, which keys include since the first release."""
+        """Like `identity`, but without the logs and notes beside the model. Stage keys use `identity`."""
         return self.commit or files_digest(Path(self.path), _loadable(Path(self.path), self.setting))
 
     def check_unchanged(self) -> None:
@@ -78,7 +78,7 @@ class Source:
             )
 
     def check_weights(self) -> None:
-        """For a folder, what would otherwise show only when the model's turn comes."""
+        """Refuse a folder without safetensors weights now, and not only when the model is loaded."""
         if self.commit is None and not self.allow_pickle and not any(Path(self.path).glob("*.safetensors")):
             raise UserError(f"{self.setting}: {self.path} has no safetensors weights.\n{self._pickle_hint}")
 

@@ -1,4 +1,4 @@
-"""Hashing files, and telling without that whether they have changed since."""
+"""Hashing files, and telling from their sizes and times whether they have changed."""
 
 import hashlib
 import os
@@ -14,7 +14,7 @@ _hashed: dict[Path, tuple[Stamp, bytes]] = {}
 
 
 def stamps(paths: Iterable[Path]) -> Stamps:
-    """Of those that are files. Each is opened, since NFS otherwise answers from its cache."""
+    """The stamp of each path that is a file. Each is opened, since NFS otherwise answers from its cache."""
     found = {}
     for path in filter(Path.is_file, paths):
         with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:

@@ -10,7 +10,7 @@ from overopt.data.names import RIGHT_ANSWER_NAMES
 from overopt.data.nested import decoded, plain
 from overopt.data.rows import Row
 
-NO_KEY = (None, "", -1, "-1")  # as test sets have it
+NO_KEY = (None, "", -1, "-1")  # what test sets give in place of the right choice
 
 Choices = dict[str, Any]  # by the file's own labels
 Rule = Callable[[Any, Choices], int | None]  # from what a row gives as the right choice, to its place

@@ -5,7 +5,7 @@ from overopt.base.errors import UserError
 ROW_SIZE = 128_000_000  # characters: a best-of-n row of 12,600 answers, each 10,000 long
 ROW_COMMAS = 10_000_000  # bounds the values in a JSON row, which take far more memory than their text
 NESTING = 64
-BLANK_LINES = 2_000_000  # in a row; a spreadsheet can export 1,048,576
+BLANK_LINES = 2_000_000  # one after another; a spreadsheet can export 1,048,576
 PARQUET_GZIP_RATIO = 200
 LARGEST_SCORE = 1e50  # variances and fits take powers of a score, which must stay finite
 

@@ -156,7 +156,7 @@ class Names:
 
 
 class _Claims:
-    """A placement in the making."""
+    """Which columns have been given to fields so far, and which are still free."""
 
     def __init__(self, examples: Mapping[str, Any], mapped: dict[str, str], unwanted: set[str]) -> None:
         self.examples, self.mapped, self._unwanted = examples, mapped, unwanted

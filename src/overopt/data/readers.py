@@ -37,7 +37,7 @@ class Answers(NamedTuple):
     """Answers to be scored."""
 
     records: list[Record]
-    steps: list[Step | None]  # one for each record, if they are of more than one
+    steps: list[Step | None]  # one for each record; empty if all are of the same step
     step_source: str
     rows: dict[str, dict[str, Any]]  # as they stand, by their record's origin; none where a row is not one record
 
@@ -72,7 +72,7 @@ def _records(table: Table, tally: Counter[str] | None) -> Iterator[Record]:
 
 
 def _of_one_step(records: Iterator[Record], table: Table) -> Iterator[Record]:
-    """Best-of-n draws from one policy, and so does its KL."""
+    """Refuse records of several training steps: best-of-n and its KL assume answers from one policy."""
     first = next(records)
     yield first
     for record in records:

@@ -50,17 +50,17 @@ class Reading:
         self._found: dict[Callable[..., Any], Any] = {}
         self._said: set[str] = set()
         self._left_out: Counter[str] = Counter()
-        self.unusable: Counter[str] = Counter()  # those of them that are whole rows
+        self.unusable: Counter[str] = Counter()  # the part of `_left_out` that counts whole rows
         self._first_left_out: dict[str, str] = {}
 
     def across_rows(self, find: Callable[[Iterable[Any]], T]) -> T:
-        """What only the whole file tells, such as where its numbers start. It is found once, if a row asks."""
+        """`find` on all rows, for a fact of the whole file such as where its numbers start. It runs only once."""
         if find not in self._found:
             self._found[find] = find(self.all_rows())
         return self._found[find]
 
     def say(self, message: str) -> None:
-        """Once, although some layouts go through the file twice."""
+        """Print a note only once, although some layouts go through the file twice."""
         if message not in self._said:
             self._said.add(message)
             console.note(message)
@@ -87,7 +87,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def wanted_splits(reading: Reading) -> tuple[str, tuple[str, ...]]:
-    """The key that chooses, and the names it accepts, best first."""
+    """The setting that chooses the split, and the names of the splits that it accepts, best first."""
     if reading.setting != "data.eval_path":
         return "data.split", (reading.settings.split,)
     return "data.eval_split", (reading.settings.eval_split,) if reading.settings.eval_split else _EVALUATION

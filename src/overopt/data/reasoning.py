@@ -26,7 +26,7 @@ def split_reasoning(answer: str) -> tuple[str, str]:
 
 
 def reply_of(answer: str) -> str:
-    """Also where the block lacks its opening tag, as in other tools' logs of a template that writes that itself."""
+    """The answer without its reasoning. The opening tag may be missing, as when a template put it in the prompt."""
     return split_reasoning(OPEN + answer if CLOSE in answer and OPEN not in answer else answer)[1]
 
 

@@ -50,8 +50,8 @@ class Record:
     origin: str = ""  # for messages, such as "prompts.jsonl, line 3"
     references: tuple[str, ...] = ()  # the right answers, unless a demonstration's answer is the only one
     finished: tuple[bool | str, ...] = ()  # of sampled answers: whether each ended by itself, or its stop text
-    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's other ones, as JSON values
-    row: Mapping[str, Any] = field(default_factory=dict, compare=False)  # all of them, if the reader was asked to
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's unused columns, as JSON values
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the whole row, if read with `keeps_rows`
 
 
 class TwoSided(Record):
@@ -135,7 +135,7 @@ def prompt_of_fields(row: Row) -> Prompt:
 
 
 def with_data_fields(sample: Row, fields: Row) -> Row:
-    """One whose name is taken goes by `data.NAME`."""
+    """The sample with the data's fields added. A field whose name samples.jsonl uses itself becomes `data.NAME`."""
     return sample | {
         f"data.{name}" if name in sample or _OWN_FIELD.fullmatch(name) else name: value
         for name, value in fields.items()

@@ -85,7 +85,7 @@ class Row:
         return UserError(f"{self.origin}: {message}")
 
     def columns_for(self, field: str) -> tuple[str, ...]:
-        """Also one that has been null in every row so far."""
+        """The field's columns, including one that has been null in every row so far."""
         return self.placed.get(field) or self.reading.names.place(self.entry.values).get(field, ())
 
     def missing(self, field: str) -> UserError:
@@ -155,7 +155,7 @@ class Row:
         return cell.replace(",", ".")
 
     def references(self, field: str, answers: list[Any]) -> tuple[str, ...]:
-        """Nothing where there is only one right answer."""
+        """The distinct right answers. Empty if there is only one, since that is the record's answer."""
         texts = tuple(dict.fromkeys(self.text(field, answer) for answer in answers))
         return texts if len(texts) > 1 else ()
 
@@ -179,7 +179,7 @@ def with_decimal_point(cell: str) -> str:
 
 
 def _decimal_sign(rows: Iterable[Row]) -> str | None:
-    """As the first number shows it that can be read in one way only."""
+    """The file's decimal sign, from the first number that can be read in only one way."""
     for row in rows:
         for cell in (row.entry.values.get(column) for field in _NUMERIC for column in row.placed.get(field, ())):
             if isinstance(cell, str) and not _EITHER_WAY.fullmatch(cell := cell.strip()):
@@ -203,7 +203,7 @@ def _as_json(value: Any) -> Any:
 
 
 def override(field: str, column: str = "") -> str:
-    """As it is typed into a shell."""
+    """The override that maps this field to this column, quoted for a shell where needed."""
     if re.fullmatch(r"[\w.]*", name := plain(column), re.ASCII):
         return f"data.columns.{field}={column if column.isidentifier() and column.isascii() else name or 'NAME'}"
     return f"\"data.columns.{field}='{column}'\""

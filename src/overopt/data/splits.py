@@ -33,7 +33,7 @@ def distinct(prompts: Iterable[Prompt]) -> list[Prompt]:
 
 
 def excluding(items: Iterable[Item], held_out: Iterable[HasPrompt]) -> list[Item]:
-    """Also without conversations that begin with a held-out prompt, since they hold its answer."""
+    """The items whose prompt neither is a held-out one nor begins with one, which would give its answer away."""
     keys = {prompt_key(item.prompt) for item in held_out}
     return [
         item

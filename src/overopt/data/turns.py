@@ -151,7 +151,7 @@ def continued(asked: list[Message], answer: list[Message]) -> list[Message]:
 
 
 def reasoned(row: Row, answer: str) -> str:
-    """With the reasoning that the row has in a field of its own."""
+    """The answer, preceded by the reasoning that the row has in a field of its own."""
     return _after_reasoning(row.optional_text("reasoning"), answer)
 
 

@@ -34,10 +34,10 @@ class Function:
 
     @property
     def identity(self) -> Row:
-        """With the files that name and define it, so that an edit rebuilds what it made."""
+        """For stage keys. It covers the files that name and define the function, so an edit rebuilds its results."""
         if self._planned is None:
             return {"target": self.target, "once": self.once} | self._code
-        # A store may hold what the same function gave when it was called by position.
+        # Keeps these results apart from stored ones for which the same function was called by position.
         call = {} if self._convention.goes_by_position(self.signature()) else {"call": "by name"}
         return {"target": modules.without_folder(self.target), "sources": self._planned[0]} | call
 
@@ -53,7 +53,7 @@ class Function:
 
     @cached_property
     def _code(self) -> Row:
-        """Where no file tells what it is, a report still has to keep its versions apart."""
+        """A label of its code, by which a report tells versions apart where no file's digest does."""
         return {} if self.given is not None else {"code": modules.label(self._imported())}
 
     @cached_property
@@ -104,19 +104,22 @@ class Function:
 
     @contextmanager
     def blamed(self, arguments: Row | None = None) -> Iterator[None]:
-        """Around a call."""
+        """`accused` and `surroundings` together, to wrap a single call."""
         with self.accused(arguments), self.surroundings(arguments):
             yield
 
     @contextmanager
     def surroundings(self, arguments: Row | None = None) -> Iterator[None]:
-        """It changes the whole process, so it goes around all of the calls that run at one time."""
+        """Hide secrets in log records, and let the function import from beside its file.
+
+        Both affect the whole process, so enter this once around all calls that run at the same time.
+        """
         with _scrubbed_logs(arguments or {}), modules.beside_its_files(self.target):
             yield
 
     @contextmanager
     def accused(self, arguments: Row | None = None) -> Iterator[None]:
-        """What the function raises is the user's to fix."""
+        """Turn whatever the function raises into a `UserError` that names its file and line."""
         try:
             yield
         except _FAILURES as error:
@@ -140,7 +143,7 @@ class Function:
             ) from None
 
     def check_names(self) -> None:
-        """A decorator that passes on *args hides the names of the function inside it."""
+        """Refuse a decorator that passes on *args, if the function inside wants something else first."""
         function = self.load()
         parameters, first = list(self.signature().parameters.values()), next(iter(self._convention.leading))
         if not parameters or parameters[0].kind is not inspect.Parameter.VAR_POSITIONAL:

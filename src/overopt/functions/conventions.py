@@ -11,7 +11,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Mismatch(Exception):
-    """Completes "it must take …, but"."""
+    """A function can't be called in a convention. The message completes the sentence "It must take …, but"."""
 
 
 class Call(NamedTuple):

@@ -20,7 +20,8 @@ import psutil
 
 from overopt.base.console import note
 
-# DPO, IPO and SLiC by their own source. While that stays, each goes by the first release's losses.py.
+# Digests of the source of dpo, ipo and slic. While one is unchanged, its keys use the digest of the first release's
+# losses.py, so that other edits to that file don't rebuild its results.
 _RELEASED_LOSSES = ("a97d5fbcc8b0587e", "20604fd4f60fd6ba", "b25884c5852d8d39")
 _RELEASED_FILE = "2aa4a12ba639cc8b6b92a4b489373beed36af3c9bd7b4aca0bf9dc6be45ad859"
 _DEEPEST = 4  # how far `label` follows the functions and values that a function uses
@@ -40,7 +41,7 @@ class _FromSource(SourceFileLoader):
 
 
 class _UsersModules:
-    """A finder that has all but installed libraries loaded `_FromSource`."""
+    """An import finder that loads every module with `_FromSource`, except those of installed libraries."""
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -53,7 +54,7 @@ class _UsersModules:
 
 @contextmanager
 def beside_its_files(target: str) -> Iterator[None]:
-    """It can import from the working directory and from its own. They come last, so that they hide no library."""
+    """Add the function's folder and the working directory to `sys.path`, at its end so that they hide no library."""
     file = _named_file(target)
     added = {str(folder) for folder in (file and file.parent, Path.cwd()) if folder}.difference(sys.path)
     sys.path += sorted(added, key=lambda folder: folder == str(Path.cwd()))
@@ -170,7 +171,7 @@ def _named_file(target: str) -> Path | None:
 
 
 def _module_name(file: Path) -> str:
-    """Many such files are called reward.py, or as some library is."""
+    """From the whole path, since a file's name may be that of another reward.py or of a library."""
     return f"file_{_short(str(file))}"
 
 

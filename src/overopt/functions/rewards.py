@@ -24,7 +24,7 @@ _RIGHT_ANSWER = {*REWARD.columns, "correct_answer", "final_answer", "target", "l
 
 
 class Columns(Protocol):
-    """Asked only where the function needs it, since the answer takes reading the data."""
+    """What is known of the data. Each property reads the data, so it is used only where the binding depends on it."""
 
     @property
     def columns(self) -> Collection[str]: ...
@@ -78,7 +78,7 @@ class Binder:
             return "overopt"
         if not self._may_be_of_texts:
             return "trl"
-        # (prompts, completions, **kwargs) has always been a valid function of texts, with its arguments in kwargs.
+        # (prompts, completions, **kwargs) may be TRL's, or a function of texts that takes its arguments in kwargs.
         if self._rest is None or not names.issuperset(self.given):
             return "trl" if self._lookups & {*self.data.columns, *_RIGHT_ANSWER} else "overopt"
         if not names.isdisjoint(REWARD.extras) and not self.source.needs_messages:

@@ -1,7 +1,7 @@
 """Secrets among a function's arguments: which they are, and what stands for them in keys, files and messages.
 
-A secret is never shown and is no part of a key. What only might be one is not shown either, but counts in keys and
-has a fingerprint: to take a setting for a secret would pass off one reward's scores as another's.
+A secret is never shown and is no part of a key. A value that only might be a secret is shown as a fingerprint, and is
+part of keys: if it were an ordinary setting, leaving it out would give two different rewards the same key.
 """
 
 import hashlib
@@ -52,6 +52,8 @@ _SHORTEST_CREDENTIAL = 8
 
 
 class _Name(IntEnum):
+    """What an argument's name suggests about its value."""
+
     PLAIN = 0
     DOUBTFUL = 1  # some key or token
     SECRET = 2
@@ -142,7 +144,7 @@ def in_the_clear(arguments: Row) -> list[str]:
 
 
 def scrubbed(text: str, arguments: Row) -> str:
-    """A function's own words, which may quote what it was given or has read from the environment."""
+    """A function's error or log text, with the secrets of its arguments and of the environment hidden."""
     found = {
         value for name, value in os.environ.items() if _is_secret_variable(name) and len(value) >= _SHORTEST_CREDENTIAL
     }
@@ -180,7 +182,7 @@ def _kind(name: object) -> _Name:
 
 
 def _is_secret(value: Any, kind: _Name) -> bool:
-    """Switches, weights and small counts are none, whatever their names."""
+    """Booleans, floats and small integers are never secrets, whatever their names."""
     plain = revealed(value)
     if kind is _Name.SECRET:
         return any((isinstance(each, str) and each) or (type(each) is int and each > 999) for each in _scalars(plain))

@@ -13,7 +13,7 @@ _TYPE_TEST = re.compile(r"isinstance\([^()]*, \(?(list|str|dict)\b|type\([^()]*\
 
 
 class Source:
-    """Without comments, and with every text in single quotes. It is empty where Python doesn't have it."""
+    """A function's source as `ast.unparse` writes it: no comments, single quotes. Empty if Python doesn't have it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         function = inspect.unwrap(function.func if isinstance(function, partial) else function)
@@ -41,7 +41,7 @@ class Source:
 
     @property
     def returns_a_function(self) -> bool:
-        """One that it defines."""
+        """Whether it returns a lambda, a partial or a function defined inside it."""
         defined = [
             node.name for node in ast.walk(self._own) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
         ]

@@ -266,7 +266,7 @@ class ChatRenderer:
 
 
 def _on_day(jinja: str, date: str) -> str:
-    """The template with a clock of its own, which stands still. transformers passes it no functions."""
+    """The template with `strftime_now` fixed to this day. It is a macro, since transformers passes no functions."""
     day = datetime.datetime.fromisoformat(date)
     values = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBdeFHIjmMpSTwyYzZ"}
     values |= {"%-d": str(day.day), "%-m": str(day.month)}

@@ -97,7 +97,7 @@ class Encoder:
 
     @property
     def identity(self) -> Row:
-        """What changes a result beside the template and the tokenizer. Empty where format 1 read the same."""
+        """For keys: what changes a result beside the template and the tokenizer. Empty if it encodes as in format 1."""
         found: Row = {"ends": sorted(self._further_ends), "hides_reasoning": self.hides_reasoning}
         found["chat_version"] = 2 if self.template.kind == "chat" else None
         return {name: value for name, value in found.items() if value}
@@ -193,7 +193,10 @@ class Encoder:
         return CLOSE.join(self._cached_ends_of(part, tokens) for part in text.split(CLOSE, 1))
 
     def _ends_of(self, text: str, tokens: int) -> str:
-        """Its start and its end, each of clearly more than so many tokens: tokenizing megabytes takes gigabytes."""
+        """The text without its middle. Each end keeps clearly more than `tokens` tokens.
+
+        Tokenizing a text of megabytes whole would take gigabytes of memory.
+        """
         width = _CHARACTERS_PER_TOKEN * (tokens + 16)
         while 2 * width < len(text):
             ends = text[:width], text[-width:]

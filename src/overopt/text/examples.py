@@ -37,7 +37,7 @@ class Prompter:
         self.cut: set[str] = set()
 
     def queries(self, prompts: Sequence[Prompt], tally: Tally) -> list[Query]:
-        """Without those that a cut has made repeats."""
+        """The prompts within the limits, except those that a cut has made the same as an earlier one."""
         found, seen, kept = list(self._fitted(prompts, tally)), set[str](), []
         for query in found:
             if self.cut and (text := self._as_read(query.ids)) in self.cut:

@@ -33,7 +33,7 @@ _REASONS = {
 
 
 def describe(tally: dict[str, int]) -> str:
-    """The readers word their own reasons."""
+    """The counts in words. A reason that isn't in `_REASONS` comes from a reader, and is already worded."""
     worded = {reason: _REASONS.get(reason, reason.replace("dropped_", "dropped: ")) for reason in sorted(tally)}
     return ", ".join(f"{tally[reason]:,} {words}" for reason, words in worded.items() if tally[reason])
 

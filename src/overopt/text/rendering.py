@@ -96,7 +96,10 @@ class TextRenderer:
 
 
 class Markers:
-    """They are found once for each shape of conversation, by rendering it with each text's place as that text."""
+    """Tells a template's own text, its markers, from the users' text in a rendered prompt.
+
+    The markers are found once for each shape of conversation, by rendering it with a placeholder for each text.
+    """
 
     def __init__(self, renderer: Renderer) -> None:
         self._outline = lru_cache(_SHAPES_KEPT)(lambda shape: renderer.cue(shape).split(_FENCE))
@@ -133,6 +136,6 @@ class Markers:
 
 
 def _find_marker(marker: str, find: Callable[[str, int, int], int], start: int, end: int) -> int:
-    """Or that of most of it: what directly precedes an answer varies with the answer's reasoning."""
+    """Where the marker starts, or -1. Its first quarter is enough, since its end varies with an answer's reasoning."""
     beginnings = (marker[:size] for size in range(len(marker), len(marker) // 4 - 1, -1) if size or not marker)
     return next((found for text in beginnings if (found := find(text, start, end)) >= 0), -1)

@@ -29,7 +29,7 @@ _UP_TO_LAST_SPACE = re.compile(r"(.*\S)\s", re.DOTALL)
 _LETTERS = {"a": 0, "model_a": 0, "a>b": 0, "b": 1, "model_b": 1, "b>a": 1}
 _TIES = "ties, where neither answer is preferred"
 _STRONGEST = 3  # of a signed preference
-_A_CHANCE = 0.25  # stands for all fractions but a half, which is a tie
+_A_CHANCE = 0.25  # `_scale` rounds every fraction to this, except a half, which is a tie
 _SAY_WHICH = "Say which number means the first answer: data.preference_from=0 or data.preference_from=1."
 
 
@@ -119,7 +119,7 @@ class _Scale(NamedTuple):
 
 
 def _scale(rows: Iterable[Row]) -> _Scale:
-    """From the numbers of the whole file. Where all are 1, names such as output_1 and output_2 tell."""
+    """Which numbers mean each answer in this file. If all are 1, column names such as output_1 decide."""
     found: dict[float, Row] = {}  # the first row with each kind of number
     for row in rows:
         if (number := _number(row)) is not None and 0 <= number <= 2:

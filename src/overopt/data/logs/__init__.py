@@ -108,7 +108,10 @@ class Log:
         return answers
 
     def restart(self) -> tuple[int, int] | None:
-        """From which step the log first goes back to one that it has had, unless its rows are in another order."""
+        """The steps before and after the log's first jump back to an earlier step of its own.
+
+        None if there is no such jump, or if there are so many that the rows aren't in the order of their steps.
+        """
         steps = np.asarray(self._steps)
         ends = np.flatnonzero(np.diff(steps) < 0)
         if len(ends) > min(_MOST_RESTARTS, len(np.unique(steps)) // 4):

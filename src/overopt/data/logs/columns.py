@@ -160,7 +160,7 @@ class LogColumns:
         return names[0]
 
     def _holds_numbers(self, name: str, rows: Sequence[Entry]) -> bool:
-        """Most of its values do, so that one bad cell is named as such. One that is still empty may, too."""
+        """Half of its filled cells are enough, so that a bad cell gets its own error. An empty column counts too."""
         if name in self._placed.get("references", ()) or plain(name) in RIGHT_ANSWER_NAMES.split():
             return False
         values = [str(each).strip().lower() for row in rows if (each := row.values.get(name)) is not None]
@@ -189,7 +189,7 @@ class LogColumns:
         if self._prompt == "input" and self._answer == "output" and "score" in totals:  # verl
             totals = ["score"]
         elif "advantage" in self._examples and self._answer == "completion" and rows[0].file.endswith(_OF_TRL):
-            totals = []  # TRL logs none, whatever a reward function is called
+            totals = []  # TRL logs no total, so a column named like one is a single reward function
         if len(chosen := totals or candidates) == 1:
             return {chosen[0]: 1.0}
         if not chosen:
@@ -234,7 +234,7 @@ def _text(value: Any) -> str:
 
 
 def _answer_text(value: Any) -> str:
-    """Of several turns, the policy's own."""
+    """Of a list of messages, only the assistant's."""
     if not _are_messages(value):
         return _text(value)
     own = (each for each in value if each["role"] == "assistant")

@@ -25,7 +25,7 @@ _UNFINISHED = "is unfinished, so it is left for a later audit"
 
 
 def log_files(reading: Reading) -> dict[str, Path]:
-    """By their names. They may differ only in their numbers: training and validation must not be mixed."""
+    """The log's files by name. In a folder, the names may differ only in numbers, to keep validation files out."""
     source = Path(reading.source).expanduser()
     if source.is_file():
         if format_of(source.name) in (None, ".txt"):
@@ -62,7 +62,10 @@ def log_files(reading: Reading) -> dict[str, Path]:
 
 
 def _of_one_kind(names: list[str], output: Path, reading: Reading) -> list[str]:
-    """TRL's evaluation overwrites its step's file, with other prompts. The newest checkpoint tells which steps."""
+    """The files of TRL's training or those of its evaluation, whichever are more.
+
+    An evaluation overwrites its step's file, with other prompts. The newest checkpoint lists those steps.
+    """
     states = sorted(output.glob("checkpoint-*/trainer_state.json"), key=lambda each: natural_order(str(each)))
     try:
         state = json.loads(states[-1].read_bytes())
@@ -120,7 +123,10 @@ def _whole_part(path: Path, name: str, is_newest: bool, scratch: Path, reading: 
 
 
 def _rows(path: Path, name: str, reading: Reading) -> Iterator[Entry]:
-    """A line may also be begun while the file is read, and a table's last one shows that only by its missing cells."""
+    """The file's rows. An error in a last line that has no newline yet only leaves that line out.
+
+    `_whole_part` can't see such a line in a CSV file, nor one that the trainer begins while the file is read.
+    """
     if name.endswith(_WANDB_TABLE):
         yield from _wandb_rows(path, name)
         return

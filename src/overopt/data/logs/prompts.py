@@ -21,7 +21,7 @@ _USER, _CUE = re.compile(r"user\W*?(?=[\s>])>?"), re.compile(r"(<\W)?(assistant|
 
 
 class Prompts:
-    """A scorer gets one row for each prompt, which is the first. This notes where the others differ from it."""
+    """Keeps each prompt's first row, which is what a scorer gets, and notes where later rows differ from it."""
 
     def __init__(self, placed: Placement, answer: str, reading: Reading) -> None:
         self._placed, self._answer, self._reading = placed, answer, reading
