@@ -72,10 +72,9 @@ def _opens_messages(code: Any, given: set[str], depth: int) -> bool:
             parts |= {each.id for each in ast.walk(target) if isinstance(each, ast.Name)}
     for node in nodes:
         match node:
-            case ast.Subscript(value, ast.Constant("content" | "role")) | ast.Call(
-                ast.Attribute(value, "get"), [ast.Constant("content" | "role"), *_]
-            ) if _is_part(value, parts):
-                return True
+            case ast.Subscript(value, key) | ast.Call(ast.Attribute(value, "get"), [key, *_]):
+                if isinstance(key, ast.Constant) and key.value in ("content", "role") and _is_part(value, parts):
+                    return True
             case ast.Call(ast.Name(name), arguments) if depth and inspect.isfunction(helper := _global(code, name)):
                 passed = zip(inspect.signature(helper).parameters, arguments, strict=False)
                 own = {each for each, value in passed if _is_part(value, parts)}
