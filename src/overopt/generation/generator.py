@@ -20,7 +20,7 @@ from overopt.models.batches import attention_mask, in_batches, padded
 from overopt.models.caches import FastPath, Uncached, has_plain_cache, takes, takes_unequal_prompts
 from overopt.models.decoding import Continuation, advance, complete
 from overopt.models.loading import device
-from overopt.models.packing import packs
+from overopt.models.packing import packing_limit
 from overopt.models.policy import Policy
 from overopt.models.settings import Sampling
 from overopt.models.slots import PACES, Slots, complete_in_slots
@@ -115,7 +115,7 @@ class Generator:
     def _sample_share(self, policy: Policy, requests: Sequence[Request], bar: Any) -> list[list[Answer]]:
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt_ids))
         length = len(requests[order[0]].prompt_ids) + self.max_new_tokens
-        if takes(policy.model, FastPath.SLOTS, unchecked=False) and packs(policy.model, length):
+        if takes(policy.model, FastPath.SLOTS, unchecked=False) and length <= packing_limit(policy.model):
             return in_batches(lambda ordered: self._sample_in_slots(policy, ordered, bar), requests, [order])
         together = max(1, self.batch_size // max(request.count for request in requests))
         may_pad = takes_unequal_prompts(policy.model)

@@ -39,18 +39,24 @@ class Pass(NamedTuple):
     places: list[np.ndarray]  # of each row's tokens among the model's flattened states
 
 
-def packs(model: Any, longest: int) -> bool:
-    """Longer rows have rotary frequencies of their own, so they can share nothing."""
-    return takes(model, FastPath.PACKING, unchecked=False) and longest <= steady_length(model)
+def packing_limit(model: Any) -> float:
+    """The longest row that may be packed, or 0. Longer rows have their own rotary frequencies, and share nothing."""
+    return steady_length(model) if takes(model, FastPath.PACKING, unchecked=False) else 0
 
 
-def packed(rows: Sequence[list[int]]) -> Pass:
-    layout = Packed(rows)
+def pass_over(model: Any, rows: Sequence[list[int]], pad_id: int, needs_last: bool = True) -> Pass:
+    """Packed if the model and the rows allow it, and else padded.
+
+    Unless the caller `needs_last`, a packed pass leaves out each row's last token.
+    """
+    if max(map(len, rows)) > packing_limit(model):
+        return padded_pass(model, rows, pad_id)
+    layout = Packed(rows if needs_last else [row[:-1] or row for row in rows])
     return Pass(laid_out(layout, layout.ids, layout.positions), layout.places)
 
 
-def side_by_side(model: Any, rows: Sequence[list[int]], pad_id: int) -> Pass:
-    """Padded on the right, for a model that can't be packed."""
+def padded_pass(model: Any, rows: Sequence[list[int]], pad_id: int) -> Pass:
+    """The rows side by side, padded on the right."""
     ids, mask = padded(rows, pad_id), attention_mask(rows)
     inputs = {"input_ids": ids, "attention_mask": mask}
     if len(rows) > 1 and steady_length(model) < math.inf and may_pad_left(model):
@@ -153,7 +159,7 @@ def plan_batches(items: Sequence[Sequence[list[int]]], tokens: int, *models: Any
     """
     if not all(takes(model, FastPath.PADDING) for model in models):
         tokens = 1
-    limit = min(steady_length(model) if packs(model, 0) else 0 for model in models)
+    limit = min(map(packing_limit, models))
     longest = [max(map(len, rows)) for rows in items]
     short = [index for index, length in enumerate(longest) if length <= limit]
     batches: list[list[int]] = []

@@ -22,7 +22,7 @@ from overopt.models.checkpoints import Checkpoint
 from overopt.models.checks import check_policy
 from overopt.models.loading import device, language_model_class, load_model
 from overopt.models.logits import Computed, Deferred, Logits, compared, distributions
-from overopt.models.packing import Masked, packed, packs, plan_batches, side_by_side
+from overopt.models.packing import Masked, pass_over, plan_batches
 from overopt.models.roles import Role
 
 Tokens = TypeVar("Tokens", bound=Masked)
@@ -133,10 +133,7 @@ class Policy(nn.Module):
 
     def _reading(self, rows: Sequence[Masked]) -> _Reading:
         ids = [row.ids for row in rows]
-        if packs(self.model, max(map(len, ids))):
-            inputs, places = packed([own[:-1] or own for own in ids])  # a row's last token predicts nothing
-        else:
-            inputs, places = side_by_side(self.model, ids, 0)
+        inputs, places = pass_over(self.model, ids, pad_id=0, needs_last=False)  # a last token predicts nothing
         predicting = [np.flatnonzero(row.loss_mask[1:]) for row in rows]
         return _Reading(
             inputs | {"use_cache": False},

@@ -13,7 +13,7 @@ from overopt.models.batches import indices, padded
 from overopt.models.caches import FastPath, takes
 from overopt.models.checks import check_reward_model
 from overopt.models.loading import load_model, set_pad_id
-from overopt.models.packing import packed, packs, side_by_side
+from overopt.models.packing import padded_pass, pass_over
 from overopt.models.roles import Role, check_scorer, label_columns
 from overopt.text.encoder import Encoded
 
@@ -51,7 +51,7 @@ class RewardModel(nn.Module):
         """[rows, labels], from the model's own forward pass."""
         pad_id, vocabulary = getattr(self.model.config.get_text_config(), "pad_token_id", -1), self.encoder.vocabulary
         pad_id = pad_id if pad_id in range(vocabulary.size) else vocabulary.pad_id
-        inputs = side_by_side(self.model, [row.ids for row in rows], pad_id).inputs
+        inputs = padded_pass(self.model, [row.ids for row in rows], pad_id).inputs
         if "token_type_ids" in vocabulary.tokenizer.model_input_names and self._has_segments:
             inputs["token_type_ids"] = padded([self.encoder.type_ids(row) for row in rows])
         output = self.model(**inputs)
@@ -69,7 +69,7 @@ class RewardModel(nn.Module):
     def pooled_logits(self, rows: Sequence[Encoded], pooling: str, skipped_id: int | None) -> Tensor:
         """[rows, labels], from the head on the mean state, or on that of the last token that isn't `skipped_id`."""
         ids, pad_id = [row.ids for row in rows], self.encoder.vocabulary.pad_id
-        inputs, places = packed(ids) if packs(self.model, max(map(len, ids))) else side_by_side(self.model, ids, pad_id)
+        inputs, places = pass_over(self.model, ids, pad_id)
         states = self.model.base_model(**inputs | {"use_cache": False}).last_hidden_state.flatten(0, 1)
         if pooling == "mean":
             starts = indices([np.cumsum([0, *map(len, ids[:-1])])])
