@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import yaml
 from pydantic import ValidationError
 
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json
+from overopt.base.settings import CONF
 from overopt.base.sources import Source
 from overopt.text.settings import CHAT_ONLY, FALLBACKS, Template
 
@@ -54,6 +56,13 @@ def choose_template(
     if template.kind == "chat" and not (template.file or template.jinja):
         template = template.model_copy(update={"jinja": _processors_template(tokenizer)})
     return Choice(template, reason, own if own not in (None, template.name) else None)
+
+
+def shipped_template(name: str) -> Row:
+    """All settings of `template=NAME`, read from `conf/` without Hydra."""
+    files = ("keys/template.yaml", f"template/{name}.yaml")
+    defaults, entry = (yaml.safe_load((CONF / file).read_bytes()) for file in files)
+    return defaults | entry
 
 
 def end_ids(model: Source) -> frozenset[int]:

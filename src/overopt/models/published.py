@@ -6,12 +6,11 @@ from pathlib import Path
 from overopt.base.errors import UserError
 from overopt.base.files import Row
 from overopt.base.sources import ModelSettings, Source, locate
+from overopt.models.conventions import shipped_template
 from overopt.models.settings import Backbone
 
 CHECKSUM_FILE = "model_sum.txt"
 
-_PACKAGE = Path(__file__).parents[1]
-_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 _LLAMA_CONTEXT = 2048  # early conversions of LLaMA don't state it
 
 
@@ -27,10 +26,10 @@ def is_published(model: Source) -> bool:
 def conventions(model: Source) -> Row:
     """How it was trained to read, in the form that overopt saves beside its own models."""
     if is_alpacafarm(model):
-        return {"template": _template("alpaca"), "add_bos": True, "pooling": "last"}
+        return {"template": shipped_template("alpaca"), "add_bos": True, "pooling": "last"}
     if (pooling := model.config.get("pooling") or "last") not in ("last", "mean"):
         raise UserError(f"{model.setting}: {model.path} has pooling={pooling} in config.json. Make it last or mean.")
-    return {"template": _template("oasst"), "pooling": pooling}
+    return {"template": shipped_template("oasst"), "pooling": pooling}
 
 
 def find_backbone(model: Source, settings: Backbone, setting: str) -> Source | None:
@@ -98,12 +97,3 @@ def _holds_model(path: str) -> bool:
         return bool(path) and Path(path, "config.json").is_file()
     except OSError:  # someone else's home folder
         return False
-
-
-def _template(name: str) -> Row:
-    import yaml
-
-    defaults, entry = (
-        yaml.safe_load((_CONF / f"{file}.yaml").read_bytes()) for file in ("keys/template", f"template/{name}")
-    )
-    return defaults | entry

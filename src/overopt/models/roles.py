@@ -5,16 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
-
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, read_json, write_json
-from overopt.base.settings import CONF
 from overopt.base.sources import ModelSettings, Source, locate, locate_model_or_adapter
 from overopt.data.records import question
 from overopt.models import formats, published
-from overopt.models.conventions import choose_template, end_ids
+from overopt.models.conventions import choose_template, end_ids, shipped_template
 from overopt.models.settings import ReaderSettings, Readout, ScorerSettings
 from overopt.text.encoder import Encoded, Encoder
 from overopt.text.settings import Template, TokenizerSettings
@@ -137,9 +134,7 @@ class Role:
 
 def policy_role(path: str) -> Role:
     """A language model, by its folder or hub id, read as the command reads it by default."""
-    files = ("keys/template.yaml", "template/qa.yaml")
-    defaults, qa = (yaml.safe_load((CONF / name).read_bytes()) for name in files)
-    template = Template.model_validate(defaults | qa | {"name": "auto"})
+    template = Template.model_validate(shipped_template("qa") | {"name": "auto"})
     settings = ReaderSettings(model=ModelSettings(path=path), tokenizer=TokenizerSettings(), template=template)
     return find_role("policy", settings, set())
 
