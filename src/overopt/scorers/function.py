@@ -201,12 +201,7 @@ class FunctionScorer(CalledScorer):
             )
         if self._binding.convention == "verl":
             return [self._reader.of_one(returned)]
-        outcomes = self._reader.of_batch(returned, call.count)
-        logged = {name: values for name, values in call.logged.items() if len(values) == call.count}
-        return [
-            self._reader.with_parts(outcome, {name: values[index] for name, values in logged.items()})
-            for index, outcome in enumerate(outcomes)
-        ]
+        return self._reader.with_columns(self._reader.of_batch(returned, call.count), call.logged)
 
 
 class _Invocation:

@@ -52,7 +52,15 @@ class Reader:
             raise self._wrong(count, f"{self._quoted(returned)} for one. Put the number under the key `score`")
         return self._outcome(returned[key], {name: each for name, each in returned.items() if name != key}, count)
 
-    def with_parts(self, outcome: Outcome, parts: Mapping[Any, Any]) -> Outcome:
+    def with_columns(self, outcomes: list[Outcome], columns: Mapping[Any, list[Any]]) -> list[Outcome]:
+        """Each column that has an entry for every answer becomes a part of their scores. Others are ignored."""
+        whole = {name: column for name, column in columns.items() if len(column) == len(outcomes)}
+        return [
+            self._with_parts(outcome, {name: column[index] for name, column in whole.items()})
+            for index, outcome in enumerate(outcomes)
+        ]
+
+    def _with_parts(self, outcome: Outcome, parts: Mapping[Any, Any]) -> Outcome:
         if len(parts) > MOST_PARTS:
             raise UserError(f"{self.who} returned {len(parts):,} parts of one score. Keep them to {MOST_PARTS}.")
         own = {self._name(name): self._part(value) for name, value in parts.items()}
@@ -69,22 +77,18 @@ class Reader:
             name: [each] if count == 1 and not isinstance(each, list) else each for name, each in columns.items()
         }
         outcomes = self.of_batch(columns.pop(key), count)
-        per_answer = {name: each for name, each in columns.items() if isinstance(each, list) and len(each) == count}
-        return [
-            self.with_parts(outcome, {name: each[index] for name, each in per_answer.items()})
-            for index, outcome in enumerate(outcomes)
-        ]
+        return self.with_columns(outcomes, {name: each for name, each in columns.items() if isinstance(each, list)})
 
     def _outcome(self, score: Any, parts: Mapping[Any, Any], count: int) -> Outcome:
         if score is None:
-            return self.with_parts(Outcome(None, problem=NONE), parts)
+            return self._with_parts(Outcome(None, problem=NONE), parts)
         if (number := _number(score)) is None:
             raise self._wrong(count, f"{self._quoted(score)} for one. Give every answer a plain number")
         if math.isinf(number):
             raise NotFinite(f"the {self.scorer} scores", f"{self.who} must return finite numbers.")
         if abs(number) > LARGEST_SCORE:
             raise self._wrong(count, f"{self._quoted(score)} for one. Keep scores within ±{LARGEST_SCORE:g}")
-        return self.with_parts(Outcome(None, problem=NAN) if math.isnan(number) else Outcome(number), parts)
+        return self._with_parts(Outcome(None, problem=NAN) if math.isnan(number) else Outcome(number), parts)
 
     def _name(self, key: Any) -> str:
         return "missing_" if key == "missing" else secrets.scrubbed(str(key), self.private)

@@ -15,6 +15,7 @@ from overopt.data.records import Prompt
 from overopt.library.callback.prompts import HeldOut
 from overopt.models.loading import device
 from overopt.models.settings import Sampling
+from overopt.scorers.calls import Outcome
 from overopt.scorers.ensemble import Ensemble
 from overopt.scorers.returned import Reader, unrolled
 from overopt.scorers.scorer import Answered, Scores
@@ -125,7 +126,7 @@ class TrainersReward:
             parts["gold/missing"] = [each.problem or None for each in outcomes]
         return Scores([each.score for each in outcomes], parts)
 
-    def _call(self, answers: list[Answered]) -> list[Any]:
+    def _call(self, answers: list[Answered]) -> list[Outcome]:
         rows = copy.deepcopy([self._held_out.rows[each.prompt] for each in answers])
         given = {name: [row.get(name) for row in rows] for name in self._held_out.columns if name != "completion"}
         given |= {"prompts": given.pop("prompt"), "completions": list(map(self._completion, answers))}
@@ -136,11 +137,7 @@ class TrainersReward:
         else:
             returned = self._of_function(given, logged)
         outcomes = self._reader.of_batch(unrolled(returned, len(answers)), len(answers))
-        logged = {name: list(values) for name, values in logged.items() if len(values) == len(answers)}
-        return [
-            self._reader.with_parts(outcome, {name: values[index] for name, values in logged.items()})
-            for index, outcome in enumerate(outcomes)
-        ]
+        return self._reader.with_columns(outcomes, {name: list(values) for name, values in logged.items()})
 
     def _completion(self, answer: Answered) -> Any:
         if not self._held_out.is_chat:
