@@ -59,11 +59,15 @@ class Background:
 
     @property
     def identity(self) -> Row:
-        """But for the references, which the first release hashed together with a function's arguments."""
+        """Without the references: each kind of scorer hashes `sorted_references` in its own way."""
         rows = json.dumps(sorted((key.hex(), row) for key, row in (self.rows or {}).items()), sort_keys=True)
         found = {"rows": self.rows and hashlib.sha256(rows.encode()).hexdigest()}
         found |= {"policy": self.policy and self.policy.identity}  # type: ignore[dict-item]
         return {name: value for name, value in found.items() if value}
+
+    @property
+    def sorted_references(self) -> list[tuple[str, Sequence[str]]]:
+        return sorted((key.hex(), right) for key, right in (self.references or {}).items())
 
     @property
     def knows_answers(self) -> bool:

@@ -84,8 +84,7 @@ class CalledRole(ABC):
 
     @property
     def identity(self) -> Row:
-        references = sorted((key.hex(), right) for key, right in (self.background.references or {}).items())
-        return self.source | {"references": digest(references).hex()} | self._circumstances
+        return self.source | {"references": digest(self.background.sorted_references).hex()} | self._options_identity
 
     @property
     def reads_tokens(self) -> bool:
@@ -95,7 +94,8 @@ class CalledRole(ABC):
         return answers
 
     @property
-    def _circumstances(self) -> Row:
+    def _options_identity(self) -> Row:
+        """The options that aren't at their defaults, and what it reads beside the answers."""
         settings = self.settings
         chosen = {"reasoning": settings.reasoning == "hide" and "hide", "skips": settings.on_missing == "skip"}
         chosen |= {"repeats_calls": not settings.keep_scores, "may_abstain": self.may_abstain}
@@ -139,7 +139,7 @@ class CalledScorer(ABC):
             each = [[_Call(answer, given) for given in self.calls(answer)] for answer in answers]
             found = iter(self._outcomes([call for calls in each for call in calls], len(answers)))
         outcomes = [self.combined(list(islice(found, len(calls)))) for calls in each]
-        column, missing = column_of(self.name), [self._reason(outcome) for outcome in outcomes]
+        column, missing = column_of(self.name), [self._why_missing(outcome) for outcome in outcomes]
         self.spent["skipped"] += sum(map(bool, missing)) * ranks.is_main()
         self._usage.update(sum(ranks.gather(self.spent), Counter()))
         self.spent.clear()
@@ -149,12 +149,13 @@ class CalledScorer(ABC):
             [outcome.score for outcome in outcomes], parts | ({f"{column}/missing": missing} if any(missing) else {})
         )
 
-    def _reason(self, outcome: Outcome) -> str | None:
+    def _why_missing(self, outcome: Outcome) -> str | None:
+        """None if it has a score, or comes from a member of a sum that doesn't apply to the answer."""
         abstains = self._role.may_abstain and outcome.problem in (NAN, NONE)
         return None if outcome.score is not None or abstains else outcome.problem
 
     def _stops(self, outcome: Outcome) -> bool:
-        return self._role.settings.on_missing == "stop" and self._reason(outcome) is not None
+        return self._role.settings.on_missing == "stop" and self._why_missing(outcome) is not None
 
     def _outcomes(self, calls: list["_Call"], answers: int) -> list[Outcome]:
         """Equal calls are made once, unless the scorer has opted out of that."""
@@ -207,7 +208,7 @@ class CalledScorer(ABC):
                     arrived |= {} if future.exception() else dict(zip(batch, future.result(), strict=True))
                 if self._kept:
                     self._kept.put({key: each[:3] for key, each in arrived.items() if not each.is_failure}, seconds)
-                self.spent["failures"] += sum(self._reason(each) is not None for each in arrived.values())
+                self.spent["failures"] += sum(self._why_missing(each) is not None for each in arrived.values())
                 stopping = (
                     self._refusal(calls[key].answer, each) for key, each in arrived.items() if self._stops(each)
                 )
@@ -219,10 +220,8 @@ class CalledScorer(ABC):
             raise failure
 
     def _refusal(self, answer: Answered, outcome: Outcome) -> UserError:
-        title, way = (
-            self._role.settings.title,
-            f"To leave such answers out and count them, set {self.name}.on_missing=skip.",
-        )
+        title = self._role.settings.title
+        way = f"To leave such answers out and count them, set {self.name}.on_missing=skip."
         if outcome.problem == NAN:
             return NotFinite(f"the {self.name} scores", f"Have {title} return numbers. {way}")
         kept = " The scores so far are kept, so the same command doesn't pay for them again." * bool(self._kept)
@@ -238,7 +237,10 @@ class _Call(NamedTuple):
 
     @property
     def key(self) -> bytes:
-        """With the prompt, read or not: a noisy scorer's one draw for an empty answer must not serve all prompts."""
+        """It covers the prompt even if the scorer doesn't read that.
+
+        Otherwise a noisy scorer's one score for a common answer, such as an empty one, would serve for all prompts.
+        """
         return digest([prompt_key(self.answer.prompt).hex(), self.given])[:16]
 
 
@@ -302,7 +304,10 @@ def _idle_loop(process: int, thread: int) -> asyncio.AbstractEventLoop:
 
 @cache
 def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for good, since users' clients bind themselves to it. It has its own thread: a notebook's runs a loop."""
+    """One loop for the life of the process, since users' clients bind themselves to it.
+
+    It has a thread of its own, since a notebook's main thread already runs a loop.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

@@ -2,9 +2,7 @@
 
 import asyncio
 import copy
-import hashlib
 import inspect
-import json
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -22,7 +20,7 @@ from overopt.functions.conventions import REWARD, Mismatch
 from overopt.functions.rewards import Binder, Binding, Columns
 from overopt.functions.source import Source
 from overopt.scorers.background import Background, Data
-from overopt.scorers.calls import REQUESTS_AT_ONCE, Asked, CalledRole, CalledScorer, Ledger, Outcome
+from overopt.scorers.calls import REQUESTS_AT_ONCE, Asked, CalledRole, CalledScorer, Ledger, Outcome, digest
 from overopt.scorers.returned import Reader, unrolled
 from overopt.scorers.scorer import Answered
 from overopt.scorers.settings import FunctionSettings
@@ -98,14 +96,12 @@ class FunctionRole(CalledRole):
 
     @property
     def source(self) -> Row:
-        return self.function.identity | {"arguments": secrets.counted(self.settings.arguments)} | self._how
+        return self.function.identity | {"arguments": secrets.counted(self.settings.arguments)} | self._binding_identity
 
     @property
     def identity(self) -> Row:
-        references = sorted((key.hex(), right) for key, right in (self.background.references or {}).items())
-        given = json.dumps([secrets.counted(self.settings.arguments), references], sort_keys=True)
-        hashed = {"given": hashlib.sha256(given.encode()).hexdigest()}
-        return self.function.identity | hashed | self._how | self._circumstances
+        given = digest([secrets.counted(self.settings.arguments), self.background.sorted_references]).hex()
+        return self.function.identity | {"given": given} | self._binding_identity | self._options_identity
 
     @property
     def batch_size(self) -> int:
@@ -117,8 +113,8 @@ class FunctionRole(CalledRole):
         return -(-answers // self.batch_size)
 
     @property
-    def _how(self) -> Row:
-        """Empty for a function of texts alone, whose key was settled before there were others."""
+    def _binding_identity(self) -> Row:
+        """How it is called. Empty for a function of texts alone, so that its stored results keep their keys."""
         binding = self.binding
         if binding.convention == "overopt" and set(binding.inputs) <= {*REWARD.leading, *REWARD.extras}:
             return {}
@@ -139,10 +135,12 @@ class FunctionScorer(CalledScorer):
         self._function, self._binding, self._background = role.function, role.binding, role.background
         self._settings, (self._callable, self._arguments) = role.settings, role.loaded()
         self._reader = Reader(role.name, f"{role.function.setting}: {role.function.target}", role.settings.private)
-        is_waiting, self.batch_size = is_async(self._callable), role.batch_size
-        self.concurrency = role.settings.concurrency or (REQUESTS_AT_ONCE if is_waiting and self.batch_size == 1 else 1)
+        is_coroutine, self.batch_size = is_async(self._callable), role.batch_size
+        self.concurrency = role.settings.concurrency or (
+            REQUESTS_AT_ONCE if is_coroutine and self.batch_size == 1 else 1
+        )
         # Otherwise it runs in this thread: checkers that set an alarm signal work in no other.
-        self._threads = ThreadPoolExecutor(self.concurrency) if self.concurrency > 1 and not is_waiting else None
+        self._threads = ThreadPoolExecutor(self.concurrency) if self.concurrency > 1 and not is_coroutine else None
 
     @classmethod
     def of(cls, name: str, function: Callable[..., Any]) -> Self:
@@ -157,35 +155,35 @@ class FunctionScorer(CalledScorer):
         return self._function.surroundings(self._settings.arguments)
 
     def ask(self, calls: list[Any]) -> Asked:
-        if self._threads or is_async(self._callable):
-            return self._awaited(calls, None)
         call = _Invocation(self._binding, self._callable, self._arguments, calls)
+        if self._threads or is_async(self._callable):
+            return self._awaited(call)
         try:
             with self._function.accused(self._settings.arguments):
                 returned = call.made()
         except UserError as error:
-            return self._failed(error, calls)
-        return self._awaited(calls, (call, returned)) if inspect.isawaitable(returned) else self._read(call, returned)
+            return self._failed(error)
+        return self._awaited(call, returned) if inspect.isawaitable(returned) else self._read(call, returned)
 
-    async def _awaited(self, calls: list[Any], begun: "tuple[_Invocation, Any] | None") -> list[Outcome]:
-        call, returned = begun or (_Invocation(self._binding, self._callable, self._arguments, calls), None)
+    async def _awaited(self, call: "_Invocation", returned: Any = None) -> list[Outcome]:
+        """If the call has been made already, `returned` is the awaitable that it gave."""
         limit = asyncio.timeout(self._settings.timeout)
         try:
             with self._function.accused(self._settings.arguments):
                 async with limit:
-                    if self._threads and not begun:
+                    if self._threads:
                         returned = await asyncio.get_running_loop().run_in_executor(self._threads, call.made)
-                    elif not begun:
+                    elif returned is None:
                         returned = call.made()
                     returned = call.taken(await returned) if inspect.isawaitable(returned) else returned
         except UserError as error:
             if limit.expired():
                 problem = f"no reply within {self.name}.timeout={self._settings.timeout:g} seconds"
-                return [Outcome(None, problem=problem, is_failure=True)] * len(calls)
-            return self._failed(error, calls)
+                return [Outcome(None, problem=problem, is_failure=True)] * call.count
+            return self._failed(error)
         return self._read(call, returned)
 
-    def _failed(self, error: UserError, calls: list[Any]) -> list[Outcome]:
+    def _failed(self, error: UserError) -> list[Outcome]:
         """An exception can be put down to an answer only where the call had no other."""
         if self._settings.on_missing == "skip" and self.batch_size == 1:
             return [Outcome(None, problem=str(error).partition(f"{self._function.target} ")[2], is_failure=True)]
