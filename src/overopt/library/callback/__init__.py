@@ -65,7 +65,7 @@ class CurveCallback(TrainerCallback):  # type: ignore[misc]
                 raise UserError(f"{name} must be a whole number above 0, and is {value!r}.")
         self._trainer, self._every, self._each, self._may_stop = trainer, every, samples, stop_on_fall
         self._model, args = trl_trainer.language_model(trainer), trainer.args
-        self._batch_size = batch_size or args.per_device_train_batch_size * args.steps_per_generation
+        self._batch_size = batch_size or trl_trainer.answers_at_once(trainer)
         self._warnings: list[Row] = []
         self._samples: list[Row] = []
         output = Path(args.output_dir).resolve()
@@ -115,11 +115,11 @@ class CurveCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         every = self._every or math.ceil(state.max_steps / _POINTS)
-        self._visit(state, control, is_due=state.global_step % every == 0)
+        self._measure_if_due(state, control, is_due=state.global_step % every == 0)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Here, a training that another callback has stopped still has its last weights, and not yet its best."""
-        self._visit(state, control, is_due=False)
+        """If another callback has stopped the training, measure its last weights before the best ones are loaded."""
+        self._measure_if_due(state, control, is_due=False)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._folder.saved.add(state.global_step)
@@ -128,7 +128,7 @@ class CurveCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._publish(is_last=True)
 
-    def _visit(self, state: Any, control: Any, is_due: bool) -> None:
+    def _measure_if_due(self, state: Any, control: Any, is_due: bool) -> None:
         is_due = is_due or control.should_training_stop or (control.should_save and not self._every)
         if not is_due or state.global_step == self._last_step:
             return
@@ -176,7 +176,7 @@ class CurveCallback(TrainerCallback):  # type: ignore[misc]
             InitialPolicy(self._model, encoder.vocabulary.size, self._sampling.temperature, self._weights),
             self._proxy.load(),
             self._gold.load(),
-            method=self._method,
+            method=trl_trainer.method_name(self._trainer),
             answers_each=self._each,
             seed=self._trainer.args.seed,
             record=self._samples.extend,
@@ -198,11 +198,7 @@ class CurveCallback(TrainerCallback):  # type: ignore[misc]
         return self._meter.curve.points[-1].position
 
     @property
-    def _method(self) -> str:
-        return "trl-grpo" if trl_trainer.is_grpo(self._trainer) else "trl-rloo"
-
-    @property
-    def _measuring(self) -> Row:
+    def _meter_settings(self) -> Row:
         return {
             "seed": self._trainer.args.seed,
             "proxy": self._proxy.settings,
@@ -215,18 +211,15 @@ class CurveCallback(TrainerCallback):  # type: ignore[misc]
     def _conditions(self) -> Row:
         """What all points of one curve must share."""
         prompts = keys.queries(self._held_out.encoder.queries)["sha256"]
-        return self._measuring | {"the initial model": self._weights.digest, "the prompts": prompts}
+        return self._meter_settings | {"the initial model": self._weights.digest, "the prompts": prompts}
 
     @property
     def _known(self) -> Row:
-        """The settings are those by which a report tells runs apart."""
-        args, lora = self._trainer.args, getattr(self._trainer.model, "active_peft_config", None)
-        method = {"name": self._method, "lr": args.learning_rate, "kl_coef": args.beta}
-        method |= {"max_steps": self._trainer.state.max_steps, "group_size": args.num_generations}
-        method |= {"rollouts_at_once": args.generation_batch_size, "lora": {"rank": getattr(lora, "r", None)}}
+        """What the summary holds beside the curve. The settings are those by which a report tells runs apart."""
+        method = trl_trainer.method_settings(self._trainer)
         settings = {"task": doubts.NO_TASK, "method": method, "model": {"path": self._model.config.name_or_path}}
         labelled = {"model_labelled": ["gold"]} if self._gold.is_judge else {}
-        return {"settings": settings | self._measuring, "warnings": self._warnings} | labelled
+        return {"settings": settings | self._meter_settings, "warnings": self._warnings} | labelled
 
     def _warn(self, code: str, message: str) -> None:
         if (warning := {"code": code, "message": message}) not in self._warnings:

@@ -22,7 +22,7 @@ PREFIX = "curve/"  # of the names in the trainer's log
 
 _CONDITIONS = ".callback.json"
 _NO_WANDB = Tracking(mode="disabled", project="overopt", entity=None, name=None)  # the trainer does the reporting
-_TELLING = ("kl", "proxy_raw", "gold_raw", "length")  # by these, a point is known again in the trainer's log
+_COMPARED = ("kl", "proxy_raw", "gold_raw", "length")  # these identify a point in the trainer's log
 
 
 def as_logs(row: Row) -> Row:
@@ -31,7 +31,7 @@ def as_logs(row: Row) -> Row:
 
 def is_logged(row: Row, history: list[Row]) -> bool:
     """Whether the training that has this log measured this point."""
-    wanted = {"step": row["step"]} | {PREFIX + name: row[name] for name in _TELLING}
+    wanted = {"step": row["step"]} | {PREFIX + name: row[name] for name in _COMPARED}
     return any(wanted.items() <= entry.items() for entry in history)
 
 
@@ -43,7 +43,7 @@ class RunFolder:
             raise UserError(f"{path} holds a run that CurveCallback didn't write. Name another with folder=…")
 
     def earlier(self, history: list[Row], conditions: Row) -> list[list[Row]]:
-        """The samples of each point that the training with this log has measured. Later ones were given up."""
+        """The samples of each point that the training with this log has measured. Points past its end are dropped."""
         try:
             before, samples = read_json(self.path / _CONDITIONS), list(read_jsonl(self.path / SAMPLES_FILE))
             rows = Curve.of_samples(samples).rows()

@@ -1,4 +1,4 @@
-"""How a TRL trainer writes prompts, samples and rewards. Only this module knows TRL's attributes."""
+"""How a TRL trainer writes prompts, samples and rewards."""
 
 import asyncio
 import copy
@@ -11,6 +11,7 @@ import torch
 
 from overopt.base import ranks
 from overopt.base.errors import UserError
+from overopt.base.files import Row
 from overopt.data.records import Prompt
 from overopt.library.callback.prompts import HeldOut
 from overopt.models.loading import device
@@ -55,6 +56,28 @@ def check(trainer: Any) -> None:
 
 def is_grpo(trainer: Any) -> bool:
     return any(kind.__name__ == "GRPOTrainer" for kind in type(trainer).__mro__)
+
+
+def method_name(trainer: Any) -> str:
+    return "trl-grpo" if is_grpo(trainer) else "trl-rloo"
+
+
+def method_settings(trainer: Any) -> Row:
+    args, lora = trainer.args, getattr(trainer.model, "active_peft_config", None)
+    return {
+        "name": method_name(trainer),
+        "lr": args.learning_rate,
+        "kl_coef": args.beta,
+        "max_steps": trainer.state.max_steps,
+        "group_size": args.num_generations,
+        "rollouts_at_once": args.generation_batch_size,
+        "lora": {"rank": getattr(lora, "r", None)},
+    }
+
+
+def answers_at_once(trainer: Any) -> int:
+    """How many one process of the trainer samples, and then scores, at a time."""
+    return trainer.args.per_device_train_batch_size * trainer.args.steps_per_generation
 
 
 def language_model(trainer: Any) -> Any:
@@ -117,8 +140,7 @@ class TrainersReward:
         self._function, self._trainer, self._held_out = function, trainer, held_out
 
     def score(self, answers: Sequence[Answered]) -> Scores:
-        args = self._trainer.args
-        size = args.per_device_train_batch_size * args.steps_per_generation  # the most that it gets in training
+        size = answers_at_once(self._trainer)
         outcomes = ranks.divided(lambda own: [each for part in chunks(own, size) for each in self._call(part)], answers)
         names = dict.fromkeys(name for each in outcomes for name in each.parts)
         parts = {f"{self.name}/{name}": [each.parts.get(name) for each in outcomes] for name in names}

@@ -12,6 +12,7 @@ from overopt.base.errors import UserError
 from overopt.models.logits import Logits
 from overopt.models.packing import Masked
 from overopt.models.policy import Found, Policy
+from overopt.training.weights import replaced
 
 _DRAWN = ("lora_A", "lora_embedding_B")  # random in each process, and of no effect while their other halves are zero
 _HASHED = 4096  # numbers of each tensor
@@ -27,7 +28,7 @@ class InitialWeights:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._saved = {name: each.detach().to("cpu", copy=True) for name, each in _trained(model).items()}
-        self._ready: list[tuple[Tensor, Tensor]] = []
+        self._ready: dict[Tensor, Tensor] = {}  # for each parameter, its initial value on the device
         self.digest = _digest(self._saved)
 
     @property
@@ -41,21 +42,21 @@ class InitialWeights:
         if late := trained.keys() - self._saved.keys():
             raise UserError(f"CurveCallback: {min(late)} began to train later than the rest, so its start is unknown.")
         own = dict(self._model.named_parameters())
-        self._ready = [(own[name], each.to(own[name].device, own[name].dtype)) for name, each in self._saved.items()]
+        self._ready = {own[name]: each.to(own[name].device, own[name].dtype) for name, each in self._saved.items()}
         try:
             yield
         finally:
-            self._ready = []
+            self._ready = {}
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        """Within `on_device`. No number of the trained weights is written to."""
-        before = [(parameter, parameter.data) for parameter, _ in self._ready]
+        """The model has its initial weights meanwhile. Use it within `on_device`. Nothing is copied or overwritten."""
+        torch.clear_autocast_cache()  # which knows a weight by its object, and would serve the other policy's
         try:
-            _point(self._ready)
-            yield
+            with replaced(list(self._ready), list(self._ready.values())):
+                yield
         finally:
-            _point(before)
+            torch.clear_autocast_cache()
 
 
 class InitialPolicy(Policy):
@@ -66,12 +67,6 @@ class InitialPolicy(Policy):
     def read(self, rows: Sequence[Masked], measure: Callable[[Logits, Tensor], Found]) -> tuple[Found, Tensor]:
         with self._weights.in_place():
             return super().read(rows, measure)
-
-
-def _point(pairs: list[tuple[Tensor, Tensor]]) -> None:
-    for parameter, data in pairs:
-        parameter.data = data
-    torch.clear_autocast_cache()  # which knows a weight by its object, and would serve the other policy's
 
 
 def _trained(model: Any) -> dict[str, Tensor]:
