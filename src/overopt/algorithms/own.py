@@ -15,7 +15,7 @@ def own_functions(method: Online | Direct) -> dict[str, Function]:
     targets = {"loss": method.loss} | ({"advantages": method.advantages} if isinstance(method, Online) else {})
     functions = {name: Function(f"method.{name}", target) for name, target in targets.items() if target}
     for function in functions.values():
-        of_record(function, method)
+        of_record(function, method)  # only for its checks
     taken = {name for function in functions.values() for name in _arguments_for(function, method)}
     if idle := sorted(method.arguments.keys() - taken):
         raise UserError(

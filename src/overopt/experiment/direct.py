@@ -42,7 +42,7 @@ class DirectTraining:
     def step(self, step: int) -> Diagnostics:
         indices = self._batch(step)
         for first_step in sorted({self._first_steps[index] for index in indices if index not in self._comparisons}):
-            self._compare(first_step)
+            self._read_reference(first_step)
         batch = [self._comparisons[index] for index in indices]
         diagnostics = self._learner.update(self._objective, batch, self.settings.lr_factor(step))
         return diagnostics | {"epoch": step * len(batch) / len(self._pairs)}
@@ -67,8 +67,11 @@ class DirectTraining:
         self._learner.engine.load(folder)
 
     @timed("reference")
-    def _compare(self, step: int) -> None:
-        """The reference reads this step's batch as its update does, and each pair keeps its first reading."""
+    def _read_reference(self, step: int) -> None:
+        """Keep the reference's log-probabilities of the pairs that this step is the first to meet.
+
+        The reference reads the step's whole batch, as its update does, so that the two round alike.
+        """
         indices = self._batch(step)
         pairs = [self._pairs[index] for index in indices]
         with self.policy():  # with LoRA, the reference shares its weights

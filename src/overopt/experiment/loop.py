@@ -17,7 +17,7 @@ Training: TypeAlias = "OnlineTraining | DirectTraining"
 
 
 class Watcher:
-    """What the loop tells of its way. This one ignores it all; a stage's own keeps logs, policies and states."""
+    """The loop's events. This class ignores them, and a stage's subclass saves logs, policies and states."""
 
     def trained(self, step: int, diagnostics: Row) -> None:
         pass

@@ -19,7 +19,8 @@ from overopt.text.examples import Query
 from overopt.text.fitting import Tally
 from overopt.training.settings import Trainer
 
-_PROBED, _ROUNDING = 4, 1e-4  # answers, and nats per token, by which a policy is told from the initial one
+# A first point is taken to be the initial policy if its KL on _PROBED answers is within _ROUNDING nats per token.
+_PROBED, _ROUNDING = 4, 1e-4
 
 
 class ImplicitReward(NamedTuple):

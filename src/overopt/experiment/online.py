@@ -125,9 +125,10 @@ class OnlineTraining:
         """What must be known of each answer token before the first update."""
         algorithm, found = self._algorithm, [{"logprobs": answer.logprobs} for answer in answers]
         kl_coef = self.kl_coef if algorithm.has_kl_in_reward else 0
-        # The first update reads its own minibatch. That serves, unless the advantages or a later epoch need it too.
-        reads_first = self.settings.epochs > 1 or kl_coef > 0 or algorithm.needs_reference
-        reads_first |= self.settings.gradient_penalty > 0
+        # The first update's own pass gives its minibatch's old log-probabilities. So we skip them here, unless the
+        # advantages, a later epoch or the gradient penalty need them.
+        needs_first = self.settings.epochs > 1 or kl_coef > 0 or algorithm.needs_reference
+        needs_first |= self.settings.gradient_penalty > 0
 
         def read(measure: Callable[[list[Answer]], dict[str, Tensor]], indices: list[int]) -> None:
             for index, row in zip(indices, self._learner.read(measure, [[answers[i]] for i in indices]), strict=True):
@@ -142,7 +143,7 @@ class OnlineTraining:
 
         for number, indices in enumerate(minibatches):
             with timed("update"):
-                read(partial(of_policy, number > 0 or reads_first), indices)
+                read(partial(of_policy, number > 0 or needs_first), indices)
             if self.kl_coef or algorithm.needs_reference:
                 with timed("reference"):
                     read(lambda rows: {"reference": self._reference.logprobs(policy, rows)}, indices)
@@ -265,7 +266,7 @@ def _filled(rewards: np.ndarray, each: int) -> np.ndarray:
 def _per_token(given: Any, mask: Tensor) -> Tensor:
     advantages = torch.as_tensor(given) if isinstance(given, np.ndarray) else given
     if not isinstance(advantages, Tensor) or advantages.shape not in (mask.shape, mask.shape[:1]):
-        raise UserError(f"method.advantages must return {_wanted(mask)}, and returned {_shape(given)}.")
+        raise UserError(f"method.advantages must return {_wanted(mask)}, and returned {_described(given)}.")
     advantages = advantages.detach().to("cpu", torch.float64).reshape(len(mask), -1).where(mask, 0)
     if not advantages.isfinite().all():
         raise NotFinite("the advantages", "Check the proxy's scores, and method.advantages for a division by zero.")
@@ -286,7 +287,7 @@ def _summed(values: Any, mask: Tensor, mean_length: float) -> Tensor:
     """The learner divides by the minibatch's tokens. A value per answer is weighted to give the mean over answers."""
     if not isinstance(values, Tensor) or values.shape not in (mask.shape, mask.shape[:1]):
         raise UserError(
-            f"method.loss must return {_wanted(mask)}, and so must each diagnostic. It returned {_shape(values)}.\n"
+            f"method.loss must return {_wanted(mask)}, and so must each diagnostic. It returned {_described(values)}.\n"
             "Take no mean over the answers: a batch is only a part of the minibatch, which overopt averages over."
         )
     return values[mask].sum() if values.ndim == 2 else values.sum() * mean_length
@@ -296,5 +297,5 @@ def _wanted(mask: Tensor) -> str:
     return f"a tensor of [answers, tokens] = {list(mask.shape)} or of [answers] = [{len(mask)}]"
 
 
-def _shape(value: Any) -> str:
+def _described(value: Any) -> str:
     return f"the shape {list(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"

@@ -1,8 +1,8 @@
 """Our attention inside transformers' models: on centred keys, and over tokens that we have laid out ourselves.
 
 Softmax ignores a shift that all keys share, but rounding doesn't. Pythia's keys share so much that its attention
-logits reach 70,000, and in fp32 the fused kernel's gradient then comes out wrong by 70% or more. So each row's first
-key is taken from all of its keys.
+logits reach 70,000, and in fp32 the fused kernel's gradient then comes out wrong by 70% or more. So we subtract each
+row's first key from all of its keys.
 """
 
 import inspect
@@ -71,7 +71,10 @@ def laid_out(layout: Layout, ids: Tensor, positions: Tensor) -> dict[str, Any]:
 
 
 def centre_attention(model: nn.Module) -> None:
-    """Some models tell the kernel by its name, so that must stay. Other models in the process keep their kernels."""
+    """Make this model use our attention, and leave other models in the process alone.
+
+    We don't register it under a name of our own, since some models' code checks for the names "sdpa" and "eager".
+    """
     for module in model.modules():
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
         if code and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
@@ -80,7 +83,7 @@ def centre_attention(model: nn.Module) -> None:
 
 @contextmanager
 def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """The module's hooks still run, and ZeRO-3's gather its weights."""
+    """The module's hooks still run, including those with which ZeRO-3 gathers its weights."""
     module.forward = forward
     try:
         yield
@@ -106,7 +109,7 @@ def _centring(kind: Any) -> Any:
 
 
 def _attend(module: nn.Module, query: Tensor, key: Tensor, *more: Any, **named: Any) -> Any:
-    if query.shape[-2] > 1 or query.requires_grad:  # too dear for each sampled token: see caches.py
+    if query.shape[-2] > 1 or query.requires_grad:  # in sampling, the cache does it once: see caches.py
         key = key - key[..., :1, :].detach()
     return sdpa_attention_forward(module, query, key, *more, **named)
 

@@ -1,6 +1,6 @@
-"""The shortcuts that a model allows, and its cache of the tokens that it has read.
+"""The fast paths that a model allows, and its cache of the tokens that it has read.
 
-`checks.py` finds out which shortcuts are exact for a model.
+`checks.py` finds out which fast paths are exact for a model.
 """
 
 import copy
@@ -15,6 +15,30 @@ from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
 from overopt.models.rope import steady_length
+
+
+class FastPath(Enum):
+    ATTENTION = "fused attention"
+    PADDING = "batches of unequal rows"
+    ANSWER_POSITIONS = "logits at answer positions only"
+    STATES = "states without the output layer"
+    CACHE = "a cache in sampling"
+    UNEQUAL_PROMPTS = "sampling from prompts of unequal length together"
+    PACKING = "packed rows that share their prompts"
+    SLOTS = "sampling in slots"
+    BLOCKS = "logits in blocks"
+    POOLING = "pooling outside the model"
+
+
+def allow(model: Any, paths: set[FastPath] | frozenset[FastPath]) -> None:
+    """Kept on the model, so that its copies take the same paths."""
+    model.overopt_fast_paths = frozenset(paths)
+
+
+def takes(model: Any, path: FastPath, unchecked: bool = True) -> bool:
+    """`unchecked` is the answer for a model that we didn't load, as the library's callers bring them."""
+    paths = getattr(model, "overopt_fast_paths", None)
+    return unchecked if paths is None else path in paths
 
 
 def cache_name(names: Container[str]) -> str:
@@ -32,31 +56,32 @@ def takes_unequal_prompts(model: Any) -> bool:
     return takes(model, FastPath.UNEQUAL_PROMPTS, unchecked=is_usual)
 
 
-def takes_a_cache(model: Any) -> bool:
+def accepts_cache(model: Any) -> bool:
     accepted = inspect.signature(model.forward).parameters
     return cache_name(accepted) in accepted and "cache_position" not in accepted  # older remote code
 
 
 def has_common_cache(model: Any) -> bool:
-    """Keys and values alone, which can be padded and which pass on a gradient."""
+    """Whether its cache holds only keys and values, and no recurrent state."""
     layers = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or []
-    return takes_a_cache(model) and set(layers) <= {"full_attention", "sliding_attention"}
+    return accepts_cache(model) and set(layers) <= {"full_attention", "sliding_attention"}
 
 
 def may_pad_left(model: Any) -> bool:
-    """It would shift the positions of a model that counts them itself."""
+    """Only if it takes position ids: padding would shift the positions of a model that counts them itself."""
     return "position_ids" in inspect.signature(model.forward).parameters
 
 
 def context_of(model: Any) -> float:
-    """Some models count padding towards it."""
+    """The most positions that it can read. Some models count padding towards them."""
     return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
 
 
 def centres_keys(model: Any) -> bool:
-    """Pythia needs it in its cache too (see attention.py). Not all models allow it: some cap their attention logits.
+    """Whether we subtract each row's first key from its cached keys too (see attention.py). Only Pythia needs that.
 
-    In half precision it gains nothing, and would only round otherwise than `generate` does.
+    It would be wrong for a model that caps its attention logits. In half precision it gains nothing, and would only
+    round differently from `generate`.
     """
     return (model.config.model_type, model.dtype) == ("gpt_neox", torch.float32)
 
@@ -112,7 +137,7 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc]
 
 
 class _CentredLayer(_RoomyLayer):
-    """It holds each key less its row's first."""
+    """It subtracts each row's first key from all of its keys."""
 
     def __init__(self, layer: Any, rows: Tensor, room: int) -> None:
         super().__init__(layer, rows, room)
@@ -125,27 +150,3 @@ class _CentredLayer(_RoomyLayer):
     def reorder_cache(self, rows: Tensor) -> None:
         super().reorder_cache(rows)
         self._first = self._first[rows]
-
-
-class FastPath(Enum):
-    ATTENTION = "fused attention"
-    PADDING = "batches of unequal rows"
-    ANSWER_POSITIONS = "logits at answer positions only"
-    STATES = "states without the output layer"
-    CACHE = "a cache in sampling"
-    UNEQUAL_PROMPTS = "sampling from prompts of unequal length together"
-    PACKING = "packed rows that share their prompts"
-    SLOTS = "sampling in slots"
-    BLOCKS = "logits in blocks"
-    POOLING = "pooling outside the model"
-
-
-def allow(model: Any, paths: set[FastPath] | frozenset[FastPath]) -> None:
-    """Kept on the model, so that its copies take the same paths."""
-    model.overopt_fast_paths = frozenset(paths)
-
-
-def takes(model: Any, path: FastPath, unchecked: bool = True) -> bool:
-    """`unchecked` is the answer for a model that we didn't load, as the library's callers bring them."""
-    paths = getattr(model, "overopt_fast_paths", None)
-    return unchecked if paths is None else path in paths

@@ -16,7 +16,7 @@ from overopt.base.console import note
 from overopt.base.errors import UserError, first_line, is_out_of_memory
 from overopt.models import rope
 from overopt.models.batches import attention_mask, padded
-from overopt.models.caches import FastPath, Uncached, allow, has_common_cache, may_pad_left, takes_a_cache
+from overopt.models.caches import FastPath, Uncached, accepts_cache, allow, has_common_cache, may_pad_left
 from overopt.models.decoding import Continuation, advance, complete
 from overopt.models.loading import device
 from overopt.models.roles import Role
@@ -26,15 +26,17 @@ from overopt.text.encoder import Encoded
 _PROMPTS, _ANSWERS = (7, 7, 3), (1, 4, 2)  # tokens in each row; the first two have one prompt
 _WINDOW = 3  # tokens, in place of a sliding window that these rows would never fill
 _TOLERANCE = 2e-5  # of the largest value
+# A larger error still counts as rounding if it is within _MARGIN times the change that a relative noise of _NUDGE in
+# the embeddings causes, in one of _NUDGES tries.
 _NUDGE, _NUDGES, _MARGIN = 1e-6, 4, 20
 
 
-class _Verdict(NamedTuple):
+class _Checked(NamedTuple):
     exact: frozenset[FastPath]
     width: int | None  # of the model's own results
 
 
-_verdicts: dict[tuple[Any, ...], _Verdict] = {}  # a run loads a model several times
+_verdicts: dict[tuple[Any, ...], _Checked] = {}  # a run loads a model several times
 
 
 class _Trial:
@@ -75,7 +77,7 @@ class _Trial:
         try:
             error = float((fast().view(wanted.shape) - wanted).abs().max())
         except Exception as failure:  # a model may object to a fast path in any way
-            _raise_shortage(failure)
+            _reraise_out_of_memory(failure)
             return False
         if error <= _TOLERANCE * wanted.abs().max():
             return True
@@ -137,7 +139,7 @@ def check_policy(policy: Any, role: Role) -> None:
             trial.add_layout(FastPath.SLOTS, in_slots)
         if is_usual and trial.add(FastPath.CACHE, partial(sampled, cached, rows)):
             trial.exact.add(FastPath.UNEQUAL_PROMPTS)
-        elif takes_a_cache(model) and not rope.mixes_rows(model):
+        elif accepts_cache(model) and not rope.mixes_rows(model):
             trial.add(FastPath.CACHE, partial(sampled, cached, *by_prompt))
         if FastPath.CACHE not in trial.exact and not trial.agrees(partial(sampled, Uncached, *by_prompt)):
             raise UserError(
@@ -202,7 +204,7 @@ def _check(
 @torch.no_grad()
 def _tried(
     model: Any, role: Role, is_fused: bool, own: Callable[[], Tensor], find: Callable[[_Trial], None]
-) -> _Verdict:
+) -> _Checked:
     is_fp32 = all(parameter.dtype == torch.float32 for parameter in model.parameters())
     allow(model, set())
     with _computing_in_fp32(model):
@@ -211,9 +213,9 @@ def _tried(
         except UserError:
             raise
         except Exception as error:  # a model's own code may fail in any way
-            _raise_shortage(error)
+            _reraise_out_of_memory(error)
             if not is_fp32:  # it may insist on its precision, in which rounding would hide a fault
-                return _Verdict(frozenset(), None)
+                return _Checked(frozenset(), None)
             raise UserError(
                 f"{role.model.setting}: the forward pass of {role.model.path} fails on text alone: "
                 f"{first_line(error)}\nName a model that runs in the installed version of transformers."
@@ -221,7 +223,7 @@ def _tried(
         if is_fused and not trial.add(FastPath.ATTENTION, own):
             _set_attention(model, "eager")
         find(trial)
-    return _Verdict(frozenset(trial.exact), trial.wanted.shape[1])
+    return _Checked(frozenset(trial.exact), trial.wanted.shape[1])
 
 
 def _rows(role: Role, frame: Encoded) -> list[Encoded]:
@@ -269,7 +271,7 @@ def _decoded(model: Any, rows: Sequence[Encoded], pad_id: int, new_cache: Any) -
 
 
 def _stepped(model: Any, rows: Sequence[Encoded]) -> Tensor:
-    """The same for sampling in slots."""
+    """As `_decoded`, for sampling in slots."""
     seen = []
 
     def draw(logits: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
@@ -361,7 +363,7 @@ def _set_attention(model: Any, name: str) -> None:
         model.set_attn_implementation(dict.fromkeys(["", *parts], name))
 
 
-def _raise_shortage(error: Exception) -> None:
+def _reraise_out_of_memory(error: Exception) -> None:
     """Running out of memory says nothing of the model."""
     if is_out_of_memory(error):
         raise error

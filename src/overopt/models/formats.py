@@ -12,7 +12,8 @@ from overopt.base.sources import ADAPTER_CONFIG, ModelSettings, Source, locate
 _DEQUANTIZED = ("fp8", "mxfp4")  # transformers turns these into ordinary weights, with no further package
 _HEADS = ("score", "classifier", "classifier.out_proj", "classification_head.out_proj")
 _ADAPTER_PREFIX = "base_model.model."
-# Format 1 took its fast paths unchecked, and they are exact for these. The list is about that release: never add to it.
+# The release that wrote format 1 didn't check its fast paths. They are exact for these model types, so what it stored
+# for them can be reused. The list describes that release: never add to it.
 _RIGHT_IN_FORMAT_1 = {
     *("gpt2", "gpt_neo", "gpt_neox", "gptj", "opt", "bloom", "falcon", "phi", "phi3", "llama", "mistral", "mixtral"),
     *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "olmo", "olmo2", "smollm3"),

@@ -36,10 +36,12 @@ class Prediction(NamedTuple):
     states: Tensor  # [tokens, hidden], from which they were predicted
 
 
-class _Reading(NamedTuple):
+class _AnswerPass(NamedTuple):
+    """The model's inputs for a batch of rows, and where their answers are."""
+
     inputs: dict[str, Any]
     places: Tensor  # among the model's flattened states, of those that predict an answer token
-    tokens: Tensor
+    tokens: Tensor  # the answer tokens themselves
 
     def picked(self, states: Tensor) -> Tensor:
         return states.flatten(0, 1).index_select(0, self.places)
@@ -57,12 +59,12 @@ class Policy(nn.Module):
 
     def read(self, rows: Sequence[Masked], measure: Callable[[Logits, Tensor], Found]) -> tuple[Found, Tensor]:
         """One pass: what `measure` makes of the answers' logits and tokens, and the states that predict them."""
-        reading, head = self._reading(rows), self.model.get_output_embeddings()
+        batch, head = self._answer_pass(rows), self.model.get_output_embeddings()
         if takes(self.model, FastPath.BLOCKS, unchecked=False) and type(head) is nn.Linear:
-            return self._in_blocks(reading, measure)
+            return self._in_blocks(batch, measure)
         run = self._at_answers if takes(self.model, FastPath.ANSWER_POSITIONS) else self._everywhere
-        logits, states = run(reading)
-        return measure(Computed(self.tempered(logits[:, : self.vocabulary_size])), reading.tokens), states
+        logits, states = run(batch)
+        return measure(Computed(self.tempered(logits[:, : self.vocabulary_size])), batch.tokens), states
 
     def distributions(self, rows: Sequence[Masked]) -> Tensor:
         """[tokens, vocabulary], all log-probabilities. For a few tokens, and without a gradient."""
@@ -74,8 +76,8 @@ class Policy(nn.Module):
         """A `Prediction`'s states, where possible without the cost of the output layer."""
         if not takes(self.model, FastPath.STATES):
             return self.forward(rows).states
-        reading = self._reading(rows)
-        return reading.picked(self.model.base_model(**reading.inputs).last_hidden_state)
+        batch = self._answer_pass(rows)
+        return batch.picked(self.model.base_model(**batch.inputs).last_hidden_state)
 
     def tempered(self, logits: Tensor) -> Tensor:
         """The logits of the distribution that is sampled, trained and measured. It alters `logits` in place."""
@@ -85,39 +87,39 @@ class Policy(nn.Module):
         logits.detach()[..., self.vocabulary_size :].fill_(-torch.inf)  # rows past the tokenizer spell nothing
         return logits
 
-    def _in_blocks(self, reading: _Reading, measure: Callable[[Logits, Tensor], Found]) -> tuple[Found, Tensor]:
+    def _in_blocks(self, batch: _AnswerPass, measure: Callable[[Logits, Tensor], Found]) -> tuple[Found, Tensor]:
         """`measure` takes the output layer's place, since under ZeRO-3 its weights are whole only there."""
         head, seen = self.model.get_output_embeddings(), []
         scale, cap = formats.logit_scale_and_cap(vars(self.model.config.get_text_config(decoder=True)))
 
         def measured(states: Tensor) -> Found:
-            seen.append(reading.picked(states))
+            seen.append(batch.picked(states))
             size = min(self.vocabulary_size, head.out_features)
             tempered = scale / self.temperature, cap and cap / self.temperature
-            return measure(Deferred(seen[0], head.weight, head.bias, size, *tempered), reading.tokens)
+            return measure(Deferred(seen[0], head.weight, head.bias, size, *tempered), batch.tokens)
 
         def keep(_: nn.Module, given: tuple[Tensor, ...], found: Any) -> Tensor:
             seen.append(found)
             return given[0].new_zeros(1, 1, 1)
 
         with replacing_forward(head, measured), head.register_forward_hook(keep):
-            self.model(**reading.inputs)
+            self.model(**batch.inputs)
         states, found = cast(tuple[Tensor, Found], seen)
         return found, states
 
-    def _at_answers(self, reading: _Reading) -> tuple[Tensor, Tensor]:
+    def _at_answers(self, batch: _AnswerPass) -> tuple[Tensor, Tensor]:
         states = []
 
         # The output layer dwarfs the rest, so it gets answer positions only. Selecting them in a hook keeps
         # whatever the architecture does to its logits afterwards.
         def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            states.append(reading.picked(inputs[0]))
+            states.append(batch.picked(inputs[0]))
             return states[0].unsqueeze(0)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(select):
-            return self.model(**reading.inputs).logits.squeeze(0), states[0]
+            return self.model(**batch.inputs).logits.squeeze(0), states[0]
 
-    def _everywhere(self, reading: _Reading) -> tuple[Tensor, Tensor]:
+    def _everywhere(self, batch: _AnswerPass) -> tuple[Tensor, Tensor]:
         """The model runs untouched. Its states are the last that can be seen on their way to the logits."""
         seen, head = [], self.model.get_output_embeddings()
         with ExitStack() as hooks:
@@ -126,16 +128,16 @@ class Policy(nn.Module):
                     hooks.enter_context(part.register_forward_hook(lambda _, __, output: seen.append(output)))
             if head is not None:
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, given: seen.extend(given[:1])))
-            logits = self.model(**reading.inputs).logits
+            logits = self.model(**batch.inputs).logits
         tensors = (each if isinstance(each, Tensor) else each[0] for each in reversed(seen))
-        states = next(each for each in tensors if each.shape[:-1] == reading.inputs["input_ids"].shape)
-        return reading.picked(logits), reading.picked(states)
+        states = next(each for each in tensors if each.shape[:-1] == batch.inputs["input_ids"].shape)
+        return batch.picked(logits), batch.picked(states)
 
-    def _reading(self, rows: Sequence[Masked]) -> _Reading:
+    def _answer_pass(self, rows: Sequence[Masked]) -> _AnswerPass:
         ids = [row.ids for row in rows]
         inputs, places = pass_over(self.model, ids, pad_id=0, needs_last=False)  # a last token predicts nothing
         predicting = [np.flatnonzero(row.loss_mask[1:]) for row in rows]
-        return _Reading(
+        return _AnswerPass(
             inputs | {"use_cache": False},
             indices([own[at] for own, at in zip(places, predicting, strict=True)]),
             indices([np.array(own)[at + 1] for own, at in zip(ids, predicting, strict=True)]),

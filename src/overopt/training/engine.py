@@ -56,10 +56,8 @@ class PlainEngine(Generic[Model]):
     def __init__(self, model: Model, groups: Groups, max_grad_norm: float) -> None:
         self._model, self._max_grad_norm = model, max_grad_norm
         masters = {own: own if own.dtype == torch.float32 else own.detach().float() for own in parameters_of(groups)}
-        self._masters, self._copies = (
-            list(masters.values()),
-            [pair for pair in masters.items() if pair[0] is not pair[1]],
-        )
+        self._masters = list(masters.values())
+        self._copies = [(own, master) for own, master in masters.items() if own is not master]
         self._optimizer = adamw([group | {"params": [masters[own] for own in group["params"]]} for group in groups])
 
     def forward(self, rows: Any) -> Any:
@@ -144,7 +142,7 @@ def adamw(groups: Groups) -> torch.optim.Optimizer:
 
 
 def adam_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> dict[str, Tensor]:
-    """AdamW itself makes it only at its first step."""
+    """The parameter's state, made here if need be: AdamW makes it only at its first step."""
     if not (state := optimizer.state[parameter]):
         state |= {"step": parameter.new_zeros(()), **{name: torch.zeros_like(parameter) for name in MOMENTS}}
     return state

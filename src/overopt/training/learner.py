@@ -158,8 +158,8 @@ class Learner(Generic[Model]):
             gradient, sums = of_batch([*trained, *objective.outside])
             for own in reversed(objective.outside):
                 own.grad = gradient.pop()
-            ends = _of_vocabulary(model)
-            is_penalized = [own not in ends for own in trained]
+            exempt = _vocabulary_parameters(model)
+            is_penalized = [own not in exempt for own in trained]
             norm = penalize(gradient, lambda: of_batch(trained)[0], trained, is_penalized, self._gradient_penalty)
         self.engine.set_gradient(gradient)
         return sums, norm
@@ -180,7 +180,7 @@ class Learner(Generic[Model]):
             yield [batch[0]], 0.0
 
 
-def _of_vocabulary(whole: Any) -> set[Tensor]:
+def _vocabulary_parameters(whole: Any) -> set[Tensor]:
     """The parameters of the embeddings and of the output layer, which the gradient penalty leaves out."""
     layers = (whole.model.get_input_embeddings(), whole.model.get_output_embeddings())
     return {own for layer in layers if layer is not None for own in layer.parameters()}

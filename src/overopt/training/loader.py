@@ -38,7 +38,7 @@ class Loader:
 
     def reference(self, role: Role, temperature: float) -> Policy:
         policy = load_policy(role, temperature, self._frozen_dtype).requires_grad_(False)
-        if self._partitions_frozen:  # its passes need all ranks, and only those of the plain loop tell the others
+        if self._partitions_frozen:  # each pass needs all ranks, and sampling in slots doesn't announce its passes
             allow(policy.model, policy.model.overopt_fast_paths - {FastPath.SLOTS})
         self._freeze(policy.model, lambda model: model(torch.zeros(1, 1, dtype=torch.long, device=device())))
         return policy

@@ -1,4 +1,4 @@
-"""A model's weights for a moment: others in their place, and the gradient penalty that is measured that way."""
+"""Swapping a model's weights temporarily, and the gradient penalty, which takes a gradient at shifted weights."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ SHARE = 1e-6
 
 @contextmanager
 def replaced(parameters: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
-    """Afterwards each has its own memory again, which DeepSpeed and CUDA graphs point to."""
+    """The parameters point to `values` meanwhile. Then each has its own memory again, as DeepSpeed and graphs need."""
     own = [parameter.data for parameter in parameters]
     try:
         for parameter, value in zip(parameters, values, strict=True):
