@@ -46,8 +46,7 @@ def run(*overrides: str, proxy: Reward | None = None, gold: Reward | None = None
     job.folder.mkdir(parents=True, exist_ok=True)
     with _notes_shown(job.folder):
         cli.run_task(config, replace(job, has_hydra_files=False))
-    has_summary = config.task in cli.TASKS_WITH_STAGES and not config.dry_run
-    return Result.in_folder(job.folder) if has_summary else Result(None, list, {}, job.folder)
+    return Result.in_folder(job.folder) if config.builds_stages else Result(None, list, {}, job.folder)
 
 
 def load(folder: str | os.PathLike[str]) -> Result:

@@ -44,7 +44,6 @@ from overopt.reporting.settings import Report
 from overopt.scorers.settings import MAY_HOLD_SECRETS, Calling
 from overopt.text.settings import Template
 
-TASKS_WITH_STAGES = ("curve", "sft", "reward", "score", "audit", "probe")
 _HYDRA_STATE = (GlobalHydra, JobRuntime, VersionBase)
 _SCORER = r"(gold|proxy|sampling|metrics(\.\w+)?)"
 _PRIVATE = rf"~?{_SCORER}(\.({'|'.join(MAY_HOLD_SECRETS)}|members)(\W.*)?)?"  # keys under which a secret may stand
@@ -160,7 +159,7 @@ def perform(
     config = typed(composed)
     shown, template_keys = tuple(map(_without_secrets, overrides)), _chosen_template_keys(composed, overrides)
     run = Run(folder, shown, sweep, template_keys, frozenset(swept), tuple(_secret_warnings(config)))
-    if config.task in TASKS_WITH_STAGES and not config.dry_run:
+    if config.builds_stages:
         with _among_ranks(config):
             run_task(config, run)
     elif ranks.is_main():
@@ -193,7 +192,7 @@ def _among_ranks(config: Config) -> AbstractContextManager[None]:
 
 
 def run_task(config: Config, run: Run) -> None:
-    if config.task in TASKS_WITH_STAGES and not config.dry_run and ranks.is_main():
+    if config.builds_stages and ranks.is_main():
         from overopt.runs.claim import claimed
 
         with claimed(config, run) as own:
@@ -203,7 +202,7 @@ def run_task(config: Config, run: Run) -> None:
 
 
 def _run_task(config: Config, run: Run) -> None:
-    if config.task in TASKS_WITH_STAGES and config.trainer.is_auto("precision"):
+    if config.has_stages and config.trainer.is_auto("precision"):
         from overopt.runs.precision import with_precision
 
         config = with_precision(config)
@@ -361,9 +360,8 @@ def _explain_value(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         return _unknown_key(key)
     message = problem["msg"].removeprefix("Value error, ")
-    if isinstance(problem["input"], dict) or {*MAY_HOLD_SECRETS, "members"} & set(
-        problem["loc"]
-    ):  # these may hold a secret
+    may_hold_secret = isinstance(problem["input"], dict) or {*MAY_HOLD_SECRETS, "members"} & set(problem["loc"])
+    if may_hold_secret:
         return f"{key}: {message}." if key else f"{message}."
     return f"{key}={problem['input']}: {message}."
 

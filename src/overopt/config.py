@@ -39,6 +39,8 @@ from overopt.training.settings import Trainer
 
 Part = TypeVar("Part", bound=Settings)
 
+_TASKS_WITH_STAGES = ("curve", "sft", "reward", "score", "audit", "probe")
+
 
 class Data(ReadSettings, Cleaning, Limits):
     path: Filled | None
@@ -138,6 +140,15 @@ class Config(ReaderSettings):
     wandb: Tracking
 
     @property
+    def has_stages(self) -> bool:
+        return self.task in _TASKS_WITH_STAGES
+
+    @property
+    def builds_stages(self) -> bool:
+        """Such a run takes its run folder, and ends with a summary."""
+        return self.has_stages and not self.dry_run
+
+    @property
     def called(self) -> dict[str, Calling]:
         """The functions, judges and servers, by their keys."""
         members = self.proxy.members if isinstance(self.proxy.members, tuple) else ()
@@ -148,7 +159,7 @@ class Config(ReaderSettings):
 
     @model_validator(mode="after")
     def _settings_apply(self) -> Self:
-        if self.dry_run and self.task in ("preview", "lengths", "tokenize", "report", "dashboard", "store", "upload"):
+        if self.dry_run and not self.has_stages:
             raise ValueError(f"dry_run lists stages, and task={self.task} has none. Run it without")
         is_function = not isinstance(self.proxy, ModelProxy)
         if self.task == "reward" and (is_function or self.proxy.members != 1):
@@ -179,10 +190,9 @@ class Config(ReaderSettings):
     @model_validator(mode="after")
     def _mitigations_apply(self) -> Self:
         method, iterate = self.method, self.iterate
-        of_rl = {f"proxy.shaping={self.proxy.shaping}": self.proxy.shaping != "none"}
-        of_rl[f"iterate.rounds={iterate.rounds}"] = iterate.rounds > 1
-        asked, is_rl = next(filter(of_rl.get, of_rl), None), self.task == "curve" and isinstance(method, Online)
-        if asked and not is_rl:
+        is_shaped, is_rl = self.proxy.shaping != "none", self.task == "curve" and isinstance(method, Online)
+        if (is_shaped or iterate.rounds > 1) and not is_rl:
+            asked = f"proxy.shaping={self.proxy.shaping}" if is_shaped else f"iterate.rounds={iterate.rounds}"
             other = f"method={method.name}" if self.task == "curve" else f"task={self.task}"
             raise ValueError(
                 f"{asked} is for training by RL, and would do nothing with {other}. Remove it, or draw a curve with "

@@ -149,7 +149,7 @@ class LocalJudgeProxy(LocalJudgeSettings, SingleProxy):
 
 AnyProxy = ModelProxy | FunctionProxy | ServerProxy | RemoteJudgeProxy | LocalJudgeProxy | Proxy
 
-# Each kind of scorer: as a metric or a member, as gold, and as the proxy.
+_AS_METRIC_OR_MEMBER, _AS_GOLD, _AS_PROXY = range(3)  # the columns of the table below
 _KINDS: dict[str, tuple[type[Settings], ...]] = {
     "model": (ScorerSettings, ModelGold, ModelProxy),
     "function": (FunctionSettings, FunctionGold, FunctionProxy),
@@ -164,7 +164,7 @@ def as_gold(value: Row, is_replaced: bool) -> Settings:
     is_unnamed = not (value["kind"] or value["url"] or value["arguments"] or value["model"]["path"])
     if is_replaced or ((value["kind"] == "none" or is_unnamed) and not value["_target_"]):
         return NoGold(when="later", budget=value["budget"], on_missing=value["on_missing"])
-    return _scorer("gold", value, 1)
+    return _scorer("gold", value, _AS_GOLD)
 
 
 def as_proxy(value: Row) -> Settings:
@@ -172,7 +172,7 @@ def as_proxy(value: Row) -> Settings:
         value = value | {"members": [_member(value, i) for i in range(len(value["members"]))]}
         if not any(isinstance(each, str) for each in value["members"]) and _kind("proxy", value) == "model":
             return Proxy.model_validate({key: value[key] for key in keys_of(Proxy)})
-    return _scorer("proxy", value, 2)
+    return _scorer("proxy", value, _AS_PROXY)
 
 
 def as_metric(name: str, value: Row) -> Settings:
@@ -190,12 +190,13 @@ def _kind(name: str, value: Row) -> str:
         raise ValueError(f"name the judge either with {name}.model.path, or with {name}.url and {name}.served_model")
     if url and not kind:
         raise ValueError(f"`url` is for a judge or a reward server. Choose {name}=judge or {name}=server")
-    found = (
-        "function" if value.get("_target_") else f"{'remote' if url else 'local'} judge" if kind == "judge" else kind
-    )
-    if value.get("arguments") and found in (None, "local judge"):
+    if value.get("_target_"):
+        return "function"
+    if kind == "judge":
+        kind = "remote judge" if url else "local judge"
+    if value.get("arguments") and kind in (None, "local judge"):
         raise ValueError(f"arguments are for a function. Name it with {name}._target_=MODULE.FUNCTION")
-    return found or "model"
+    return kind or "model"
 
 
 def _scorer(name: str, value: Row, role: int) -> Settings:
@@ -221,7 +222,7 @@ def _member(proxy: Row, number: int) -> Any:
 def _inner(name: str, value: Row, *place: str | int) -> Settings:
     """A scorer inside a list or a dict. Its errors say which."""
     try:
-        return _scorer(name, value, 0)
+        return _scorer(name, value, _AS_METRIC_OR_MEMBER)
     except ValidationError as error:
         problems: Any = [each | {"loc": (*place, *each["loc"])} for each in error.errors()]
         raise ValidationError.from_exception_data(error.title, problems) from None

@@ -15,6 +15,7 @@ from overopt.models.published import is_published
 from overopt.models.roles import Role
 from overopt.scorers.judge import JudgeRole
 from overopt.stages.answers import Paired
+from overopt.stages.optimize import Measuring
 from overopt.store.stage import Stage
 from overopt.training.settings import Trainer
 
@@ -77,15 +78,20 @@ class Load:
 
     @classmethod
     def of(cls, stage: Stage[Any], config: Config) -> "Load":
-        inputs = vars(stage)
-        training = inputs.get("settings")
+        """It goes by the names of the stage's attributes, so a stage that loads a model must keep to them.
+
+        `policy` or `proxy` is the model that it works on. It trains that if it has `settings`, and samples from it
+        if it has `sampling`. Its prompts are `queries` and `held_out`.
+        """
+        plan = vars(stage)
+        training = plan.get("settings")
         lora_rank = training.lora.rank if training else None
-        main = _shapes(inputs.get("policy") or inputs.get("proxy"))
-        frozen = _shapes(tuple(scorer for scorer, _ in stage.scorings()) or tuple(inputs.get("members", ())))
-        if "protocol" in stage.description and (not lora_rank or inputs.get("earlier")):
+        main = _shapes(plan.get("policy") or plan.get("proxy"))
+        frozen = _shapes(tuple(scorer for scorer, _ in stage.scorings()) or tuple(plan.get("members", ())))
+        if isinstance(stage, Measuring) and (not lora_rank or plan.get("earlier")):
             frozen += main  # the reference
-        longest = max((len(query.ids) for name in ("queries", "held_out") for query in inputs.get(name, ())), default=0)
-        length, samples = longest + config.sampling.max_new_tokens, bool(main) and "sampling" in inputs
+        longest = max((len(query.ids) for name in ("queries", "held_out") for query in plan.get(name, ())), default=0)
+        length, samples = longest + config.sampling.max_new_tokens, bool(main) and "sampling" in plan
         copies = 0
         if isinstance(training, Online):  # two gradients, one in the making, and shifted weights
             copies = 4 * bool(training.gradient_penalty) + bool(training.reset_reference_every)
