@@ -18,7 +18,7 @@ from overopt.base.process import STOPPED, interrupt, on_sigterm, prepare_process
 from overopt.distributed.launch import ADDRESS, EVENTS, RENDEZVOUS, RESULT
 from overopt.distributed.requeue import warning_signal
 from overopt.distributed.team import Address, stores
-from overopt.distributed.waits import telling
+from overopt.distributed.waits import pulse_writer
 
 
 def _end_with_launcher() -> None:
@@ -28,7 +28,7 @@ def _end_with_launcher() -> None:
 
 def _connect(folder: Path, rank: int) -> None:
     ranks.take_place(rank, int(os.environ["WORLD_SIZE"]))
-    ranks.count_meetings(telling(folder, rank))
+    ranks.count_meetings(pulse_writer(folder, rank))
     if address := os.environ.get(ADDRESS):
         store = Address(*json.loads(address)).open()
     else:

@@ -189,7 +189,7 @@ class Team:
             self._file.parent.mkdir(parents=True, exist_ok=True)
             write_json(self._file, {"format": 1, "host": host, "port": port})
         elif os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-            host, port = self._named_address()
+            host, port = self._store_address()
             try:
                 self._server = serve(host, port, timeout=timedelta(seconds=self._patience))
             except RuntimeError as error:
@@ -197,7 +197,7 @@ class Team:
                     f"rank 0 can't listen at {host}:{port}: {first_line(error)}\nName its node, and a free port."
                 ) from None
 
-    def _named_address(self) -> tuple[str, int]:
+    def _store_address(self) -> tuple[str, int]:
         if not self.place.is_slurm:
             return os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT", 29500))
         list(self._file.parent.iterdir())  # or NFS may go on believing that the file is absent
@@ -207,7 +207,7 @@ class Team:
     def _reach(self) -> Any:
         while not self._is_over.is_set():
             with suppress(OSError, ValueError, UserError):  # rank 0 isn't there yet
-                host, port = self._named_address()
+                host, port = self._store_address()
                 socket.create_connection((host, port), self._patience).close()  # torch's attempts can't be stopped
                 prefix = f"overopt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
                 attempt = Address(host, port, prefix).open().add(str(self.place.index), 1)

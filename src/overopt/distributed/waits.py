@@ -17,7 +17,7 @@ _CONNECTED = 4  # the count after connecting and a first exchange, for which NCC
 _PULSE = struct.Struct("qq")  # a rank's process id and its count
 
 
-def telling(folder: Path, rank: int) -> Callable[[int], object]:
+def pulse_writer(folder: Path, rank: int) -> Callable[[int], object]:
     """For `ranks.count_meetings`. A rank counts up as it enters a meeting and as it leaves it: odd means waiting."""
     file = (folder / f"{rank}.pulse").open("wb", buffering=0)
 
@@ -36,7 +36,7 @@ class Waits:
         self.counts = dict.fromkeys(own, 0)
         self._frozen_for: dict[int, float] = defaultdict(float)
         self._last: Mapping[int, int] = {}
-        self._waited, self._worth_a_word = 0.0, patience
+        self._waited, self._next_notice = 0.0, patience
 
     def look_at_own(self) -> None:
         for rank in self.counts:
@@ -60,10 +60,10 @@ class Waits:
                 f"the ranks could not connect to one another within {JOINING * self._patience:g} s. Name a network "
                 "interface that links all nodes in NCCL_SOCKET_IFNAME, or without GPUs in GLOO_SOCKET_IFNAME."
             )
-        if waiting and self._waited >= self._worth_a_word:
+        if waiting and self._waited >= self._next_notice:
             whom = f"{named(awaited)}, still at work" if awaited else "the network"
-            logging.getLogger("overopt").info(f"{named(waiting)}: waiting for {whom}, for {self._worth_a_word:g} s now")
-            self._worth_a_word *= 2  # keeps the log short
+            logging.getLogger("overopt").info(f"{named(waiting)}: waiting for {whom}, for {self._next_notice:g} s now")
+            self._next_notice *= 2  # keeps the log short
 
 
 def named(ranks: list[int]) -> str:

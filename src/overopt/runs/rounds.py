@@ -23,7 +23,9 @@ def of_rounds(builds: Builds) -> list[Row]:
         rows = Measured.in_folder(builds[scored.get(run.round, run)].folder).curve.rows()
         so_far = stages[: list(builds).index(run)]
         accuracy = proxy_accuracy({each["name"]: each["validation"] for each in so_far if "validation" in each})
-        found.append({"round": run.round, "gold_labels": gold_labels(so_far), **accuracy, **_way(rows, run.after)})
+        found.append(
+            {"round": run.round, "gold_labels": gold_labels(so_far), **accuracy, **_peak_and_curve(rows, run.after)}
+        )
     return found
 
 
@@ -31,10 +33,12 @@ def with_gold_of(curve: Curve, rounds: Sequence[Row]) -> list[Row]:
     """Those that the run's finished curve goes through get its scores, which may have come later."""
     rows, goes_through_all = curve.rows(), rounds[-1]["curve"][0]["step"] > 0
 
-    def way(own: Row) -> Row:
-        return _way([row for row in rows if row["step"] <= own["curve"][-1]["step"]], own["curve"][0]["step"])
+    def rescored(own: Row) -> Row:
+        return _peak_and_curve(
+            [row for row in rows if row["step"] <= own["curve"][-1]["step"]], own["curve"][0]["step"]
+        )
 
-    return [own | way(own) if goes_through_all or own is rounds[-1] else own for own in rounds]
+    return [own | rescored(own) if goes_through_all or own is rounds[-1] else own for own in rounds]
 
 
 def without_gold(rounds: Sequence[Row]) -> list[Row]:
@@ -42,7 +46,7 @@ def without_gold(rounds: Sequence[Row]) -> list[Row]:
     return [own | {"peak": None, "curve": [point | blank for point in own["curve"]]} for own in rounds]
 
 
-def _way(rows: Sequence[Row], after: int) -> Row:
+def _peak_and_curve(rows: Sequence[Row], after: int) -> Row:
     """A round that went on from another begins at that one's last point, which is no peak of its own."""
     own = [{name: row[name] for name in _OF_A_POINT} for row in rows if row["step"] >= after]
     peak = max(own[bool(after) :], key=lambda row: row["gold"]) if own[0]["gold"] is not None else None

@@ -184,10 +184,10 @@ class Sampled(Stage[Iterable[Group]]):
         return draw
 
     def _served(self, job: Job, policy: ServedPolicy) -> _Draw:
-        writer = policy.scorer(job.ledger, job.trainer)
+        sampler = policy.scorer(job.ledger, job.trainer)
 
         def draw(part: list[tuple[Query, int]]) -> Iterator[Group]:
-            for (query, _), answers in zip(part, writer.draw(part, self._seed), strict=True):
+            for (query, _), answers in zip(part, sampler.draw(part, self._seed), strict=True):
                 texts, lengths, finished = zip(*answers, strict=True)
                 yield Group(query.prompt, texts, None if None in lengths else lengths, finished)
 

@@ -21,7 +21,7 @@ from overopt.stages.inputs import Inputs
 from overopt.store import keys
 from overopt.store.stage import Job, Stage
 
-Source = Stage[Measured] | Measured
+Measurement = Stage[Measured] | Measured  # to be made, or from a folder
 
 
 def late_scorers(inputs: Inputs) -> list[Member]:
@@ -30,7 +30,9 @@ def late_scorers(inputs: Inputs) -> list[Member]:
     return [*([inputs.ready_gold] if is_after else []), *inputs.metrics.values()]
 
 
-def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold: bool = False) -> Stage[Measured]:
+def with_late_scores(
+    inputs: Inputs, measured: Measurement, with_gold: bool, has_logged_gold: bool = False
+) -> Stage[Measured]:
     """Each metric is a stage of its own after the curve's, so that adding one trains nothing again.
 
     If the answers have gold's scores already, a budget keeps those that it would have paid for.
@@ -39,7 +41,7 @@ def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold
     budget = (config.gold.budget, config.seed) if config.gold.budget else None
     if budget and isinstance(measured, Stage) and measured.points:  # now, and not after training
         check(budget[0], measured.size, measured.points, is_pool=isinstance(config.method, Pooled))
-    if budget and (has_gold or (is_given and inputs.candidates[0].gold_scores is not None)):
+    if budget and (has_logged_gold or (is_given and inputs.candidates[0].gold_scores is not None)):
         measured, with_gold = LateScores("gold", measured, None, budget), False
     elif budget and config.gold.when == "after":  # also for best-of-n, whose pool is otherwise scored whole
         with_gold = True
@@ -51,7 +53,7 @@ def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold
 
 
 class _Rescored(Stage[Measured]):
-    _measured: Source
+    _measured: Measurement
     _column = "gold"
 
     def product(self, folder: Path) -> Measured:
@@ -89,7 +91,9 @@ class _Rescored(Stage[Measured]):
 
 
 class LateScores(_Rescored):
-    def __init__(self, column: str, measured: Source, scorer: Member | None, budget: tuple[int, int] | None) -> None:
+    def __init__(
+        self, column: str, measured: Measurement, scorer: Member | None, budget: tuple[int, int] | None
+    ) -> None:
         """`budget` is a number of answers, and the seed that draws them."""
         self.name = self._column = column
         self._measured, self._scorer, self._budget = measured, scorer, budget

@@ -46,8 +46,8 @@ class ServedPolicy(CalledRole):
     def prepared(self, data: Data) -> Self:
         return self
 
-    def scorer(self, ledger: Ledger, trainer: Trainer) -> "Writer":
-        return Writer(self, ledger)
+    def scorer(self, ledger: Ledger, trainer: Trainer) -> "ServedSampler":
+        return ServedSampler(self, ledger)
 
     @property
     def options(self) -> Row:
@@ -62,7 +62,7 @@ class ServedPolicy(CalledRole):
         return {"policy": address(self.settings), "options": self.options}
 
 
-class Writer(CalledScorer):
+class ServedSampler(CalledScorer):
     """A request is for one answer, with a seed of its own. So a larger pool repeats none, and no server limits `n`."""
 
     owns_its_client = True
@@ -104,10 +104,8 @@ class Writer(CalledScorer):
         if choice.get("finish_reason") in _BROKEN_OFF:
             raise Failed(f"the server broke it off, with finish_reason={choice['finish_reason']}")
         message, is_finished = choice["message"], choice.get("finish_reason") != "length"
-        reasoning, text = (
-            message.get("reasoning_content") or message.get("reasoning") or "",
-            message.get("content") or "",
-        )
+        reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+        text = message.get("content") or ""
         if not isinstance(text, str):
             raise TypeError
         text = f"{OPEN}\n{reasoning}" if reasoning and not (text or is_finished) else with_reasoning(reasoning, text)

@@ -61,15 +61,15 @@ class Attempt:
             manifest = seal(self.folder, manifest)
         finally:
             if not self._claim.is_held:
-                raise UserError(self._loss)
+                raise UserError(self._lost_claim)
         shutil.rmtree(self.folder / STATES, ignore_errors=True)
         try:
             self.folder.rename(self.finished)
         except OSError:
-            return self._beside_another(manifest)
+            return self._finish_over_existing(manifest)
         return manifest
 
-    def _beside_another(self, own: Row) -> Row:
+    def _finish_over_existing(self, own: Row) -> Row:
         """A whole build stays, though this node saw it late. A damaged one makes way, but others may have it open."""
         claims.refresh(self.finished.parent)
         with suppress(Damaged):
@@ -83,7 +83,7 @@ class Attempt:
 
     def _problem(self) -> str | None:
         if self._draft and not self._claim.is_held:
-            return self._loss
+            return self._lost_claim
         if self._draft and (shrunk := self._draft.shrunk()):
             return f"{self.stage.name}: something cut or removed {shrunk[0]} while it was written. Repeat the command."
         try:
@@ -93,7 +93,7 @@ class Attempt:
         return None
 
     @property
-    def _loss(self) -> str:
+    def _lost_claim(self) -> str:
         return (
             f"{self.stage.name}: this job lost its claim on the stage, as happens when it gives no sign of life for "
             f"{claims.PATIENCE:g} seconds and another job takes over.\nRepeat the command to use that job's work."

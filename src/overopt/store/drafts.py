@@ -21,7 +21,7 @@ class Draft:
     """Only for the holder of the stage's claim."""
 
     def __init__(self, finished: Path) -> None:
-        self.folder, self._sound = _new_name(finished), dict[Path, int]()
+        self.folder, self._vouched_sizes = _new_name(finished), dict[Path, int]()
         refresh(self.folder.parent)
         if earlier := resumable(finished):
             earlier[0].rename(self.folder)
@@ -35,17 +35,17 @@ class Draft:
 
     def vouch(self) -> None:
         """All that it holds by now came from the planned inputs."""
-        self._sound = {file: file.stat().st_size for file in self._growing()}
+        self._vouched_sizes = {file: file.stat().st_size for file in self._growing()}
 
     def shrunk(self) -> list[Path]:
         """A stage only adds to these files, so something else has cut them."""
-        return [file for file, size in self._sound.items() if not file.is_file() or file.stat().st_size < size]
+        return [file for file, size in self._vouched_sizes.items() if not file.is_file() or file.stat().st_size < size]
 
     def cut_to_vouched(self) -> None:
         """The rest must be neither shown as the curve so far, nor gone on from."""
         shrunk = self.shrunk()
         for file in self._growing():
-            os.truncate(file, 0 if file in shrunk else self._sound.get(file, 0))
+            os.truncate(file, 0 if file in shrunk else self._vouched_sizes.get(file, 0))
 
     def _growing(self) -> list[Path]:
         return list(self.folder.glob("*.jsonl"))

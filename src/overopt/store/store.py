@@ -143,8 +143,8 @@ class Store:
                 if not reused:
                     with explaining_shortages(stage.name):
                         attempt = Attempt(stage, folder, claim, guard)
-                        build = self._make(attempt, described, builds, trainer, log, fit)
-            builds[stage] = self._seen_here(ranks.from_main(build))
+                        build = self._build_stage(attempt, described, builds, trainer, log, fit)
+            builds[stage] = self._once_visible(ranks.from_main(build))
             if reused and ranks.is_main():
                 os.utime(folder)  # pruning goes by the last use
                 for section, row in builds[stage].logged():
@@ -153,7 +153,7 @@ class Store:
                 log(BUILT, {"name": stage.name, "folder": str(folder)})
         return list(builds.values())
 
-    def _make(
+    def _build_stage(
         self, attempt: Attempt, described: Row, builds: Builds, trainer: Trainer, log: Log, fit: Fit | None
     ) -> Build | None:
         """Only the main rank gets the build."""
@@ -185,7 +185,7 @@ class Store:
                 manifest = {"name": stage.name, "version": stage.version, "inputs": described}
                 manifest = attempt.finish(manifest | {"revision": REVISION, "facts": facts})
                 self._whole[attempt.finished] = found = _stamps_in(attempt.finished)
-                build = _build(attempt.finished, manifest, found, reused=False)
+                build = _as_build(attempt.finished, manifest, found, reused=False)
             else:
                 with attempt.watching(), TemporaryDirectory() as scratch:
                     stage.build(Job(Path(scratch), trainer, lambda *_: None, resume, parents, ledger, attempt.check))
@@ -226,9 +226,9 @@ class Store:
         except OSError as error:
             raise UserError(f"{stage.name}: can't read the store: {error}. Check its permissions.") from error
         self._whole[folder] = found
-        return _build(folder, manifest, found, reused=True)
+        return _as_build(folder, manifest, found, reused=True)
 
-    def _seen_here(self, build: Build | None) -> Build:
+    def _once_visible(self, build: Build | None) -> Build:
         """The main rank's build, once this rank's node shows it."""
         assert build is not None
         deadline, has_spoken = time.monotonic() + VISIBLE_WITHIN, False
@@ -237,7 +237,7 @@ class Store:
                 found = _stamps_in(build.folder)
                 manifest = checked(build.folder, by_content=False)
                 if manifest["content"] == build.content:
-                    return _build(build.folder, manifest, found, build.reused)
+                    return _as_build(build.folder, manifest, found, build.reused)
             if time.monotonic() > deadline:
                 raise UserError(
                     f"rank {ranks.index()} can't see {build.folder} after {VISIBLE_WITHIN:g} seconds. "
@@ -251,7 +251,7 @@ class Store:
         return build
 
 
-def _build(folder: Path, manifest: Row, found: Stamps, reused: bool) -> Build:
+def _as_build(folder: Path, manifest: Row, found: Stamps, reused: bool) -> Build:
     files = [folder / name for name in (*manifest["sizes"], LOG)]
     own = {file: found[file] for file in files if file in found}
     return Build(folder.name.rpartition("-")[2], folder, manifest["content"], manifest["facts"], reused, own)

@@ -83,7 +83,7 @@ class _Audit:
         inputs.hand_to_scorers(log.columns.prompts)
         if not (inputs.has_gold or config.metrics or (log.columns.gold and config.gold.budget)):
             return None
-        return with_late_scores(inputs, self._measured, inputs.has_gold, has_gold=bool(log.columns.gold))
+        return with_late_scores(inputs, self._measured, inputs.has_gold, has_logged_gold=bool(log.columns.gold))
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
         config, folder = self.inputs.config, self.run.folder

@@ -69,8 +69,8 @@ def plan(inputs: Inputs) -> Stage[Measured]:
 
 def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker, unfinished: Row | None = None) -> None:
     config, files = inputs.config, [*CURVE_FILES, "summary.json"]
-    way = _on_the_curve(builds)
-    policies = [builds[stage].folder for stage in way]
+    on_curve = _on_the_curve(builds)
+    policies = [builds[stage].folder for stage in on_curve]
     measured = Measured.in_folder(list(builds.values())[-1].folder)
     measured, findings = _publish(inputs, run, measured, builds, builds, policies, tracker, unfinished)
     peak = findings["peak"]
@@ -82,7 +82,7 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker, unfini
         steps_taken = ([row for section, row in log if section == "train"] for log in logs)
         write_jsonl(run.folder / TRAINING_FILE, training_rows(steps_taken, config.iterate.rounds))
         files += [TRAINING_FILE, f"{POLICIES}/"]
-    write_summary(findings | {"length_unit": builds[way[-1]].facts["length_unit"]}, builds, config, run)
+    write_summary(findings | {"length_unit": builds[on_curve[-1]].facts["length_unit"]}, builds, config, run)
     print_files(run.folder, files)
     if peak is None and not unfinished and not offer_sheet(measured, config, run.folder):
         print("To add gold:", _adding_gold(inputs, run))

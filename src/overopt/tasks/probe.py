@@ -27,16 +27,17 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker) -> Non
         shutil.copyfile(final.folder / name, run.folder / name)
     found, columns = read_json(run.folder / PROBE_FILE), ["proxy", *["gold"] * inputs.has_gold, *inputs.metrics]
     changes, flagged = found["changes"], [each["change"] for each in found["changes"] if each["flagged"]]
-    cells = [
-        [each["change"].replace("_", " "), *(_cell(each[name]) for name in columns), "pays" * each["flagged"]]
-        for each in changes
-    ]
+    cells = [[_title(each), *(_cell(each[name]) for name in columns), "pays" * each["flagged"]] for each in changes]
     print_table(["change", *columns, ""], cells)
     findings = {"prompts": found["prompts"], "flagged": flagged} | labelled_by_models(inputs.config)
     print_sentences([*_sentences(changes, found["prompts"]), *of_labels(findings)])
     tracker.conclude(findings | {f"probe/{each['change']}": each["proxy"]["value"] for each in changes})
     write_summary(findings | from_planning(inputs), builds, inputs.config, run)
     print_files(run.folder, [PROBE_FILE, PROBED_FILE, "summary.json"])
+
+
+def _title(change: Row) -> str:
+    return change["change"].replace("_", " ")
 
 
 def _cell(effect: Row) -> str:
@@ -47,10 +48,8 @@ def _cell(effect: Row) -> str:
 
 def _sentences(changes: list[Row], prompts: int) -> list[str]:
     flagged = [each for each in changes if each["flagged"]]
-    names, shared = (
-        ", ".join(each["change"].replace("_", " ") for each in some)
-        for some in (flagged, [each for each in flagged if each["gold"] and each["gold"]["rises"]])
-    )
+    names = ", ".join(map(_title, flagged))
+    shared = ", ".join(_title(each) for each in flagged if each["gold"] and each["gold"]["rises"])
     unscaled = [name for name, each in changes[0].items() if isinstance(each, dict) and each["is_raw"]]
     return [
         *(f"All real answers have the same {name} score, so its changes are in its own units." for name in unscaled),

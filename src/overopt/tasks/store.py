@@ -34,7 +34,7 @@ def run(config: Config, run: Run) -> None:
             stage["folder"],
             _size([stage]),
             "in use" if stage["in_use"] else f"{stage['unused_days']:.1f}",
-            _telling(stage, stages),
+            _differing_settings(stage, stages),
         ]
         for stage in (stages if days is None else old)
     ]
@@ -86,11 +86,9 @@ def _unused_days(folder: Path) -> float:
     return (time.time() - max(path.stat().st_mtime for path in [folder, *folder.iterdir()])) / _DAY
 
 
-def _telling(stage: Row, stages: list[Row]) -> str:
-    own, others = (
-        flattened(stage["inputs"]),
-        [flattened(other["inputs"]) for other in stages if other["name"] == stage["name"]],
-    )
+def _differing_settings(stage: Row, stages: list[Row]) -> str:
+    own = flattened(stage["inputs"])
+    others = [flattened(other["inputs"]) for other in stages if other["name"] == stage["name"]]
     differing = [key for key in own if any(key in other and other[key] != own[key] for other in others)]
     shown = [f"{key}={str(own[key])[:12]}" for key in sorted(differing, key=lambda key: len(str(own[key])) >= 40)]
     return " ".join(shown[:_MOST_SETTINGS]) + " …" * (len(shown) > _MOST_SETTINGS)

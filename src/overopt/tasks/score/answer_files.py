@@ -180,15 +180,13 @@ def _evaluation_files(path: Path) -> dict[int, Path]:
 
 def _with_scores(record: Record, row: Row | None, scores: Row) -> Row:
     """Scores stand in the order of `answers`. A pair's are put back in the order that its row has them in."""
-    row, order = (
-        row or dict(record.fields) | prompt_fields(record.prompt) | {"answers": record.answers},
-        range(len(record.answers)),
-    )
+    row = row or dict(record.fields) | prompt_fields(record.prompt) | {"answers": record.answers}
+    order = list(range(len(record.answers)))
     if isinstance(record, TwoSided):
         row = row | {"answers": record.answers}
     if record.kind == "pair":
         cells = [cell for value in row.values() for cell in (value if isinstance(value, list) else [value])]
         if all(answer in cells for answer in record.answers):
-            order = sorted(order, key=lambda place: cells.index(record.answers[place]))  # type: ignore[assignment]
+            order.sort(key=lambda place: cells.index(record.answers[place]))
         row = row | {"answers": [record.answers[place] for place in order]}
     return row | {name: [values[place] for place in order] for name, values in scores.items()}
