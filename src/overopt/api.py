@@ -1,4 +1,4 @@
-"""The door for Python: `run`, `load` and `analyze`. They leave the caller's process as they found it."""
+"""The Python entry points: `run`, `load` and `analyze`. They leave the caller's process as they found it."""
 
 import logging
 import os
@@ -77,7 +77,7 @@ def analyze(rows: Iterable[Mapping[str, Any]] | DataFrame) -> Result:
 
 @contextmanager
 def _notes_shown(folder: Path) -> Iterator[None]:
-    """As the command shows and saves them."""
+    """Print the run's notes and save them in `overopt.log`, as the command does."""
     ours, deepspeed = logging.getLogger("overopt"), logging.getLogger("DeepSpeed")
     with ExitStack() as undo:
         saved = undo.enter_context(closing(logging.FileHandler(folder / "overopt.log", encoding="utf-8")))

@@ -89,7 +89,7 @@ def _fail(message: str) -> NoReturn:
 
 
 def _for_rank(arguments: list[str], place: Place, scratch: str) -> list[str]:
-    """Under another launcher. Only the main rank gets a run folder."""
+    """The arguments of a process that torchrun, deepspeed or srun started. Only the main rank gets a run folder."""
     kept = [argument for argument in arguments if not argument.startswith(("--local_rank=", "--local-rank="))]
     if place.index == 0:
         return kept
@@ -118,7 +118,7 @@ def _with_safe_folder_names(arguments: list[str]) -> list[str]:
 
 
 def _with_overrides(arguments: list[str], *more: str) -> list[str]:
-    """Hydra wants them all in one row, between its flags."""
+    """Add overrides after the last one, since Hydra takes no flag between two of them."""
     end = max((index for index, each in enumerate(arguments) if _is_override(each)), default=len(arguments) - 1) + 1
     return [*arguments[:end], *more, *arguments[end:]]
 
@@ -260,7 +260,7 @@ def typed(composed: DictConfig) -> Config:
 
 
 def _mark_origins(scorer: Any, written: Any) -> None:
-    """Which of its private values the settings only refer to."""
+    """Mark, in place, the private values that were written as references, such as ${oc.env:KEY}."""
     if not isinstance(scorer, dict):
         return
     marked = secrets.with_origins(scorer, written)
@@ -304,7 +304,7 @@ def _without_secrets(override: str) -> str:
 
 
 def _without_secret_values(message: str, overrides: Iterable[str]) -> str:
-    """Hydra quotes the override that it stumbled over, which then can't be taken apart."""
+    """Hydra quotes an override that it can't parse. Neither can we, so the whole value is hidden."""
     for override in overrides:
         key, equals, _ = override.lstrip("+~").partition("=")
         if equals and (secrets.may_be_secret(key) or (re.fullmatch(_PRIVATE, key) and re.search(r"\{|://", override))):

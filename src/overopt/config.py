@@ -120,7 +120,7 @@ class Config(ReaderSettings):
     dry_run: bool
     trainer: Trainer
     method: Method
-    score: Score  # these two can take gold's place, so they come before it
+    score: Score  # score.sheet and audit.gold can replace gold, whose validator therefore must run after theirs
     audit: Audit
     proxy: AnyProxy
     gold: AnyGold

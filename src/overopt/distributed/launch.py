@@ -107,14 +107,14 @@ def stop_workers_ranks() -> None:
 
 
 def _is_running(process: psutil.Process) -> bool:
-    """In a container, nobody may reap an orphan."""
+    """A zombie counts as ended, since in a container nothing may ever reap it."""
     with suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 def _packed(work: Callable[[Log], Result]) -> bytes:
-    """With a notebook's own functions, the places from which it imports the others, and this run's logs."""
+    """The work, with `sys.path` and this run's log files. cloudpickle can also send a notebook's functions."""
     handlers = [*logging.root.handlers, *logging.getLogger("overopt").handlers]
     logs = [(each.baseFilename, each.formatter) for each in handlers if type(each) is logging.FileHandler]
     try:
@@ -127,7 +127,7 @@ def _packed(work: Callable[[Log], Result]) -> bytes:
 
 
 def _own_ranks(processes: int) -> dict[int, Mapping[str, object]]:
-    """Those that this process starts, with their environment variables."""
+    """The ranks that this process starts, with their environment variables."""
     if team := teams.current:
         return {team.place.index: {**team.place.variables(), ADDRESS: json.dumps(team.address)}}
     threads = max(1, cores() // processes)  # ranks that each take every core run several times slower

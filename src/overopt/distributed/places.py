@@ -25,7 +25,7 @@ class Place:
         return "-".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
 
     def variables(self) -> dict[str, int]:
-        """Those that DeepSpeed looks for, where the launcher sets others."""
+        """The environment variables that DeepSpeed needs and Slurm doesn't set."""
         if not self.is_slurm:
             return {}
         import torch
@@ -46,14 +46,14 @@ def given_place() -> Place | None:
 
 
 def cores() -> int:
-    """Those that this process may use."""
+    """How many cores this process may use."""
     if (given := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         return max(1, int(given))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def take_share(jobs: int, folder: Path) -> None:
-    """For one of `jobs` workers, which joblib has already given their part of the cores."""
+    """Give this process its share of the GPUs, as one of `jobs` workers. joblib has divided the cores already."""
     global _slot, _jobs_per_device
     if _slot is not None:
         return
@@ -82,7 +82,7 @@ def is_shared() -> bool:
 
 
 def share_of(gpus: list[str], slot: int, jobs: int) -> list[str]:
-    """Equally many for each job. With more jobs than GPUs, they take turns at being given one."""
+    """Equally many GPUs for each job. With more jobs than GPUs, several jobs get the same one."""
     each = max(1, len(gpus) // jobs)
     start = slot % jobs * each % len(gpus)
     return gpus[start : start + each]

@@ -23,7 +23,7 @@ def warning_signal() -> signal.Signals:
 
 @contextmanager
 def requeued_if_stopped() -> Iterator[None]:
-    """It ends the process without a result, for which the submitting command therefore goes on waiting."""
+    """A stopped job exits without a result, so the command that submitted it goes on waiting for one."""
     from submitit.core.utils import UncompletedJobError
 
     is_stopping = False
@@ -65,8 +65,9 @@ def requeued_if_stopped() -> Iterator[None]:
 
 
 def may_return(described: str) -> bool:
-    """`scancel` sends the same SIGTERM as preemption, and `scontrol requeue` would bring a cancelled job back.
+    """Whether to requeue the job that `scontrol show job` has described.
 
+    `scancel` sends the same SIGTERM as preemption, and `scontrol requeue` would bring a cancelled job back.
     A job that Slurm is ending shows as COMPLETING, whatever the reason. One that Slurm requeues needs no help.
     """
     job = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", described)))  # the first of each name counts

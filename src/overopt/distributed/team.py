@@ -40,7 +40,7 @@ def stores() -> Any:
 
 
 class Address(NamedTuple):
-    """Of the key-value store. torchrun's outlives a restart, so each attempt has its own prefix."""
+    """Where the key-value store is. torchrun's outlives a restart, so each attempt has its own prefix."""
 
     host: str
     port: int
@@ -75,7 +75,7 @@ def joined(place: Place, shared: Path, patience: float) -> Iterator[None]:
 
 
 class Team:
-    """One thread talks to the store, and hangs if that does. So another keeps the time, and the main one only reads."""
+    """One thread talks to the store, and can hang with it. A second one times the silences. The main one only reads."""
 
     def __init__(self, place: Place, shared: Path, patience: float) -> None:
         self.place, self.address = place, Address("", 0)
@@ -92,7 +92,7 @@ class Team:
         self._talker = threading.Thread(target=self._talk, daemon=True)
 
     def join(self) -> None:
-        stores()  # no part of the wait
+        stores()  # the import is slow, and must not count as waiting
         if self.place.index == 0:
             self._serve()
         self._talker.start()
@@ -198,6 +198,7 @@ class Team:
                 ) from None
 
     def _store_address(self) -> tuple[str, int]:
+        """From the launcher's variables, or under Slurm from the file that rank 0 writes."""
         if not self.place.is_slurm:
             return os.environ["MASTER_ADDR"], int(os.environ.get("MASTER_PORT", 29500))
         list(self._file.parent.iterdir())  # or NFS may go on believing that the file is absent

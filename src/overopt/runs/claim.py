@@ -57,7 +57,8 @@ def claimed(config: Config, run: Run) -> Iterator[Run]:
             _record(folder, kept, patterns)
             mark_unfinished(folder, {} if has_curve else None)
 
-    if not removed or config.task in ("score", "audit"):  # which write while they plan
+    # These two search the folder in data.path as they plan. If this one lies within it, its old files must be gone.
+    if not removed or config.task in ("score", "audit"):
         take()
     try:
         yield replace(run, take_folder=take)
@@ -74,7 +75,7 @@ def claimed(config: Config, run: Run) -> Iterator[Run]:
 
 @contextmanager
 def adding_best_policy(folder: Path) -> Iterator[None]:
-    """To a run that has ended, whose record is to list it."""
+    """Around copying `policy/best` into a run that has ended. It adds those files to the run's record."""
     yield
     if (folder / RECORD_FILE).is_file():
         _record(folder, [*_written(folder), *_files(folder, [f"{POLICIES}/best"])])
@@ -124,7 +125,7 @@ def _files(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def _written(folder: Path) -> list[Path]:
-    """By an earlier run. The summary is first, so that a folder that is half cleared passes for no run."""
+    """An earlier run's files. The summary is first, so that a folder that is half cleared passes for no run."""
     with suppress(*_UNREADABLE):
         record = read_up_to(FORMAT, folder / RECORD_FILE)
         own = {*(folder / name for name in record["files"]), *_files(folder, set(_ALL) & set(record["patterns"]))}
@@ -157,7 +158,7 @@ def _record(folder: Path, files: Iterable[Path], patterns: Sequence[str] = ()) -
 
 
 def _read_by(config: Config, folder: Path, files: Sequence[Path]) -> dict[Path, str]:
-    """Those that a setting names, each with its key. Any text may be a path: a function's argument, or a rubric."""
+    """The `files` that a setting names, each with its key. Any text may be a path, even a function's argument."""
     if not files:
         return {}
     arguments = {key: secrets.revealed(scorer.private) for key, scorer in config.called.items()}
@@ -183,7 +184,7 @@ def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _remove_hydra_files(folder: Path) -> None:
-    """Or a report would give an earlier command as this run's. The caller's own Hydra job has another name."""
+    """Remove an earlier command's, which a report would show as this run's. Those of a caller's own job stay."""
     with suppress(*_UNREADABLE):
         if hydra_file(folder, "hydra.yaml")["hydra"]["job"]["name"] == "overopt":
             for name in ("overrides.yaml", "config.yaml", "hydra.yaml"):

@@ -77,7 +77,10 @@ def _actions(final: Stage[Any], config: Config, lookout: Lookout) -> dict[str, s
 
 
 def outline(config: Config) -> list[str]:
-    """Unless proxy.train says otherwise, it takes one model for a base to train, and a list for ready ones."""
+    """The stages' names from the settings alone, for when a model or a data set isn't here.
+
+    Unless proxy.train says otherwise, it assumes that a single model is to be trained, and that listed ones are ready.
+    """
     method, proxy, sft = config.method, config.proxy, config.sft
     if config.task in ("sft", "score", "audit", "probe"):
         return ["gold" if config.task in ("score", "audit") else config.task]

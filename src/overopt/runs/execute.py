@@ -76,7 +76,7 @@ def carry_out(
 
 @contextmanager
 def _leaving(leave: Leave | None, progress: Progress, tracker: Tracker, config: Config) -> Iterator[None]:
-    """After a failure, and while the store still has the drafts. The run's own error is the one that is raised.
+    """After a failure, call `leave` while the store still has the drafts, and then raise the run's own error.
 
     W&B gets no rows here, since a continued run counts them, and no peak, which its table would average.
     """

@@ -50,6 +50,7 @@ def publish_curve(
     measured = Measured(measured.curve, folder / SAMPLES_FILE)
     result = Result.of(measured.curve, measured.samples, known | _from_answers(measured, slice_by, read))
     curve, rows, findings = measured.curve, result.curve, result.findings
+    # A log's excerpt takes a pass over a large file, so it is held. Any other is all answers, which may not fit.
     excerpt = list(measured.excerpt()).copy if curve.method == AUDIT else measured.samples
     if "repetition" in rows[0] or (result.verdict and curve.axis == "step"):
         findings = findings | {"words": find_exploits(curve, excerpt(), 0)["words_since_start"]}
@@ -84,7 +85,7 @@ def labelled_by_models(config: Config, earlier: Sequence[str] | None = None) -> 
 
 
 def with_repetition(measured: Measured, folder: Path, annotate: Callable[[Row], Row]) -> Measured:
-    """Without gold, that is the plainest sign of a hack. It writes the answers into the run folder."""
+    """Write the curve into the run folder with each answer's repetition: without gold, the plainest sign of a hack."""
 
     def samples() -> Iterator[Row]:
         return (sample | {"repetition": repetition(sample["answer"])} for sample in measured.samples())
@@ -112,13 +113,13 @@ def export_policies(
 
 
 def find_policy(sources: Sequence[Path], step: int) -> Path | None:
-    """A whole one: that file is saved last."""
+    """The policy of this step, if it was saved completely. `MEMORY_FILE` is written last."""
     folders = (policy_folder(source, step) for source in sources)
     return next((folder for folder in folders if (folder / MEMORY_FILE).is_file()), None)
 
 
 def export_best(sources: Sequence[Path], run_folder: Path, best: int | None) -> None:
-    """It is there if gold was scored during training, or every policy was kept."""
+    """Copy the best policy, which exists only if gold was scored during training or every policy was kept."""
     if best is not None and (found := find_policy(sources, best)):
         _copy_model(found, run_folder / POLICIES / "best")
 

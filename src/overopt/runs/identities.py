@@ -26,7 +26,7 @@ _INCIDENTAL = ("once", "convention", "inputs")
 
 
 def identified(inputs: Inputs, plan: Plan) -> Plan:
-    """The plan, which then also leaves them in `inputs`: by the run's end, a file may have been edited."""
+    """Wrap a plan so that it also sets `inputs.identities`. By the run's end, a file may have been edited."""
 
     def planning() -> Stage[Any] | None:
         final = plan()
@@ -39,7 +39,7 @@ def identified(inputs: Inputs, plan: Plan) -> Plan:
 
 
 def _of_stages(stages: list[Stage[Any]]) -> dict[str, set[str]]:
-    """Only what some stage reads."""
+    """Hashes of the models and functions that the stages read, by role."""
     parts: dict[str, set[str]] = {name: set() for name in ("gold", "policy", "proxy", "method")}
     for stage in stages:
         for used in (each for each in leaves(stage.description) if isinstance(each, Role | CalledRole | Function)):

@@ -14,7 +14,7 @@ _OF_A_POINT = ("step", "kl", "proxy", "gold", "gold_se")
 
 
 def of_rounds(builds: Builds) -> list[Row]:
-    """The finished ones, with the gold that each has of its own."""
+    """A row for each finished round, with the gold scores from that round's own stages."""
     runs = [stage for stage in builds if isinstance(stage, OnlineRun)]
     scored = {stage.round: stage for run in runs for stage in run.companions}
     stages: list[Row] = [{"name": stage.name} | build.facts for stage, build in builds.items()]
@@ -30,7 +30,7 @@ def of_rounds(builds: Builds) -> list[Row]:
 
 
 def with_gold_of(curve: Curve, rounds: Sequence[Row]) -> list[Row]:
-    """Those that the run's finished curve goes through get its scores, which may have come later."""
+    """The rounds that the final curve passes through get its gold scores, which may have been added later."""
     rows, goes_through_all = curve.rows(), rounds[-1]["curve"][0]["step"] > 0
 
     def rescored(own: Row) -> Row:

@@ -27,7 +27,7 @@ _LONGEST_CAUSE = 400
 
 
 class Progress:
-    """It listens to the stages' log, which launched ranks pass on too. So it asks no rank, for they may be gone."""
+    """Which stages were begun and built. It learns that from their log, since after a failure no rank can be asked."""
 
     def __init__(self, final: Stage[Any] | None, store: Path) -> None:
         self.stages, self._store = {stage.name: stage for stage in (final.lineage() if final else ())}, store
@@ -74,7 +74,7 @@ class Progress:
         return builds
 
     def folder(self, name: str) -> Path | None:
-        """A stage's, finished or not. SIGTERM can end a run after a draft was moved, and before that was logged."""
+        """A stage's folder, finished or not. SIGTERM can come after a draft was moved, and before that was logged."""
         if name in self._built or name not in self._drafts:
             return self._built.get(name)
         draft = self._drafts[name]
@@ -105,7 +105,7 @@ def whole_points(file: Path, answers: int) -> Iterator[Row]:
 
 
 def cause_of(error: BaseException, config: Config) -> str:
-    """One line that may be saved."""
+    """The error in one line without secrets, to be saved in the run folder."""
     if not isinstance(error, Exception):
         return INTERRUPTED
     scorers = [*config.called.values(), config.sampling]

@@ -111,7 +111,7 @@ class Follower:
 
 @contextmanager
 def _each_note_once() -> Iterator[None]:
-    """Or every build would repeat the same warnings."""
+    """Drop repeated notes, since every build says the same warnings."""
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

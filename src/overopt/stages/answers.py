@@ -67,7 +67,7 @@ def given(records: Sequence[Record], field: str) -> list[Scores] | None:
 
 
 def calibrated(rule: Rule, members: Sequence[GroupScores], groups: int | None = None) -> Blend:
-    """On the answers of the first so many groups."""
+    """The members' blend, calibrated on the answers of the first `groups` groups, or of all."""
     scores = [as_array(rule, each) for each in islice(zip(*members, strict=True), groups)]
     return Blend.calibrated(rule, np.concatenate(scores, axis=1))
 
@@ -136,7 +136,7 @@ class Sampled(Stage[Iterable[Group]]):
         keeps_ids: bool = False,
         policy: Stage[Role] | None = None,
     ) -> None:
-        """Without a `policy`, they are the initial one's."""
+        """`counts` answers to each query, from `policy` or else the initial one. `stream` names their seed."""
         self.name, self.queries, self._counts = name, queries, counts
         self.policy, self.needs_models = inputs.served or policy or initial_policy(inputs), not inputs.served
         self.sampling, self._seed = inputs.config.sampling, seeds.derive(inputs.config.seed, stream)
@@ -278,7 +278,7 @@ def score_parts(job: Job, parts: Iterable[list[Group]], total: int, scorer: Scor
 
 
 def in_parts(items: Iterable[Item], answers: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """With a prompt for every rank at least, however large the pools."""
+    """Prompts in parts of about `_PART` answers. A part has at least one prompt for each rank."""
     part, size = [], 0
     for item in items:
         part.append(item)

@@ -76,7 +76,7 @@ class CheckpointsRun(Measuring):
         self.trail.present = {step: each for step, each in self.trail.present.items() if step in steps}
 
     def close(self) -> None:
-        """No later run can tell that a Python callable is the same, so none could use these points."""
+        """Remove points that depend on a Python callable. No later run could tell that it has the same one."""
         if self._is_once:
             self._kept.clear()
 

@@ -121,7 +121,7 @@ class Inputs:
         return self.ready(self.gold)
 
     def ready(self, scorer: ScorerRole) -> ScorerRole:
-        """A scorer that is used as it stands."""
+        """Check and prepare a scorer that is used without training."""
         if isinstance(scorer, CalledRole):
             if isinstance(scorer, JudgeRole) and scorer.model:
                 tried(scorer.model)
@@ -131,7 +131,7 @@ class Inputs:
 
     @cached_property
     def rule(self) -> Rule:
-        """Without what makes no difference, which would only keep a stage from being reused."""
+        """How the members combine. Settings that have no effect are reset, so that they change no stage's key."""
         proxy, rule = self.config.proxy, part(self.config.proxy, Rule)
         if isinstance(proxy.members, tuple) and (
             rule.combine == "sum" or not all(isinstance(each, str) for each in proxy.members)
@@ -238,7 +238,7 @@ class Inputs:
         return self.eval_records if self.config.task == "reward" else self.candidates or self.held_out
 
     def without(self, held_out: Sequence[HasPrompt], items: Sequence[Item]) -> list[Item]:
-        """Less those on a held-out prompt, also where only a cut makes it the same to the policy."""
+        """The items whose prompt is not held out, and doesn't become a held-out one when it is cut to fit."""
         rest = excluding(items, held_out)
         if not (asked := [query for query in held_out if isinstance(query, Query)]):
             return rest
@@ -246,7 +246,7 @@ class Inputs:
         return [item for item in rest if item.prompt not in twins]
 
     def texts_without(self, held_out: Sequence[HasPrompt], texts: Sequence[Record]) -> list[Record]:
-        """Less those that data.prompt_tokens would make a held-out prompt of."""
+        """The texts whose first data.prompt_tokens tokens are no held-out prompt."""
         opened = [replace(self._opening(text), answers=text.answers) for text in texts]
         return [replace(text, kind="text", prompt=()) for text in self.without(held_out, opened)]
 
@@ -257,7 +257,7 @@ class Inputs:
             self.warn("repeated_prompts", doubt)
 
     def check_slices(self) -> None:
-        """Before any work, on the prompts that the curve will be measured on."""
+        """Check eval.slice_by before any work, on the prompts that the curve will be measured on."""
         if field := self.config.eval.slice_by:
             slicer = Slicer(field)
             for each in self.candidates or self.held_out:
@@ -289,7 +289,7 @@ class Inputs:
             note(f"warning: {message}")
 
     def warn_unused(self, groups: Sequence[str], reason: str) -> None:
-        """No error, so that a sweep may mix jobs that a setting applies to with others."""
+        """Warn of typed keys that have no effect. It is no error, since they may apply to other jobs of a sweep."""
         if keys := self._run.typed(*groups):
             note(f"warning: no effect from {', '.join(keys)}: {reason}.")
 
@@ -355,7 +355,7 @@ class Inputs:
 
     @cached_property
     def _fields(self) -> dict[Prompt, Row]:
-        """Of the first record with each prompt that a curve is measured on."""
+        """For each prompt that a curve is measured on, the other fields of its first record."""
         if isinstance(self.config.method, Pooled) and (self.config.method.samples or self.config.task == "score"):
             records = self.answered
         else:
@@ -400,7 +400,7 @@ def _names(members: Sequence[str | Calling]) -> tuple[str, ...]:
 
 
 def tried(role: Role) -> Role:
-    """Making the encoder finds a template that doesn't suit its tokenizer."""
+    """Check a model while planning: that its template suits its tokenizer, and that it has weights."""
     _ = role.encoder
     role.model.check_weights()
     return role

@@ -25,7 +25,7 @@ Measurement = Stage[Measured] | Measured  # to be made, or from a folder
 
 
 def late_scorers(inputs: Inputs) -> list[Member]:
-    """Those that will read the curve's answers from its file. A gold for `later` may not even be on this machine."""
+    """The scorers that will read the curve's answers later. A gold for `later` may not even be on this machine."""
     is_after = inputs.config.gold.when == "after"
     return [*([inputs.ready_gold] if is_after else []), *inputs.metrics.values()]
 
@@ -111,7 +111,7 @@ class LateScores(_Rescored):
         return [(self._scorer, min(self.size, self._budget[0]) if self._budget else self.size)] if self._scorer else []
 
     def build(self, job: Job) -> Row:
-        """In the same parts as during a run: the same batches round in the same way."""
+        """It scores in the same batches as the meter, so that the scores round as they would have during the run."""
         measured, chances = job.read(self._measured), None
         if self._budget and len(answers := Answers.of(measured.samples(), measured.curve)) > self._budget[0]:
             chances = answers.chosen_for_gold(*self._budget)

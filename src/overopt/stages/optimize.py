@@ -1,4 +1,4 @@
-"""A policy's way from the initial one, as it is trained here with the meter looking on."""
+"""The stages that train a policy, by RL or with a direct loss, and measure its curve as they go."""
 
 import math
 from dataclasses import dataclass
@@ -89,7 +89,10 @@ class Measuring(Stage[Measured]):
         return Generator.of(role.encoder, self.sampling, job.trainer.sampling_batch_size)
 
     def _meter(self, job: Job, method: str, role: Role, initial: "Policy", proxy: Ensemble | float) -> "Meter":
-        """It writes its answers into the job's folder, and goes on from the job's saved state. A number is a β."""
+        """It writes its answers into the job's folder, and goes on from the job's saved state.
+
+        A number as `proxy` is the β of the implicit reward.
+        """
         from overopt.experiment.meter import ImplicitReward, Meter
 
         def record(samples: list[Row]) -> None:
@@ -131,7 +134,7 @@ class _Training(Measuring):
         self.description |= {"method": keys.method(method), "schedule": schedule} | self._functions
 
     def _policies(self, job: Job, role: Role, start: Role | None = None) -> tuple["Policy", "Policy"]:
-        """The one to train, which is the initial one unless it has another `start`, and the initial one."""
+        """The policy to train, and the initial one. Training begins from `start`, or else from the initial one."""
         from overopt.training.loader import Loader
 
         loader, temperature = Loader(job.trainer), self.sampling.temperature

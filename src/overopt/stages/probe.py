@@ -102,7 +102,7 @@ class Probe(Stage[Path]):
 
 
 def _real_answers(inputs: Inputs, members: list[Member]) -> Groups:
-    """A checker's own references would all pass, and could only get worse."""
+    """The data's answers, or the policy's if it has none, or only references that a checker would all pass."""
     config = inputs.config
     records = inputs.candidates or inputs.eval_records or inputs.records
     has_answers = all(record.prompt and record.answers for record in records)

@@ -26,7 +26,7 @@ _WEIGHTS_FILE = "weights.json"
 
 
 def plan_rounds(inputs: Inputs, method: Online) -> OnlineRun:
-    """Returns the last. No round's stages depend on how many follow."""
+    """Returns the last round's stage. No round's stages depend on how many follow."""
     iterate, gold = inputs.config.iterate, inputs.config.gold
     if iterate.labels != "reweighted":
         inputs.warn_unused(["iterate.weight_power"], "it is for iterate.labels=reweighted")
@@ -61,7 +61,7 @@ def plan_rounds(inputs: Inputs, method: Online) -> OnlineRun:
 
 
 class FinalPolicy(Stage[Role]):
-    """The one that a round ends with. Its best one is known only to gold, on prompts that no training may see."""
+    """The policy that a round ends with. Choosing its best one would let the held-out prompts affect training."""
 
     needs_models = False
 
@@ -89,7 +89,7 @@ def importance_weights(log_ratios: np.ndarray, power: float) -> np.ndarray:
 
 
 class Reweighted(Stage[LabelledPairs]):
-    """The first round's pairs, of which those count more that the policy would now write (arXiv 2507.15507)."""
+    """The first round's pairs, weighted by how much likelier the policy now finds them (arXiv 2507.15507)."""
 
     needs_models = False
 

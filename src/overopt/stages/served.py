@@ -75,6 +75,7 @@ class ServedSampler(CalledScorer):
 
     def draw(self, asked: Sequence[tuple[Query, int]], seed: int) -> Iterator[list[tuple[str, int | None, bool]]]:
         """For each prompt, so many answers: the text, its tokens if the server counts them, and whether it ended."""
+        # Calls are made by `score`, which takes answers. So each request poses as one, with its seed as the text.
         blanks = [
             Written(query.prompt, str((seeds.derive(seed, prompt_key(query.prompt).hex()) + number) % _SEEDS))
             for query, count in asked

@@ -22,7 +22,7 @@ _LOSS_SAMPLE = 256  # training examples on which the loss is measured before and
 
 
 def initial_policy(inputs: Inputs) -> Role | Stage[Role]:
-    """The one that all of a run's stages start from."""
+    """The policy that all of a run's stages start from: the named model, or the stage that fine-tunes it."""
     if inputs.start is None:
         inputs.start = Sft(inputs) if inputs.config.sft.enabled or inputs.config.sft.path else tried(inputs.policy)
     return inputs.start

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def training_version(trainer: Trainer) -> int:
-    """2 adds up micro-batches in fp32 under every trainer."""
+    """Version 2 sums micro-batches in fp32 under every trainer, which changes only the results in bf16."""
     return 2 if trainer.precision == "bf16" else 1
 
 
@@ -38,7 +38,7 @@ def encoded(
 def each_encoded(
     records: Iterable[Record], role: Role, limits: Limits, subject: str, every_turn: bool = False
 ) -> tuple[list[list[Encoded]], Tally]:
-    """With no rows for a record that was dropped."""
+    """A list of rows for each record, which is empty if the record was dropped."""
     tally = Tally()
     groups = list(examples(records, role.encoder, limits, tally, every_turn))
     if not any(groups):

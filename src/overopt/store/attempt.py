@@ -26,7 +26,7 @@ class Attempt:
         self._is_spoiled = False
 
     def check(self) -> None:
-        """On all ranks together, since each may have its own copy of a model."""
+        """Fail if the claim is lost or an input has changed. All ranks call it: each may have its own model files."""
         if problem := next(filter(None, ranks.gather(self._problem())), None):
             self._is_spoiled = True
             raise UserError(problem)
@@ -41,7 +41,7 @@ class Attempt:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the work. A file that changes under a library makes it fail in any way, so that cause comes first."""
+        """Check before and after the work. A changed file can cause any error, so it is reported in place of that."""
         if self._draft:
             self._draft.vouch()
         try:
@@ -70,7 +70,7 @@ class Attempt:
         return manifest
 
     def _finish_over_existing(self, own: Row) -> Row:
-        """A whole build stays, though this node saw it late. A damaged one makes way, but others may have it open."""
+        """The stage's folder exists. Use it if it is whole. Otherwise move it aside, since others may have it open."""
         claims.refresh(self.finished.parent)
         with suppress(Damaged):
             return checked(self.finished)

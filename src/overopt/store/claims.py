@@ -32,7 +32,7 @@ class Claim:
 
     @contextmanager
     def held(self, subject: str) -> Iterator[None]:
-        """It waits for as long as another holder lives."""
+        """Take the claim, waiting for as long as another holder lives."""
         quiet_until, awaited = time.monotonic() + 1, None
         while not self._take():
             if time.monotonic() > quiet_until and (holder := self.holder) not in (None, awaited):
@@ -63,7 +63,7 @@ class Claim:
 
     @property
     def is_held(self) -> bool:
-        """By this object. The file can be unreadable for a moment, while another job looks at it."""
+        """Whether this object holds it. The file can be unreadable for a moment, while another job looks at it."""
         for _ in range(3):
             if (owner := self._lease.owner) and owner.token == self._lease.token:
                 return self._lease.compromise is None
@@ -71,7 +71,7 @@ class Claim:
         return False
 
     def local_status(self) -> str | None:
-        """That of its holder, if it is a process that this one can see."""
+        """The holder's process status, if it runs on this machine."""
         if (owner := self._lease.owner) and _host(owner.hostname) == socket.gethostname():
             with suppress(psutil.Error):
                 return psutil.Process(owner.pid).status()

@@ -18,7 +18,7 @@ _ATTEMPT = "@"  # the first release's drafts have only their stage's name
 
 
 class Draft:
-    """Only for the holder of the stage's claim."""
+    """It takes over an earlier draft that has a saved state. Only the holder of the stage's claim may make one."""
 
     def __init__(self, finished: Path) -> None:
         self.folder, self._vouched_sizes = _new_name(finished), dict[Path, int]()
@@ -34,15 +34,15 @@ class Draft:
         self.vouch()
 
     def vouch(self) -> None:
-        """All that it holds by now came from the planned inputs."""
+        """Record the files' sizes. Call it when all that they hold is known to come from the planned inputs."""
         self._vouched_sizes = {file: file.stat().st_size for file in self._growing()}
 
     def shrunk(self) -> list[Path]:
-        """A stage only adds to these files, so something else has cut them."""
+        """The files that are shorter than at the last `vouch`. A stage only appends, so something else cut them."""
         return [file for file, size in self._vouched_sizes.items() if not file.is_file() or file.stat().st_size < size]
 
     def cut_to_vouched(self) -> None:
-        """The rest must be neither shown as the curve so far, nor gone on from."""
+        """Drop what was written since the last `vouch`, so that it is neither shown as a curve nor resumed from."""
         shrunk = self.shrunk()
         for file in self._growing():
             os.truncate(file, 0 if file in shrunk else self._vouched_sizes.get(file, 0))
@@ -66,7 +66,7 @@ def resumable(finished: Path) -> list[Path]:
 
 
 def set_aside(folder: Path, root: Path) -> Path:
-    """In one move, so that nothing half removed is ever used. It is then a draft that nothing goes on from."""
+    """Move a folder among the drafts, to be deleted there. That is one move, so no job finds it half deleted."""
     return folder.rename(_new_name(root / stage_of(folder)))
 
 

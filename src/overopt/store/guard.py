@@ -17,7 +17,7 @@ from overopt.store.stage import Stage, leaves
 
 
 class Guard:
-    """Make it before the stage's key. It watches the folders of models, and the files that `build` will read.
+    """Make it before the stage's key. It watches models' folders, the files that `build` reads, and the parents'.
 
     Data, templates and rubrics need no watching: they are read once, and described by what was read.
     """

@@ -24,7 +24,7 @@ _MALFORMED = (FileNotFoundError, IsADirectoryError, ValueError, LookupError, Typ
 
 
 class Damaged(Exception):
-    """It says what is wrong, as a clause."""
+    """Its message is a clause, such as "log.jsonl has changed"."""
 
 
 def seal(draft: Path, manifest: Row) -> Row:
@@ -70,7 +70,7 @@ def circumstances(uses_models: bool) -> Row:
 
 
 def version_of(package: str) -> str | None:
-    """What is running, should another have been installed since."""
+    """The imported package's version if there is one, since another may have been installed meanwhile."""
     return str(running) if (running := getattr(sys.modules.get(package), "__version__", None)) else _installed(package)
 
 

@@ -1,4 +1,4 @@
-"""The points of checkpoints, kept one by one: a stage holds a whole curve, and a new checkpoint makes that another."""
+"""The points of checkpoints, kept one by one, since each new checkpoint gives the stage of their curve a new key."""
 
 import shutil
 from pathlib import Path

@@ -49,11 +49,11 @@ class Resume:
 
     @property
     def sizes(self) -> Sizes:
-        """The batch sizes by now."""
+        """The batch sizes, after any halving for lack of memory."""
         return {name: halved(name, size) for name, size in self._sizes.items()}
 
     def batch_sizes(self, choose: Callable[[], Sizes]) -> Sizes:
-        """Others would round differently, so a stage keeps those that it began with, unless the user names some."""
+        """A resumed stage keeps the sizes that it began with, unless the user names some: others round differently."""
         sizes = self._sizes if self._number else choose()
         self._sizes = {name: self._trainer.with_sizes(sizes).sizes[name] for name in sizes}
         return self._sizes
@@ -63,7 +63,7 @@ class Resume:
             engine.load(self._state(self._number))
 
     def reached(self, facts: Callable[[], Row], engine: Saveable | None = None) -> None:
-        """A place to go on from, given `facts`."""
+        """The work could be resumed here from `facts` and `engine`. They are saved if that is due, or on SIGTERM."""
         is_due = ranks.is_main() and time.monotonic() - self._saved_at >= self._trainer.save_every
         due, stopping = map(any, zip(*ranks.gather((is_due, self._must_stop)), strict=True))
         if due or stopping:
@@ -84,7 +84,7 @@ class Resume:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Meanwhile, SIGTERM stops the work at its next place to go on from, or else at its end."""
+        """Within this block, SIGTERM stops the work at the next call of `reached`, or else at the block's end."""
         with on_sigterm(lambda: setattr(self, "_must_stop", True)):
             yield
             is_stopped = any(ranks.gather(self._must_stop))
@@ -113,7 +113,7 @@ class Resume:
         self._saved_at = time.monotonic()
 
     def _go_back(self) -> tuple[int, Row]:
-        """To the newest state that is whole, or to the beginning."""
+        """Cut the folder back to the newest whole state, or empty it. Returns that state's number and manifest."""
         states = sorted(self._folder.glob(f"{STATES}/[0-9]*"), key=lambda state: -int(state.name))
         for state in states:
             for discarded in state.glob(f"{_DISCARDED}/*"):
@@ -148,7 +148,7 @@ class Resume:
         return None
 
     def _digest(self, state: Path, manifest: Row) -> str:
-        """Of its files, as far as they reached when it was saved."""
+        """A hash of the state's and the stage's files, up to the sizes that they had when it was saved."""
         found = hashlib.sha256()
         for folder, sizes in ((state, manifest["own"]), (self._folder, manifest["stage"])):
             for name, size in sizes.items():
@@ -183,7 +183,7 @@ def _checksum(manifest: Row) -> str:
 
 
 def saved_layouts(folder: Path) -> set[str]:
-    """Of the trainers that left files of their own in an unfinished stage."""
+    """The layouts of the trainers that saved states in an unfinished stage which only they can read."""
     layouts = set()
     for manifest in folder.glob(f"{STATES}/*/{_MANIFEST}"):
         with suppress(OSError, ValueError, LookupError, TypeError):

@@ -80,7 +80,7 @@ class Stage(ABC, Generic[Product]):
         return list(found)
 
     def section(self, own: str) -> str:
-        """In the run's log."""
+        """The name that a section of the stage's log has in the run's log."""
         return own if own == INITIAL_ANSWERS else self.log_prefix + own
 
     def describe(self, contents: Mapping["Stage[Any]", str], trainer: Trainer) -> Row:
@@ -118,7 +118,7 @@ class Job:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Of a description: whatever is no dict or list."""
+    """The values in a description that are no dict, list or tuple."""
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from leaves(item)

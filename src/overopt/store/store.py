@@ -79,7 +79,7 @@ class Store:
         return builds
 
     def layouts_begun(self, final: Stage[Any], existing: Builds, trainer: Trainer) -> set[str]:
-        """Those under which the stages that come next were half trained."""
+        """The trainer layouts that the half-trained stages among the next ones need in order to resume."""
         layouts: set[str] = set()
         for stage in final.lineage():
             if stage not in existing and all(parent in existing for parent in stage.parents):
@@ -117,7 +117,7 @@ class Store:
         return Claim(self.root / _LOCKS / f"{name}{claims.SUFFIX}")
 
     def lock(self, name: str) -> FileLock:
-        """It ends with its process, but other nodes may not see it. No result may depend on it."""
+        """A plain file lock. It ends with its process, but other nodes may not see it, so no result may rely on it."""
         return FileLock(self.root / _LOCKS / name)
 
     def build(self, stages: list[Stage[Any]], trainer: Trainer, log: Log, fit: Fit | None = None) -> list[Build]:
@@ -262,7 +262,7 @@ def _stamps_in(folder: Path) -> Stamps:
 
 
 def _release_models() -> None:
-    """They must be gone before the next stage's are read."""
+    """Free a stage's models before the next stage loads its own."""
     if zero := sys.modules.get("overopt.training.zero"):
         zero.release()
     collect_garbage()
@@ -273,7 +273,11 @@ def _contents(builds: Builds) -> dict[Stage[Any], str]:
 
 
 def is_outdated(manifest: Row, folder: Path) -> bool:
-    """It cut role markers off long prompts, took rounding for a unit, and trained on after a `degraded` fall."""
+    """Whether a fault of the first release, whose manifests have no `revision`, affected this build.
+
+    That release cut role markers off long prompts, took rounding noise for a curve's unit, and went on training after
+    a `degraded` fall despite `eval.stop_on_fall`.
+    """
     if "revision" in manifest:
         return False
     if any(tally.get("cut_prompt") for tally in manifest["facts"].get("counts", {}).values()):

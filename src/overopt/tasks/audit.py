@@ -105,14 +105,14 @@ class _Audit:
 
 
 def _left_over(paths: list[Path]) -> Path | None:
-    """The first is the log's first file. A trainer that starts again overwrites only as far as it gets."""
+    """A path that is older than the first, which begins the log. A new training overwrites only as far as it gets."""
     begun = paths[0].stat().st_mtime - _TIME_TO_COPY
     newest = {path: max((time for *_, time in stamp([path, *path.glob("*")])), default=None) for path in paths[1:]}
     return next((path for path, time in newest.items() if time and time < begun * 1e9), None)
 
 
 def _checkpoints(named: str | None, logs: Path) -> list[Row]:
-    """Those in the folder that the user names, or else in or beside the logs, as TRL has them."""
+    """The checkpoints in the folder that the user names, or else in or beside the logs, as TRL has them."""
     places = [Path(named).expanduser()] if named else [logs, *[logs.absolute().parent] * (logs.name == "completions")]
     found = [
         {"step": int(number[1]), "path": str(folder.absolute())}

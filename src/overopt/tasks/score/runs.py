@@ -50,7 +50,7 @@ def is_from_a_run(path: Path) -> bool:
 
 
 def _is_of_the_machine(key: str, own: Row) -> bool:
-    """Such as a path: it may have another value here, but a function's argument may not be left out."""
+    """Whether a setting, such as a path, may differ from the run's. A function's argument may not be left out."""
     return key.endswith(_OF_THE_MACHINE) and (key in own or not key.startswith("gold.arguments."))
 
 
@@ -116,7 +116,7 @@ class EarlierRun:
             note(f"{self._folder} has gold scores of its own, and stays as it is.")
 
     def _without_gold(self) -> Measured:
-        """For a sheet. People's scores will complete this copy."""
+        """A copy of the curve without gold, for a sheet. People's scores will complete it."""
 
         def samples() -> Iterator[Row]:
             for sample in self._measured.samples():
