@@ -169,6 +169,14 @@ def test_a_scorer_reads_the_logged_answers_and_their_references(audit, tmp_path,
     assert first == pytest.approx(second) and third == pytest.approx(first)
 
 
+def test_adding_a_metric_keeps_the_name_of_the_logged_gold(audit, tmp_path, module):
+    run, size = audit(*as_verl(tmp_path / "log")), module("def f(answers): return list(map(len, answers))") + ".f"
+    with_metric = audit("task=score", f"data.path={run}", "gold=none", f"+metrics.size._target_={size}")
+    with_other_gold = audit("task=score", f"data.path={run}", f"gold._target_={size}")
+    assert document(with_metric / "summary.json")["audit"]["gold"] == "acc"
+    assert document(with_other_gold / "summary.json")["audit"]["gold"] is None
+
+
 def test_several_rewards_are_a_question(audit, tmp_path):
     with pytest.raises(UserError, match=r"several rewards.*: reward, tidy, strict") as error:
         audit(place := as_trl(tmp_path / "log")[0])

@@ -106,7 +106,9 @@ class EarlierRun:
         write_jsonl(self.run.folder / "scores.jsonl", scores)
         made_with = earlier.get("run_settings", earlier.get("settings"))  # this job's own say nothing of the policy
         origin = {"length_unit": earlier.get("length_unit"), "run_settings": made_with}
-        origin |= {"audit": earlier["audit"] | {"gold": None}} if "audit" in earlier else {}
+        if "audit" in earlier:
+            keeps_logged_gold = not has_gold and "gold" in measured.curve.units
+            origin["audit"] = earlier["audit"] | ({} if keeps_logged_gold else {"gold": None})
         write_summary(findings | origin | self._carried_over(), builds, self.inputs.config, self.run)
         print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
         offer_sheet(measured, config, self.run.folder)
