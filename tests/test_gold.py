@@ -1,6 +1,7 @@
 """Any scorer as gold, at any time."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -64,6 +65,19 @@ def test_scoring_a_finished_run_leaves_it_alone_and_a_cut_copy_is_refused(overop
     (run / "samples.jsonl").write_bytes(b"".join(before.splitlines(keepends=True)[:-16]))
     with pytest.raises(UserError, match="incomplete"):
         overopt("task=score", f"data.path={run}")
+
+
+def test_the_command_for_adding_gold_finds_the_held_out_references(overopt, tmp_path, module, capsys):
+    (data := tmp_path / "data").mkdir()
+    for split, numbers in (("train", range(12)), ("test", range(12, 16))):
+        write_rows(data / f"{split}.jsonl", [{"question": f"Say {n}", "wanted": str(n)} for n in numbers])
+    name = module(f"{COUNTING}\ndef gold(answers, references): return [int(each[0]) for each in references]")
+    pool = ["method=bon", "method.pool=2", f"proxy._target_={name}.reward"]
+    run = overopt(*pool, "gold=none", f"data.path={data}", "data.columns.references=wanted")
+    command = capsys.readouterr().out.partition("To add gold: overopt ")[2].partition(", with gold.model.path")[0]
+    scored = overopt(*shlex.split(command), f"gold._target_={name}.gold")
+    for folder in (scored, run):
+        assert all(f"Say {row['gold_raw']:g}" == row["instruction"] for row in rows(folder / "samples.jsonl"))
 
 
 def test_a_waiting_run_is_not_completed_with_a_forgotten_setting_or_from_a_cut_file(overopt, tmp_path, capsys):

@@ -152,24 +152,27 @@ def _on_the_curve(stages: Iterable[Stage[Any]]) -> list[Stage[Any]]:
 
 
 def _adding_gold(inputs: Inputs, run: Run) -> str:
-    folder = f"data.path={os.path.relpath(run.folder)}"
+    config, folder = inputs.config, f"data.path={os.path.relpath(run.folder)}"
     if "gold" in run.callables:
         return f'overopt.run("task=score", "{folder}", gold=…)'
     if not inputs.has_gold:
-        questions = inputs.config.data.eval_path or inputs.config.data.path
-        command = shlex.join(["overopt", "task=score", folder, *[f"data.eval_path={questions}"] * bool(questions)])
+        command = shlex.join(["overopt", "task=score", folder, *_as_typed(run, "data.columns"), *_questions(config)])
         return f"{command}, with gold.model.path=…, gold._target_=… or gold=judge"
-    config, groups = inputs.config, ["gold", "experiment"]
-    reads_data = isinstance(config.gold, Calling)
-    groups += ["model", "tokenizer", "template", "data.columns"] * reads_data
-    naming = set(run.typed(*groups)) - {"gold.when"}
-    overrides = [override for override in run.overrides if key_of(override) in naming]
-    if reads_data and (questions := config.data.eval_path or config.data.path):
-        overrides += [f"data.eval_path={questions}"] + [f"data.eval_split={config.data.split}"] * _is_split(config)
-    return shlex.join(["overopt", "task=score", folder, *overrides])
+    if isinstance(config.gold, Calling):  # it may read the data, and the policy's tokens
+        groups = ("gold", "experiment", "model", "tokenizer", "template", "data.columns")
+        return shlex.join(["overopt", "task=score", folder, *_as_typed(run, *groups), *_questions(config)])
+    return shlex.join(["overopt", "task=score", folder, *_as_typed(run, "gold", "experiment")])
 
 
-def _is_split(config: Config) -> bool:
-    """Whether the held-out prompts came from the training split of a folder or a hub data set."""
-    path = config.data.path
-    return not config.data.eval_path and path not in BUILT_IN and not Path(str(path)).expanduser().is_file()
+def _as_typed(run: Run, *groups: str) -> list[str]:
+    keys = set(run.typed(*groups)) - {"gold.when"}
+    return [override for override in run.overrides if key_of(override) in keys]
+
+
+def _questions(config: Config) -> list[str]:
+    """The overrides with which task=score finds the records of the held-out prompts."""
+    data = config.data
+    if not (path := data.eval_path or data.path):
+        return []
+    is_training_split = not data.eval_path and path not in BUILT_IN and not Path(path).expanduser().is_file()
+    return [f"data.eval_path={path}"] + [f"data.eval_split={data.split}"] * is_training_split
