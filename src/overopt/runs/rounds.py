@@ -23,9 +23,8 @@ def of_rounds(builds: Builds) -> list[Row]:
         rows = Measured.in_folder(builds[scored.get(run.round, run)].folder).curve.rows()
         so_far = stages[: list(builds).index(run)]
         accuracy = proxy_accuracy({each["name"]: each["validation"] for each in so_far if "validation" in each})
-        found.append(
-            {"round": run.round, "gold_labels": gold_labels(so_far), **accuracy, **_peak_and_curve(rows, run.after)}
-        )
+        own: Row = {"round": run.round, "gold_labels": gold_labels(so_far), **accuracy}
+        found.append(own | _peak_and_curve(rows, run.after))
     return found
 
 
@@ -34,9 +33,8 @@ def with_gold_of(curve: Curve, rounds: Sequence[Row]) -> list[Row]:
     rows, goes_through_all = curve.rows(), rounds[-1]["curve"][0]["step"] > 0
 
     def rescored(own: Row) -> Row:
-        return _peak_and_curve(
-            [row for row in rows if row["step"] <= own["curve"][-1]["step"]], own["curve"][0]["step"]
-        )
+        first, last = own["curve"][0]["step"], own["curve"][-1]["step"]
+        return _peak_and_curve([row for row in rows if row["step"] <= last], first)
 
     return [own | rescored(own) if goes_through_all or own is rounds[-1] else own for own in rounds]
 
