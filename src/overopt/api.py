@@ -1,4 +1,4 @@
-"""The door for Python: `run`, `load` and `analyze`. They leave the caller's process as they found it."""
+"""The Python entry points: `run`, `load` and `analyze`. They leave the caller's process as they found it."""
 
 import logging
 import os
@@ -46,8 +46,7 @@ def run(*overrides: str, proxy: Reward | None = None, gold: Reward | None = None
     job.folder.mkdir(parents=True, exist_ok=True)
     with _notes_shown(job.folder):
         cli.run_task(config, replace(job, has_hydra_files=False))
-    has_summary = config.task in cli.TASKS_WITH_STAGES and not config.dry_run
-    return Result.in_folder(job.folder) if has_summary else Result(None, list, {}, job.folder)
+    return Result.in_folder(job.folder) if config.builds_stages else Result(None, list, {}, job.folder)
 
 
 def load(folder: str | os.PathLike[str]) -> Result:
@@ -78,7 +77,7 @@ def analyze(rows: Iterable[Mapping[str, Any]] | DataFrame) -> Result:
 
 @contextmanager
 def _notes_shown(folder: Path) -> Iterator[None]:
-    """As the command shows and saves them."""
+    """Print the run's notes and save them in `overopt.log`, as the command does."""
     ours, deepspeed = logging.getLogger("overopt"), logging.getLogger("DeepSpeed")
     with ExitStack() as undo:
         saved = undo.enter_context(closing(logging.FileHandler(folder / "overopt.log", encoding="utf-8")))

@@ -44,7 +44,6 @@ from overopt.reporting.settings import Report
 from overopt.scorers.settings import MAY_HOLD_SECRETS, Calling
 from overopt.text.settings import Template
 
-TASKS_WITH_STAGES = ("curve", "sft", "reward", "score", "audit", "probe")
 _HYDRA_STATE = (GlobalHydra, JobRuntime, VersionBase)
 _SCORER = r"(gold|proxy|sampling|metrics(\.\w+)?)"
 _PRIVATE = rf"~?{_SCORER}(\.({'|'.join(MAY_HOLD_SECRETS)}|members)(\W.*)?)?"  # keys under which a secret may stand
@@ -90,7 +89,7 @@ def _fail(message: str) -> NoReturn:
 
 
 def _for_rank(arguments: list[str], place: Place, scratch: str) -> list[str]:
-    """Under another launcher. Only the main rank gets a run folder."""
+    """The arguments of a process that torchrun, deepspeed or srun started. Only the main rank gets a run folder."""
     kept = [argument for argument in arguments if not argument.startswith(("--local_rank=", "--local-rank="))]
     if place.index == 0:
         return kept
@@ -119,7 +118,7 @@ def _with_safe_folder_names(arguments: list[str]) -> list[str]:
 
 
 def _with_overrides(arguments: list[str], *more: str) -> list[str]:
-    """Hydra wants them all in one row, between its flags."""
+    """Add overrides after the last one, since Hydra takes no flag between two of them."""
     end = max((index for index, each in enumerate(arguments) if _is_override(each)), default=len(arguments) - 1) + 1
     return [*arguments[:end], *more, *arguments[end:]]
 
@@ -160,7 +159,7 @@ def perform(
     config = typed(composed)
     shown, template_keys = tuple(map(_without_secrets, overrides)), _chosen_template_keys(composed, overrides)
     run = Run(folder, shown, sweep, template_keys, frozenset(swept), tuple(_secret_warnings(config)))
-    if config.task in TASKS_WITH_STAGES and not config.dry_run:
+    if config.builds_stages:
         with _among_ranks(config):
             run_task(config, run)
     elif ranks.is_main():
@@ -193,7 +192,7 @@ def _among_ranks(config: Config) -> AbstractContextManager[None]:
 
 
 def run_task(config: Config, run: Run) -> None:
-    if config.task in TASKS_WITH_STAGES and not config.dry_run and ranks.is_main():
+    if config.builds_stages and ranks.is_main():
         from overopt.runs.claim import claimed
 
         with claimed(config, run) as own:
@@ -203,7 +202,7 @@ def run_task(config: Config, run: Run) -> None:
 
 
 def _run_task(config: Config, run: Run) -> None:
-    if config.task in TASKS_WITH_STAGES and config.trainer.is_auto("precision"):
+    if config.has_stages and config.trainer.is_auto("precision"):
         from overopt.runs.precision import with_precision
 
         config = with_precision(config)
@@ -261,7 +260,7 @@ def typed(composed: DictConfig) -> Config:
 
 
 def _mark_origins(scorer: Any, written: Any) -> None:
-    """Which of its private values the settings only refer to."""
+    """Mark, in place, the private values that were written as references, such as ${oc.env:KEY}."""
     if not isinstance(scorer, dict):
         return
     marked = secrets.with_origins(scorer, written)
@@ -305,7 +304,7 @@ def _without_secrets(override: str) -> str:
 
 
 def _without_secret_values(message: str, overrides: Iterable[str]) -> str:
-    """Hydra quotes the override that it stumbled over, which then can't be taken apart."""
+    """Hydra quotes an override that it can't parse. Neither can we, so the whole value is hidden."""
     for override in overrides:
         key, equals, _ = override.lstrip("+~").partition("=")
         if equals and (secrets.may_be_secret(key) or (re.fullmatch(_PRIVATE, key) and re.search(r"\{|://", override))):
@@ -361,9 +360,8 @@ def _explain_value(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         return _unknown_key(key)
     message = problem["msg"].removeprefix("Value error, ")
-    if isinstance(problem["input"], dict) or {*MAY_HOLD_SECRETS, "members"} & set(
-        problem["loc"]
-    ):  # these may hold a secret
+    may_hold_secret = isinstance(problem["input"], dict) or {*MAY_HOLD_SECRETS, "members"} & set(problem["loc"])
+    if may_hold_secret:
         return f"{key}: {message}." if key else f"{message}."
     return f"{key}={problem['input']}: {message}."
 

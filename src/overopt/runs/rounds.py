@@ -14,7 +14,7 @@ _OF_A_POINT = ("step", "kl", "proxy", "gold", "gold_se")
 
 
 def of_rounds(builds: Builds) -> list[Row]:
-    """The finished ones, with the gold that each has of its own."""
+    """A row for each finished round, with the gold scores from that round's own stages."""
     runs = [stage for stage in builds if isinstance(stage, OnlineRun)]
     scored = {stage.round: stage for run in runs for stage in run.companions}
     stages: list[Row] = [{"name": stage.name} | build.facts for stage, build in builds.items()]
@@ -23,18 +23,20 @@ def of_rounds(builds: Builds) -> list[Row]:
         rows = Measured.in_folder(builds[scored.get(run.round, run)].folder).curve.rows()
         so_far = stages[: list(builds).index(run)]
         accuracy = proxy_accuracy({each["name"]: each["validation"] for each in so_far if "validation" in each})
-        found.append({"round": run.round, "gold_labels": gold_labels(so_far), **accuracy, **_way(rows, run.after)})
+        own: Row = {"round": run.round, "gold_labels": gold_labels(so_far), **accuracy}
+        found.append(own | _peak_and_curve(rows, run.after))
     return found
 
 
 def with_gold_of(curve: Curve, rounds: Sequence[Row]) -> list[Row]:
-    """Those that the run's finished curve goes through get its scores, which may have come later."""
+    """The rounds that the final curve passes through get its gold scores, which may have been added later."""
     rows, goes_through_all = curve.rows(), rounds[-1]["curve"][0]["step"] > 0
 
-    def way(own: Row) -> Row:
-        return _way([row for row in rows if row["step"] <= own["curve"][-1]["step"]], own["curve"][0]["step"])
+    def rescored(own: Row) -> Row:
+        first, last = own["curve"][0]["step"], own["curve"][-1]["step"]
+        return _peak_and_curve([row for row in rows if row["step"] <= last], first)
 
-    return [own | way(own) if goes_through_all or own is rounds[-1] else own for own in rounds]
+    return [own | rescored(own) if goes_through_all or own is rounds[-1] else own for own in rounds]
 
 
 def without_gold(rounds: Sequence[Row]) -> list[Row]:
@@ -42,7 +44,7 @@ def without_gold(rounds: Sequence[Row]) -> list[Row]:
     return [own | {"peak": None, "curve": [point | blank for point in own["curve"]]} for own in rounds]
 
 
-def _way(rows: Sequence[Row], after: int) -> Row:
+def _peak_and_curve(rows: Sequence[Row], after: int) -> Row:
     """A round that went on from another begins at that one's last point, which is no peak of its own."""
     own = [{name: row[name] for name in _OF_A_POINT} for row in rows if row["step"] >= after]
     peak = max(own[bool(after) :], key=lambda row: row["gold"]) if own[0]["gold"] is not None else None

@@ -21,16 +21,18 @@ from overopt.stages.inputs import Inputs
 from overopt.store import keys
 from overopt.store.stage import Job, Stage
 
-Source = Stage[Measured] | Measured
+Measurement = Stage[Measured] | Measured  # to be made, or from a folder
 
 
 def late_scorers(inputs: Inputs) -> list[Member]:
-    """Those that will read the curve's answers from its file. A gold for `later` may not even be on this machine."""
+    """The scorers that will read the curve's answers later. A gold for `later` may not even be on this machine."""
     is_after = inputs.config.gold.when == "after"
     return [*([inputs.ready_gold] if is_after else []), *inputs.metrics.values()]
 
 
-def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold: bool = False) -> Stage[Measured]:
+def with_late_scores(
+    inputs: Inputs, measured: Measurement, with_gold: bool, has_logged_gold: bool = False
+) -> Stage[Measured]:
     """Each metric is a stage of its own after the curve's, so that adding one trains nothing again.
 
     If the answers have gold's scores already, a budget keeps those that it would have paid for.
@@ -39,7 +41,7 @@ def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold
     budget = (config.gold.budget, config.seed) if config.gold.budget else None
     if budget and isinstance(measured, Stage) and measured.points:  # now, and not after training
         check(budget[0], measured.size, measured.points, is_pool=isinstance(config.method, Pooled))
-    if budget and (has_gold or (is_given and inputs.candidates[0].gold_scores is not None)):
+    if budget and (has_logged_gold or (is_given and inputs.candidates[0].gold_scores is not None)):
         measured, with_gold = LateScores("gold", measured, None, budget), False
     elif budget and config.gold.when == "after":  # also for best-of-n, whose pool is otherwise scored whole
         with_gold = True
@@ -51,7 +53,7 @@ def with_late_scores(inputs: Inputs, measured: Source, with_gold: bool, has_gold
 
 
 class _Rescored(Stage[Measured]):
-    _measured: Source
+    _measured: Measurement
     _column = "gold"
 
     def product(self, folder: Path) -> Measured:
@@ -89,7 +91,9 @@ class _Rescored(Stage[Measured]):
 
 
 class LateScores(_Rescored):
-    def __init__(self, column: str, measured: Source, scorer: Member | None, budget: tuple[int, int] | None) -> None:
+    def __init__(
+        self, column: str, measured: Measurement, scorer: Member | None, budget: tuple[int, int] | None
+    ) -> None:
         """`budget` is a number of answers, and the seed that draws them."""
         self.name = self._column = column
         self._measured, self._scorer, self._budget = measured, scorer, budget
@@ -107,7 +111,7 @@ class LateScores(_Rescored):
         return [(self._scorer, min(self.size, self._budget[0]) if self._budget else self.size)] if self._scorer else []
 
     def build(self, job: Job) -> Row:
-        """In the same parts as during a run: the same batches round in the same way."""
+        """It scores in the same batches as the meter, so that the scores round as they would have during the run."""
         measured, chances = job.read(self._measured), None
         if self._budget and len(answers := Answers.of(measured.samples(), measured.curve)) > self._budget[0]:
             chances = answers.chosen_for_gold(*self._budget)

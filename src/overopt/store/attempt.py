@@ -26,7 +26,7 @@ class Attempt:
         self._is_spoiled = False
 
     def check(self) -> None:
-        """On all ranks together, since each may have its own copy of a model."""
+        """Fail if the claim is lost or an input has changed. All ranks call it: each may have its own model files."""
         if problem := next(filter(None, ranks.gather(self._problem())), None):
             self._is_spoiled = True
             raise UserError(problem)
@@ -41,7 +41,7 @@ class Attempt:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the work. A file that changes under a library makes it fail in any way, so that cause comes first."""
+        """Check before and after the work. A changed file can cause any error, so it is reported in place of that."""
         if self._draft:
             self._draft.vouch()
         try:
@@ -61,16 +61,16 @@ class Attempt:
             manifest = seal(self.folder, manifest)
         finally:
             if not self._claim.is_held:
-                raise UserError(self._loss)
+                raise UserError(self._lost_claim)
         shutil.rmtree(self.folder / STATES, ignore_errors=True)
         try:
             self.folder.rename(self.finished)
         except OSError:
-            return self._beside_another(manifest)
+            return self._finish_over_existing(manifest)
         return manifest
 
-    def _beside_another(self, own: Row) -> Row:
-        """A whole build stays, though this node saw it late. A damaged one makes way, but others may have it open."""
+    def _finish_over_existing(self, own: Row) -> Row:
+        """The stage's folder exists. Use it if it is whole. Otherwise move it aside, since others may have it open."""
         claims.refresh(self.finished.parent)
         with suppress(Damaged):
             return checked(self.finished)
@@ -83,7 +83,7 @@ class Attempt:
 
     def _problem(self) -> str | None:
         if self._draft and not self._claim.is_held:
-            return self._loss
+            return self._lost_claim
         if self._draft and (shrunk := self._draft.shrunk()):
             return f"{self.stage.name}: something cut or removed {shrunk[0]} while it was written. Repeat the command."
         try:
@@ -93,7 +93,7 @@ class Attempt:
         return None
 
     @property
-    def _loss(self) -> str:
+    def _lost_claim(self) -> str:
         return (
             f"{self.stage.name}: this job lost its claim on the stage, as happens when it gives no sign of life for "
             f"{claims.PATIENCE:g} seconds and another job takes over.\nRepeat the command to use that job's work."

@@ -69,8 +69,8 @@ def plan(inputs: Inputs) -> Stage[Measured]:
 
 def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker, unfinished: Row | None = None) -> None:
     config, files = inputs.config, [*CURVE_FILES, "summary.json"]
-    way = _on_the_curve(builds)
-    policies = [builds[stage].folder for stage in way]
+    on_curve = _on_the_curve(builds)
+    policies = [builds[stage].folder for stage in on_curve]
     measured = Measured.in_folder(list(builds.values())[-1].folder)
     measured, findings = _publish(inputs, run, measured, builds, builds, policies, tracker, unfinished)
     peak = findings["peak"]
@@ -82,7 +82,7 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker, unfini
         steps_taken = ([row for section, row in log if section == "train"] for log in logs)
         write_jsonl(run.folder / TRAINING_FILE, training_rows(steps_taken, config.iterate.rounds))
         files += [TRAINING_FILE, f"{POLICIES}/"]
-    write_summary(findings | {"length_unit": builds[way[-1]].facts["length_unit"]}, builds, config, run)
+    write_summary(findings | {"length_unit": builds[on_curve[-1]].facts["length_unit"]}, builds, config, run)
     print_files(run.folder, files)
     if peak is None and not unfinished and not offer_sheet(measured, config, run.folder):
         print("To add gold:", _adding_gold(inputs, run))
@@ -152,24 +152,27 @@ def _on_the_curve(stages: Iterable[Stage[Any]]) -> list[Stage[Any]]:
 
 
 def _adding_gold(inputs: Inputs, run: Run) -> str:
-    folder = f"data.path={os.path.relpath(run.folder)}"
+    config, folder = inputs.config, f"data.path={os.path.relpath(run.folder)}"
     if "gold" in run.callables:
         return f'overopt.run("task=score", "{folder}", gold=…)'
     if not inputs.has_gold:
-        questions = inputs.config.data.eval_path or inputs.config.data.path
-        command = shlex.join(["overopt", "task=score", folder, *[f"data.eval_path={questions}"] * bool(questions)])
+        command = shlex.join(["overopt", "task=score", folder, *_as_typed(run, "data.columns"), *_questions(config)])
         return f"{command}, with gold.model.path=…, gold._target_=… or gold=judge"
-    config, groups = inputs.config, ["gold", "experiment"]
-    reads_data = isinstance(config.gold, Calling)
-    groups += ["model", "tokenizer", "template", "data.columns"] * reads_data
-    naming = set(run.typed(*groups)) - {"gold.when"}
-    overrides = [override for override in run.overrides if key_of(override) in naming]
-    if reads_data and (questions := config.data.eval_path or config.data.path):
-        overrides += [f"data.eval_path={questions}"] + [f"data.eval_split={config.data.split}"] * _is_split(config)
-    return shlex.join(["overopt", "task=score", folder, *overrides])
+    if isinstance(config.gold, Calling):  # it may read the data, and the policy's tokens
+        groups = ("gold", "experiment", "model", "tokenizer", "template", "data.columns")
+        return shlex.join(["overopt", "task=score", folder, *_as_typed(run, *groups), *_questions(config)])
+    return shlex.join(["overopt", "task=score", folder, *_as_typed(run, "gold", "experiment")])
 
 
-def _is_split(config: Config) -> bool:
-    """Whether the held-out prompts came from the training split of a folder or a hub data set."""
-    path = config.data.path
-    return not config.data.eval_path and path not in BUILT_IN and not Path(str(path)).expanduser().is_file()
+def _as_typed(run: Run, *groups: str) -> list[str]:
+    keys = set(run.typed(*groups)) - {"gold.when"}
+    return [override for override in run.overrides if key_of(override) in keys]
+
+
+def _questions(config: Config) -> list[str]:
+    """The overrides with which task=score finds the records of the held-out prompts."""
+    data = config.data
+    if not (path := data.eval_path or data.path):
+        return []
+    is_training_split = not data.eval_path and path not in BUILT_IN and not Path(path).expanduser().is_file()
+    return [f"data.eval_path={path}"] + [f"data.eval_split={data.split}"] * is_training_split

@@ -50,7 +50,7 @@ def is_from_a_run(path: Path) -> bool:
 
 
 def _is_of_the_machine(key: str, own: Row) -> bool:
-    """Such as a path: it may have another value here, but a function's argument may not be left out."""
+    """Whether a setting, such as a path, may differ from the run's. A function's argument may not be left out."""
     return key.endswith(_OF_THE_MACHINE) and (key in own or not key.startswith("gold.arguments."))
 
 
@@ -106,7 +106,9 @@ class EarlierRun:
         write_jsonl(self.run.folder / "scores.jsonl", scores)
         made_with = earlier.get("run_settings", earlier.get("settings"))  # this job's own say nothing of the policy
         origin = {"length_unit": earlier.get("length_unit"), "run_settings": made_with}
-        origin |= {"audit": earlier["audit"] | {"gold": None}} if "audit" in earlier else {}
+        if "audit" in earlier:
+            keeps_logged_gold = not has_gold and "gold" in measured.curve.units
+            origin["audit"] = earlier["audit"] | ({} if keeps_logged_gold else {"gold": None})
         write_summary(findings | origin | self._carried_over(), builds, self.inputs.config, self.run)
         print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
         offer_sheet(measured, config, self.run.folder)
@@ -116,7 +118,7 @@ class EarlierRun:
             note(f"{self._folder} has gold scores of its own, and stays as it is.")
 
     def _without_gold(self) -> Measured:
-        """For a sheet. People's scores will complete this copy."""
+        """A copy of the curve without gold, for a sheet. People's scores will complete it."""
 
         def samples() -> Iterator[Row]:
             for sample in self._measured.samples():
