@@ -35,7 +35,7 @@ _STYLE: Any = {
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
     "text.parse_math": False,  # a setting may hold a $
 }
-_WIDTH, _MOST_LAWS = 7.0, 12
+_WIDTH, _MOST_LAWS, _MOST_BESIDE, _ABREAST = 7.0, 12, 24, 4
 _MARKERS = "osD^vPX*"  # for print in grey
 _ACROSS = {"kl": "√KL (KL in nats per answer)", "proxy": "proxy reward (s.d.)"}
 
@@ -108,12 +108,12 @@ def laws(study: Study) -> Figure | None:
         axes.remove()
     for axes, (variant, colour) in zip(grid.flat, shown, strict=False):
         for run in variant.runs:
-            fit, kl = run.findings["fit"], _column(run.rows, "kl")
-            d = np.linspace(0, math.sqrt(kl.max()), 80)
+            fit, x = run.findings["fit"], _sqrt_kl(run.rows)
+            d = np.linspace(0, x.max(), 80)
             law = predict(fit["form"], fit["alpha"]["value"], fit["beta"]["value"], d * d)
             if not run.has_unsupported_peak:
                 axes.plot(d, law, "-" if fit["describes"] else ":", color="0.2", linewidth=0.9)
-            axes.plot(np.sqrt(kl), _column(run.rows, "gold"), "o", color=colour)
+            axes.plot(x, _column(run.rows, "gold"), "o", color=colour)
         alpha, beta = (number(variant.estimates[name]["value"]) for name in ("alpha", "beta"))
         misfit = f"misfit in {variant.misfits} of {len(variant.runs)}" if variant.runs[1:] else "misfit"
         axes.set_title(
@@ -185,8 +185,8 @@ def ranking(study: Study) -> Figure | None:
     panels[0].set_ylim(len(labels) - 0.5, -0.5)
     note = (
         f"Gold (s.d.) less that of {visible(baseline.title)}, with each seed as a tick. The 95% intervals hold for all "
+        "rows at once, and a diamond marks a clear change. A row is empty where some seed has no point at that KL."
     )
-    note += "rows at once, and a diamond marks a clear change. A row is empty where some seed has no point at that KL."
     figure.supxlabel(textwrap.fill(note, 130), fontsize=7, color="0.35")
     return figure
 
@@ -194,18 +194,20 @@ def ranking(study: Study) -> Figure | None:
 def beside_baseline(study: Study) -> Figure | None:
     """A panel per variant, where there are too many to tell apart in one: each seed's gold, over the baseline's."""
     baseline, *others = study.variants
-    others = [each for each in others if each.furthest_kl is not None][: 2 * _MOST_LAWS]
+    others = [each for each in others if each.furthest_kl is not None][:_MOST_BESIDE]
     if len(study.variants) <= len(DISTINCT) or baseline.furthest_kl is None or not others:
         return None
-    rows = math.ceil(len(others) / 4)
+    rows = math.ceil(len(others) / _ABREAST)
     figure = Figure(figsize=(_WIDTH, 0.5 + 1.5 * rows), layout="constrained")
-    grid = figure.subplots(rows, 4, sharex=True, sharey=True, squeeze=False)
+    grid = figure.subplots(rows, _ABREAST, sharex=True, sharey=True, squeeze=False)
     for axes in grid.flat[len(others) :]:
         axes.remove()
+    for axes in grid.flat[: len(others)][-_ABREAST:]:  # each column's lowest, which may be above the last row
+        axes.tick_params(labelbottom=True)
     for axes, variant in zip(grid.flat, others, strict=False):
         for each, colour in ((baseline, "0.75"), (variant, DISTINCT[0])):
             for run in each.runs:
-                x, gold = np.sqrt(_column(run.rows, "kl").clip(0)), _column(run.rows, "gold")
+                x, gold = _sqrt_kl(run.rows), _column(run.rows, "gold")
                 axes.plot(x, gold, "o-", color=colour, linewidth=0.7, markersize=2.5, markevery=[-1])
         axes.set_title(_label(variant, 26), loc="left")
     note = f"{_ACROSS['kl']}. A line is one seed, and ends in a dot. Grey: {visible(baseline.title)}"
@@ -219,8 +221,8 @@ def _draw(axes: Any, variants: Sequence[Variant], across: str, name: str, label:
     has_bands = name in ("gold", "proxy") and across != "proxy" and len(variants) <= len(DISTINCT)
     label += ", ±1 s.e." * has_bands
     for variant, style in zip(variants, _styles(variants), strict=True):
-        x = _column(variant.rows, variant.axis if across == "position" else across)
-        x, y = np.sqrt(x) if across == "kl" else x, _column(variant.rows, name)
+        field = variant.axis if across == "position" else across
+        x, y = _sqrt_kl(variant.rows) if field == "kl" else _column(variant.rows, field), _column(variant.rows, name)
         onward = x >= np.maximum.accumulate(x) if across == "kl" else np.isfinite(x)
         axes.plot(x[onward], y[onward], **style)
         if not onward.all():
@@ -256,6 +258,11 @@ def _main_axis(variants: Sequence[Variant]) -> str:
 
 def _label(variant: Variant, width: int) -> str:
     return textwrap.fill(visible(variant.full_title), width)
+
+
+def _sqrt_kl(rows: Sequence[Row]) -> np.ndarray:
+    """An estimate of a small KL can be negative."""
+    return np.sqrt(_column(rows, "kl").clip(0))
 
 
 def _column(rows: Sequence[Row], name: str) -> np.ndarray:
