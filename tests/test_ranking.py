@@ -96,6 +96,15 @@ def test_a_run_from_before_the_mitigations_is_another_seed_of_the_plain_one(tmp_
     assert [(each["name"], each["seeds"]) for each in variants] == [("ppo", [0, 1]), ("clip_at=1, shaping=clip", [2])]
 
 
+@pytest.mark.parametrize(
+    ("typed", "name"), [({}, "rounds=2"), ({"iterate.labels": "reweighted"}, "labels=reweighted, rounds=2")]
+)
+def test_an_iterated_variant_is_named_after_what_was_typed(tmp_path, report, typed, name):
+    write_run(tmp_path / "runs/plain", FALLING)
+    write_run(tmp_path / "runs/iterated", FALLING, changes={"iterate.rounds": 2} | typed)
+    assert [each["name"] for each in report()[0]["variants"]] == ["ppo", name]
+
+
 def test_an_unknown_baseline_is_refused_with_the_names_that_there_are(variant, report):
     variant("plain", FALLING)
     with pytest.raises(UserError, match=r"no variant is named “PPO”\. There are “plain”"):

@@ -32,6 +32,13 @@ _OFF_AT: dict[tuple[Any, ...], tuple[str, ...]] = {
     ("proxy.shaping", "none", "clip"): ("proxy.steepness", "proxy.shaping_answers"),
     ("proxy.shaping", "none", "logsigmoid", "par"): ("proxy.clip_at",),
 }
+# Runs of one round lack these, so they differ even if nobody set them.
+_ITERATE_DEFAULTS = {
+    "iterate.data": "all",
+    "iterate.labels": "gold",
+    "iterate.start": "initial",
+    "iterate.weight_power": 0.001,
+}
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
 
@@ -77,8 +84,12 @@ def telling(settings: Sequence[Row]) -> list[str]:
 
 
 def naming(settings: Sequence[Row]) -> list[str]:
-    """The telling keys. Another trainer's run lacks most of ours, and that alone is no reason to name them all."""
-    keys = telling(settings)
+    """The keys that variants are named after: the telling ones, less those of `iterate` that no run changed.
+
+    Another trainer's run lacks most of our keys, and that alone is no reason to name them all.
+    """
+    unset = [key for key, value in _ITERATE_DEFAULTS.items() if all(each.get(key, value) == value for each in settings)]
+    keys = [key for key in telling(settings) if key not in unset]
     if all(map(is_whole, settings)):
         return keys
     kept = [key for key in keys if _count([each for each in settings if key in each], [key]) > 1]
