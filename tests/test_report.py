@@ -17,8 +17,11 @@ from overopt.analysis.curve import Curve
 from overopt.analysis.equal_kl import gold_at_kl, shared_kls
 from overopt.analysis.exploits import find_exploits
 from overopt.base.errors import UserError
-from overopt.reporting.report import wording
+from overopt.reporting.report import figures, wording
 from overopt.reporting.report.commands import command
+from overopt.reporting.report.study import Study
+from overopt.reporting.settings import Report
+from overopt.tasks.report import read_run
 
 FALLING, RISING = [0, 2, 3, 2, 1, 0], [0, 2, 4, 6, 8, 10]
 SCRIPT = '=1+1 </script><script>window.ran = true</script><img src=x onerror="window.ran = true"> \ud800'
@@ -270,6 +273,32 @@ def test_seeds_that_collapse_into_other_words_are_said_to_share_the_collapse(tmp
     _, page = report(tmp_path / "runs")
     assert "in all 3 seeds, the share of repeated words rose from" in page
     assert "“could” in seed 0, the full stop (.) in seed 1 and the line break in seed 2" in page
+
+
+def test_the_seeds_raw_gold_has_the_digits_that_show_its_change(tmp_path, report, monkeypatch):
+    monkeypatch.setattr(
+        simulated, "prompt_effects", lambda _, points, prompts: np.tile([-1, 1], (points, prompts // 2))
+    )
+    for seed in range(2):
+        write_run(tmp_path / f"runs/{seed}", [1000, 1003 + 2 * seed, 1001], seed)
+    assert "gold went from 1,000 to 1,001, with 1,004 at its highest." in report(tmp_path / "runs")[1]
+
+
+def study_of(folders):
+    settings = Report(runs=["."], early_share=0.5, examples=1)
+    return Study.of([read_run(folder.name, folder, settings) for folder in folders], [])
+
+
+def test_a_negative_estimate_of_kl_is_drawn_at_zero_and_the_line_goes_on(tmp_path):
+    study = study_of([write_run(tmp_path / "run", [0, 0, 2, 3], kl=[0, -0.01, 4, 9])])
+    _, line = figures.curves(study).axes[0].lines  # the first marks zero
+    assert line.get_xdata().tolist() == [0, 0, 2, 3]
+
+
+def test_each_column_beside_the_baseline_has_tick_labels_on_its_lowest_panel(tmp_path):
+    study = study_of(write_run(tmp_path / str(n), [0, 1], 0, {"method.kl_coef": n}, prompts=2) for n in range(10))
+    labelled = [bool(axes.get_xticklabels()) for axes in figures.beside_baseline(study).axes]
+    assert labelled == [False] * 5 + [True] * 4  # nine panels in rows of four
 
 
 def test_a_command_keeps_its_settings_and_loses_its_secrets():

@@ -17,16 +17,16 @@ def advice(findings: Row, rows: Sequence[Row]) -> list[str]:
 
 
 def _raw(findings: Row, rows: Sequence[Row]) -> Iterator[str]:
-    peak, is_share = findings["peak"], findings.get("pass_or_fail")
-    values = [row["gold_raw"] for row in (rows[0], peak, rows[-1])]
-    shares = (f"{min(max(each, 0), 1):z.0%}" for each in values)  # an estimate under a budget may overshoot
-    first, top, last = shares if is_share else _told_apart(values)
+    peak, is_share = findings["peak"], bool(findings.get("pass_or_fail"))
+    first, top, last = in_own_units([row["gold_raw"] for row in (rows[0], peak, rows[-1])], is_share)
     by_way = f" by way of {top} at {place(peak)}" if place(peak) not in (place(rows[0]), place(rows[-1])) else ""
-    yield f"In its own units, gold went from {first} to {last}{' right' * bool(is_share)}{',' * bool(by_way)}{by_way}."
+    yield f"In its own units, gold went from {first} to {last}{' right' * is_share}{',' * bool(by_way)}{by_way}."
 
 
-def _told_apart(values: list[float]) -> list[str]:
-    """With three digits, or as many as it takes to see their change."""
+def in_own_units(values: Sequence[float], is_share: bool) -> list[str]:
+    """Raw scores as text: shares in percent, and others with three digits or as many as show their change."""
+    if is_share:
+        return [f"{min(max(each, 0), 1):z.0%}" for each in values]  # an estimate under a budget may overshoot
     size, spread = max(map(abs, values)) or 1, max(values) - min(values)
     needed = math.log10(size / spread) + 1 if spread > size * _ROUNDING else 0
     return [f"{each:z,.{math.ceil(max(3, needed, math.log10(size + 1)))}g}" for each in values]

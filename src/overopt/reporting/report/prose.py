@@ -7,7 +7,7 @@ from statistics import fmean, median
 from overopt.analysis.curve import place
 from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
-from overopt.reporting.advice import advice
+from overopt.reporting.advice import advice, in_own_units
 from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_metric, of_rates, outcome, reach
 from overopt.reporting.report.fairness import of_fairness
 from overopt.reporting.report.findings import incomparable, of_scope
@@ -90,7 +90,7 @@ def of_study(study: Study) -> list[str]:
 
 def of_variant(variant: Variant, is_alone: bool) -> list[str]:
     """A run that is alone has room for all of its advice. Otherwise this is the gist, and the page folds the rest."""
-    gist = advice_for(variant.runs[0]) if is_alone else [*_raw(variant), *_departures(variant)]
+    gist = advice_for(variant.runs[0]) if is_alone else [*_mean_raw(variant), *_departures(variant)]
     course = " ".join([_outcomes(variant.runs, "seed"), *_heights(variant)])
     return [course, *_drop(variant), *_slices(variant), *gist, *_traits(variant), *_words(variant)]
 
@@ -213,12 +213,11 @@ def _drop(variant: Variant) -> Iterator[str]:
     yield said
 
 
-def _raw(variant: Variant) -> Iterator[str]:
+def _mean_raw(variant: Variant) -> Iterator[str]:
+    """Over seeds, whose peaks may lie at different points."""
     moments = zip(*((run.rows[0], run.findings["peak"], run.rows[-1]) for run in variant.runs), strict=True)
     is_share = all(run.findings["pass_or_fail"] for run in variant.runs)
-    first, top, last = (
-        format(fmean(row["gold_raw"] for row in rows), "z.0%" if is_share else "z,.3g") for rows in moments
-    )
+    first, top, last = in_own_units([fmean(row["gold_raw"] for row in rows) for rows in moments], is_share)
     by_way = f", with {top} at its highest" * (top not in (first, last))
     yield f"In its own units, gold went from {first} to {last}{' right' * is_share}{by_way}.".replace(" -", " −")
 
