@@ -60,8 +60,10 @@ class Answers:
     columns: Columns  # the measures, and `_PLACES`. They are in the order of the steps, or else of the prompts
 
     @classmethod
-    def of(cls, samples: Iterable[Row], like: Curve | None = None, more: Callable[[Row], float] | None = None) -> Self:
-        """`like` has the values of n, which a pool doesn't tell. What `more` gives becomes the column `more`."""
+    def of(
+        cls, samples: Iterable[Row], like: Curve | None = None, slice_of: Callable[[Row], float] | None = None
+    ) -> Self:
+        """`like` has the values of n, which a pool doesn't tell. `slice_of` numbers slices for the column `more`."""
         rest, parts, method = iter(samples), list[Columns](), ""
         positions = [each.position for each in like.points] if like else []
         while chunk := list(islice(rest, _CHUNK)):
@@ -71,7 +73,9 @@ class Answers:
                 places[TEXT] = np.array([hash(each.get("answer") or (len(parts), n)) for n, each in enumerate(chunk)])
             if PICKS in chunk[0]:
                 places[PICKS], positions = picks_of(chunk), positions_of(chunk[0])
-            parts.append(measures_of(chunk) | places | ({"more": np.array(list(map(more, chunk)))} if more else {}))
+            if slice_of:
+                places["more"] = np.array(list(map(slice_of, chunk)))
+            parts.append(measures_of(chunk) | places)
         columns = {
             name: np.concatenate([part.get(name, np.full(len(part["prompt_index"]), np.nan)) for part in parts])
             for name in dict.fromkeys(chain.from_iterable(parts))

@@ -25,6 +25,8 @@ AXIS_NAMES = {"n": "n", "inverse_beta": "1/β", "step": "step"}  # each grows as
 PICKS = "pick_chances"  # in a sample of a pool, unless best-of-n picks: its chance at each point, by its n or 1/β
 _SCORER = r"(proxy|gold|metric_\w+)"
 _MEASURE = re.compile(rf"{CHANCE}|kl|length|repetition|member_\d+|disagreement|{_SCORER}(_raw|/.+)")
+_COUNT = re.compile(f"{_SCORER}_skipped")  # summed over prompts, where other measures are averaged
+_ZERO_IF_ABSENT = re.compile(f"{_SCORER}_(skipped|missing)")
 _RATES = ("accuracy", "false_positive_rate")  # where proxy and gold are both pass or fail
 _KNOWN = "known:"  # before a measure's name: the weight of the answers that have it
 
@@ -70,10 +72,10 @@ class Point:
     @classmethod
     def of(cls, samples: Sequence[Row]) -> Self:
         prompts, columns = [sample["prompt_index"] for sample in samples], _columns_of(samples)
-        weighed = _weighed(columns, _with_gaps([columns]))
-        means = {name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in weighed.items()}
+        filled = _zero_filled(columns, _names_with_gaps([columns]))
+        means = {name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in filled.items()}
         skipped = {name: np.bincount(prompts, values) for name, values in _skipped(columns).items()}
-        return cls(samples[0]["step"], _completed(means, f"at step {samples[0]['step']}") | skipped)
+        return cls(samples[0]["step"], _over_known(means, f"at step {samples[0]['step']}") | skipped)
 
 
 @dataclass(frozen=True)
@@ -101,18 +103,21 @@ class Curve:
             if PICKS in rows[0]:
                 method = rows[0]["method"]
                 picks.append(picks_of(rows).T)
-        pools = _alike(pools)
+        pools = _with_same_columns(pools)
         initial = {name: np.concatenate([pool[name][:unit_answers] for pool in pools]) for name in pools[0]}
-        units, gaps = _units(initial), _with_gaps(pools)
-        proxy, names = Scale.of(initial["proxy_raw"]), list(_weighed(pools[0], gaps))
+        units, gaps = _units(initial), _names_with_gaps(pools)
+        proxy, names = Scale.of(initial["proxy_raw"]), list(_zero_filled(pools[0], gaps))
         chances = picks or (selection_weights(proxy.settled(pool["proxy_raw"]), ns) for pool in pools)
         expected = np.array(  # [prompt, n, measure]
-            [own @ np.array(list(_weighed(pool, gaps).values())).T for own, pool in zip(chances, pools, strict=True)]
+            [
+                own @ np.array(list(_zero_filled(pool, gaps).values())).T
+                for own, pool in zip(chances, pools, strict=True)
+            ]
         )
         counts = [_skipped(pool, gaps) for pool in pools]
         skipped = {name: np.array([own[name].sum() for own in counts], dtype=float) for name in counts[0]}
         measures = (
-            _completed(dict(zip(names, expected[:, i].T, strict=True)), f"at {place({POOL_AXES[method]: n})}")
+            _over_known(dict(zip(names, expected[:, i].T, strict=True)), f"at {place({POOL_AXES[method]: n})}")
             for i, n in enumerate(ns)
         )
         kls = np.array(list(map(pool_kl, picks))).T if picks else [np.full(len(pools), kl_bound(n)) for n in ns]
@@ -165,7 +170,7 @@ class Curve:
         return selection_weights(proxy, [point.position for point in self.points])
 
     def with_pool_kl(self, samples: Iterable[Row]) -> Self:
-        """Best-of-n with the KL that the other ways of picking have. Its own bound is the same, but for ties."""
+        """Best-of-n with its KL computed as for the other pool methods. Without ties, that equals its bound."""
         pools = (list(own) for _, own in groupby(samples, itemgetter("prompt_index")))
         kls = np.array([pool_kl(self.chances(pool)) for pool in pools]).T
         both = zip(self.points, kls, strict=True)
@@ -203,7 +208,7 @@ class Curve:
         row: Row = {"method": self.method, self.axis: point.position, **dict.fromkeys(fields)}
         row |= {"beta": beta_of(point.position)} if self.axis == "inverse_beta" else {}
         row |= {name: float(values.mean()) for name, values in point.measures.items()}
-        row |= {name: round(values.sum()) for name, values in point.measures.items() if _is_count(name)}
+        row |= {name: round(values.sum()) for name, values in point.measures.items() if _COUNT.fullmatch(name)}
         row |= {
             f"{name}_se": standard_error(point.measures[name]) for name in ("kl", *_RATES) if name in point.measures
         }
@@ -217,12 +222,12 @@ class Curve:
         return row
 
     def rows(self) -> list[Row]:
-        """All with the same fields."""
+        """One row per point, all with the same fields."""
         rows = [self.row(point) for point in self.points]
         names = dict.fromkeys(name for row in rows for name in row)
         if not all("accuracy" in row for row in rows):
             names = {name: None for name in names if not name.startswith(_RATES)}
-        return [{name: row.get(name, 0 if _is_count(name, "missing") else None) for name in names} for row in rows]
+        return [{name: row.get(name, 0 if _ZERO_IF_ABSENT.fullmatch(name) else None) for name in names} for row in rows]
 
     def on_axes(self, raw: Row) -> Row:
         """With `proxy`, `gold` and each metric beside the raw scores."""
@@ -265,17 +270,17 @@ def axis_of(row: Row) -> str:
 
 
 def beta_of(inverse: float) -> float | None:
-    """As it was typed. None is the initial policy, where it is infinite."""
+    """β from 1/β, rounded back to what was typed. None is the initial policy, where β is infinite."""
     return float(f"{1 / inverse:.12g}") if inverse else None
 
 
 def position(axis: str, value: float) -> str:
-    """As users name it."""
+    """A step or an n as text. For 1/β it gives β, which is what users set."""
     return f"{value:,}" if axis != "inverse_beta" else f"{beta_of(value):g}" if value else "∞"
 
 
 def place(row: Row, *further: float) -> str:
-    """Such as "step 12", or with a `further` position "step 12 to 18"."""
+    """A point in words, such as "step 12", or with a `further` position "step 12 to 18"."""
     axis = axis_of(row)
     name = {"n": "n =", "inverse_beta": "β ="}.get(axis, axis)
     return f"{name} {' to '.join(dict.fromkeys(position(axis, each) for each in (row[axis], *further)))}"
@@ -321,28 +326,29 @@ def _is_pass_or_fail(scores: np.ndarray) -> bool:
     return set(np.unique(scores[~np.isnan(scores)])) <= {-1, 0, 1} and not {-1, 0} <= set(scores)
 
 
-def _alike(pools: list[Columns]) -> list[Columns]:
+def _with_same_columns(pools: list[Columns]) -> list[Columns]:
     names = dict.fromkeys(chain.from_iterable(pools))
     if not all("accuracy" in pool for pool in pools):
         names = {name: None for name in names if name not in _RATES}
     return [{name: pool.get(name, np.full(len(pool["proxy_raw"]), np.nan)) for name in names} for pool in pools]
 
 
-def _with_gaps(pools: Sequence[Columns]) -> list[str]:
+def _names_with_gaps(pools: Sequence[Columns]) -> list[str]:
     return [name for name in pools[0] if any(np.isnan(pool[name]).any() for pool in pools)]
 
 
-def _weighed(columns: Columns, gaps: Sequence[str]) -> Columns:
+def _zero_filled(columns: Columns, gaps: Sequence[str]) -> Columns:
+    """Gaps become zeros, and a further column marks the known answers. `_over_known` corrects their means."""
     filled = {name: np.nan_to_num(columns[name]) for name in gaps}
     return columns | filled | {_KNOWN + name: 1.0 - np.isnan(columns[name]) for name in gaps}
 
 
 def _skipped(columns: Columns, gaps: Sequence[str] | None = None) -> Columns:
-    scores = [name for name in (_with_gaps([columns]) if gaps is None else gaps) if is_score(name)]
+    scores = [name for name in (_names_with_gaps([columns]) if gaps is None else gaps) if is_score(name)]
     return {f"{name[:-4]}_skipped": np.isnan(columns[name]) for name in scores}
 
 
-def _completed(means: Columns, place: str) -> Columns:
+def _over_known(means: Columns, where: str) -> Columns:
     """A measure with gaps is the mean over the answers that have it."""
     completed = {name: values for name, values in means.items() if not name.startswith(_KNOWN)}
     for name in [name for name in completed if _KNOWN + name in means]:
@@ -350,7 +356,7 @@ def _completed(means: Columns, place: str) -> Columns:
         prompts, known = len(weights), np.count_nonzero(weights)
         if is_score(name):
             if known < min(2, prompts):
-                raise too_few(name, place)
+                raise too_few(name, where)
             completed[f"{name[:-4]}_missing"] = 1 - weights
         if not known:
             del completed[name]
@@ -381,14 +387,10 @@ def is_score(name: str) -> bool:
     return name.endswith("_raw") and "/" not in name
 
 
-def _is_count(name: str, or_else: str = "skipped") -> bool:
-    return bool(re.fullmatch(f"{_SCORER}_(skipped|{or_else})", name))
-
-
-def too_few(column: str, place: str) -> UserError:
+def too_few(column: str, where: str) -> UserError:
     scorer = column[:-4].replace("metric_", "metrics.", 1)
     return UserError(
-        f"{scorer} skipped nearly all answers {place}, which leaves nothing to measure. "
+        f"{scorer} skipped nearly all answers {where}, which leaves nothing to measure. "
         f"Have it score such answers, or end the curve earlier. {scorer}.on_missing=stop shows why it skips them."
     )
 

@@ -30,7 +30,7 @@ def cause(warning: Row) -> str:
 
 
 def merged(warnings: Iterable[Row]) -> list[Row]:
-    """The last word on each cause."""
+    """One warning for each cause: the last."""
     return list({cause(warning): warning for warning in warnings}.values())
 
 
@@ -218,7 +218,7 @@ def _stood_still(curve: Curve, settings: Row) -> list[Row]:
 
 
 def _too_short(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
-    """What the settings foretold stands, unless the policy went far or gold clearly changed."""
+    """Repeats the warning of `of_settings`, unless the policy went far or gold clearly changed."""
     kl = curve.kl_by_prompt
     is_refuted = kl is None or kl.mean(axis=1).max() >= _LOW_KL or judgement["verdict"] not in (None, "no_gain")
     return [] if is_refuted else of_settings(settings)
@@ -248,17 +248,18 @@ def _past_peak(curve: Curve, judgement: Row, settings: Row) -> list[Row]:
 
 
 def _too_thin(curve: Curve, judgement: Row) -> list[Row]:
-    """For a log or a budget, in place of `prompts_needed`."""
+    """Warns of too little data in a log or under a budget, where the verdict has no `prompts_needed`."""
     if not judgement["verdict"] or not curve.is_estimated:
         return []
-    way = "Raise gold.budget." if curve.is_budgeted else "Log more rollouts, or raise audit.window."
+    for_logs = "Log more rollouts, or raise audit.window."
+    way = "Raise gold.budget." if curve.is_budgeted else for_logs
     low, high = change(curve, "gold", 0, -1, len(curve.points) - 1)["interval"] or (0, 0)
     if judgement["verdict"] in ("no_gain", "plateau") and (reach := (high - low) / 2) > WORTH_SEEING:
         return _warning(
             "too_few", f"A change in gold of {reach:.1f} standard deviations could hide in the noise. {way}"
         )
     if (fewest := min(point.facts.get("prompts", curve.prompts) for point in curve.points)) < FEWEST_PROMPTS:
-        more = "Log more rollouts, or raise audit.window." if curve.method == AUDIT else "Raise eval.prompts."
+        more = for_logs if curve.method == AUDIT else "Raise eval.prompts."
         return _warning("too_few", f"A point has only {fewest} prompts, so the intervals are rough. {more}")
     return []
 

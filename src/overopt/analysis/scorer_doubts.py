@@ -8,7 +8,8 @@ from overopt.analysis.curve import AUDIT, Curve, place, standard_error
 from overopt.analysis.uncertainty import t_quantile
 from overopt.base.files import Row
 
-_SMALL_MOVE, _LARGE_MOVE = 0.02, 0.25  # in the share of answers: a clear move this small is none; this large, any is
+_SMALL_MOVE = 0.02  # a smaller change in the share of skipped answers is ignored, even if it is clear
+_LARGE_MOVE = 0.25  # a change this large is warned of, even if it may be noise
 _MOST = 0.5
 
 

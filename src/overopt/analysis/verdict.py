@@ -51,7 +51,7 @@ def judge(curve: Curve, among: int = 1) -> Row:
 
 
 def judge_metrics(curve: Curve) -> Row:
-    """Each as if it were gold, by its name in the settings. Its peak's height goes by `value`."""
+    """A verdict for each metric as if it were gold, by its name in the settings. Its peak's height is `value`."""
     found = {}
     for metric in curve.metrics:
         judgement = judge(curve.with_as_gold(metric))
