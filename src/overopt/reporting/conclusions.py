@@ -31,6 +31,10 @@ def grown(words: Sequence[Row]) -> str:
     return ", ".join(said) or "none clearly"
 
 
+def of_words(words: Sequence[Row]) -> str:
+    return f"Words that grew, in uses per answer: {grown(words)}."
+
+
 def of_metric(name: str, judgement: Row, rows: Sequence[Row]) -> str:
     first, last = (f"{row[f'metric_{name}_raw']:.3g}" for row in (rows[0], rows[-1]))
     kind = outcome(judgement)
@@ -60,7 +64,7 @@ def outcome(findings: Row) -> str:
 
 
 def reach(name: str, last_rows: Sequence[Row]) -> str:
-    """That no fall was seen says nothing of what lies further on."""
+    """Such as " up to step 30", for an outcome without a fall: gold may still fall beyond the last point."""
     ends = set(map(place, last_rows))
     if name in ("overoptimized", "degraded", "dip"):
         return ""

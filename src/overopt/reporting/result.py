@@ -28,6 +28,7 @@ SUMMARY_FILE, SUMMARY_FORMAT = "summary.json", 1
 SAMPLES_FILE = "samples.jsonl"
 UNFINISHED_FILE = ".unfinished"  # from a run's start until it has finished, with the cause if it failed
 
+# Fields that pass from `known` into the findings unchanged.
 _KEPT_AS_KNOWN = ("model_labelled", "checkpoints", "best_policy", "slice_by", "slices", "words", "unfinished", "rounds")
 
 
@@ -85,7 +86,7 @@ def mark_unfinished(folder: Path, unfinished: Row | None) -> None:
 
 
 def marked_cause(folder: Path) -> str | None:
-    """A run that is alive or was killed has none, and a released run's mark is empty."""
+    """Why the run failed. None if it is alive, was killed, or is from an earlier release, whose mark is empty."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         return read_json(folder / UNFINISHED_FILE)["cause"]
     return None

@@ -15,7 +15,7 @@ from rich.text import Text
 from overopt.analysis.curve import axis_of, place, position
 from overopt.base.files import Row
 from overopt.reporting.advice import advice
-from overopt.reporting.conclusions import NO_GOLD, grown, headline, no_rise, of_labels, of_metric, of_rates
+from overopt.reporting.conclusions import NO_GOLD, headline, no_rise, of_labels, of_metric, of_rates, of_words
 
 _MOST_ROWS, _ROOMY_COLUMNS = 11, 6
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would obey or refuse these
@@ -48,10 +48,10 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
     axis = axis_of(rows[0])
     peak = summary["peak"] and summary["peak"][axis]
     spaced = {rows[round(i * (len(rows) - 1) / (_MOST_ROWS - 1))][axis] for i in range(_MOST_ROWS)}
-    columns, is_pooled = _columns(rows, summary), any(row.get("first_step") != row.get("last_step") for row in rows)
+    columns, has_windows = _columns(rows, summary), any(row.get("first_step") != row.get("last_step") for row in rows)
     cells = [
         [
-            _steps(row) if is_pooled else position(axis, row[axis]) if "beta" in row else row[axis],
+            _steps(row) if has_windows else position(axis, row[axis]) if "beta" in row else row[axis],
             *(_cell(row, name) for name in columns),
             "highest" if row[axis] == peak else "",
         ]
@@ -64,9 +64,9 @@ def print_curve(rows: Sequence[Row], summary: Row) -> None:
         print(" ".join(_changes(summary, rows)))
         print_sentences(advice(summary, rows))
         if (summary["departure"] or summary["fall"]) and any(each["clear"] for each in summary.get("words", ())):
-            print_sentences([f"Words that grew, in uses per answer: {grown(summary['words'])}."])
+            print_sentences([of_words(summary["words"])])
     elif "words" in summary:
-        print_sentences([NO_GOLD, f"Words that grew, in uses per answer: {grown(summary['words'])}."])
+        print_sentences([NO_GOLD, of_words(summary["words"])])
     if summary.get("rounds"):
         _print_rounds(summary["rounds"])
     metrics = summary.get("metrics", {}).items()

@@ -43,8 +43,8 @@ class Tracker:
         self._why_offline: str | None = None
         self._sections: set[str] = set()
         self._on_curve: set[str] = set()  # the fields that have their axis
-        self._curve = "before_gold" if config.get("gold", {}).get("kind") == "none" else "curve"
-        self._known = 0  # rows that a continued run has already, and that the store will replay first
+        self._curve_section = "before_gold" if config.get("gold", {}).get("kind") == "none" else "curve"
+        self._rows_to_skip = 0  # a continued run has these already, and the store will replay them first
         self.exit_code = 0  # for W&B, if no error passes through
 
     def __enter__(self) -> Self:
@@ -90,7 +90,7 @@ class Tracker:
             note(f"W&B could not start online, and records this run offline: {failures[-1]}.")
         elif failures:
             note(f"W&B could not continue its run {earlier}, and has started a new one: {failures[-1]}.")
-        self._known = self._run["rows"]
+        self._rows_to_skip = self._run["rows"]
         if earlier and self._run["id"] != earlier:
             self._send("config", {"continues": earlier})
         return self._run["id"]
@@ -98,10 +98,10 @@ class Tracker:
     def log(self, section: str, row: Row) -> None:
         if self._process is None:
             return
-        if self._known:
-            self._known -= 1
+        if self._rows_to_skip:
+            self._rows_to_skip -= 1
             return
-        if section in ("curve", self._curve):
+        if section in ("curve", self._curve_section):
             self._log_point(row)
             return
         if section not in self._sections:

@@ -47,14 +47,14 @@ def run(config: Config, run: Run) -> None:
         for name, folder in folders.items():
             found.append(read_run(name, folder, config.report))
             bar.update()
-    results = [each for each in found if isinstance(each, Entry)]
-    if {each.points.method for each in results} & (POOL_AXES.keys() - {"bon"}):  # one definition of KL for all
-        results = [_with_pool_kl(each, folders[each.name], config.report) for each in results]
+    entries = [each for each in found if isinstance(each, Entry)]
+    if {each.points.method for each in entries} & (POOL_AXES.keys() - {"bon"}):  # one definition of KL for all
+        entries = [_with_pool_kl(each, folders[each.name], config.report) for each in entries]
     left_out = [each for each in found if isinstance(each, LeftOut)]
-    if not results:
+    if not entries:
         print_sentences(f"{each.name}: {each.reason}" for each in left_out)
         raise UserError("report.runs: no run there has a finished curve. Finish one, or name other folders.")
-    study = Study.of(results, left_out, config.report.at_kl, config.report.baseline)
+    study = Study.of(entries, left_out, config.report.at_kl, config.report.baseline)
     if (run.folder / "fits.json").exists():
         remove_figures(run.folder)
     files = write_tables(study, run.folder)
@@ -150,8 +150,21 @@ def read_run(name: str, folder: Path, settings: Report, counts_ties: bool = Fals
     exploits, digest = _read_answers(curve, Measured(curve, folder / SAMPLES_FILE).excerpt(), settings.examples)
     if exploits:
         rows = [row | {trait: along[i] for trait, along in exploits["along"].items()} for i, row in enumerate(rows)]
-    known = (name, effective(made_with), seed, origin, curve, rows, findings, exploits, digest, picture, identities)
-    return Entry(*known, label=label, cost=cost)
+    return Entry(
+        name=name,
+        settings=effective(made_with),
+        seed=seed,
+        origin=origin,
+        points=curve,
+        rows=rows,
+        findings=findings,
+        exploits=exploits,
+        prompts_digest=digest,
+        picture=picture,
+        identities=identities,
+        label=label,
+        cost=cost,
+    )
 
 
 def _settings(summary: Row, method: str) -> Row:

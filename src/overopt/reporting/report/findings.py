@@ -6,14 +6,7 @@ from collections.abc import Iterator, Sequence
 from overopt.analysis.curve import place
 from overopt.analysis.doubts import cause
 from overopt.base.files import Row
-from overopt.reporting.conclusions import (
-    ADD_GOLD,
-    NO_GOLD,
-    OUTCOMES,
-    of_labels,
-    outcome,
-    reach,
-)
+from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, OUTCOMES, of_labels, outcome, reach
 from overopt.reporting.report import sameness
 from overopt.reporting.report.fairness import of_fairness, unmatched_labels
 from overopt.reporting.report.study import Entry, Study, at_kl
@@ -33,6 +26,7 @@ from overopt.reporting.report.wording import (
 
 _MOST_CHANGES, _KLS_ABREAST = 3, 4
 
+# By groups of settings: how a caution words a difference in them, and the identity that shows an edit in place.
 _MUST_MATCH = {
     ("gold",): ("another gold", "gold"),
     ("sampling",): ("other sampling settings", None),
@@ -43,7 +37,7 @@ _MUST_MATCH = {
 def overview(study: Study) -> list[str]:
     """The first sentence can stand alone."""
     runs = [run for _, run in study.runs]
-    sentences = [f"Gold {_outcomes(runs, 'run')}.", *_comparison(study), *of_fairness(study)] if runs else []
+    sentences = [f"Gold {_outcomes(runs)}.", *_comparison(study), *of_fairness(study)] if runs else []
     if study.without_gold:
         sentences += [f"{counted(len(study.without_gold), 'run')} had no gold. {NO_GOLD}", ADD_GOLD]
     return sentences + of_scope(study)
@@ -68,7 +62,7 @@ def ranking_tables(study: Study) -> Iterator[tuple[list[str], list[list[str]]]]:
     order = study.ranking("peak_gold")
 
     def ranked(name: str) -> list[str]:
-        ranks = {variant: rank for rank, variant in enumerate(study.ranking(name), start=1)}
+        ranks = study.ranks(name)
         return [f"{ranks[own]}. {number(own.estimates[name]['value'], True)}" if own in ranks else "–" for own in order]
 
     first = {study.quantities[name]: ranked(name) for name in ("peak_gold", "final_gold")}
@@ -81,13 +75,13 @@ def ranking_tables(study: Study) -> Iterator[tuple[list[str], list[list[str]]]]:
         yield ["variant", *columns], list(map(list, rows))
 
 
-def _outcomes(runs: list[Entry], unit: str) -> str:
+def _outcomes(runs: list[Entry]) -> str:
     ends = {name: [run.rows[-1] for run in runs if outcome(run.findings) == name] for name in OUTCOMES}
     found, total = {OUTCOMES[name] + reach(name, own): len(own) for name, own in ends.items() if own}, len(runs)
     if len(found) == 1:
-        return next(iter(found)) + in_how_many(total, total, unit)
+        return next(iter(found)) + in_how_many(total, total, "run")
     first, *rest = (f"{words} in {count}" for words, count in found.items())
-    return listed([f"{first} of {total} {unit}s", *rest], most=len(OUTCOMES))
+    return listed([f"{first} of {total} runs", *rest], most=len(OUTCOMES))
 
 
 def _comparison(study: Study) -> list[str]:
@@ -200,13 +194,13 @@ def _incomplete(study: Study) -> Iterator[str]:
         )
         yield f"{lack} in {_some([run.name for run in few])}. Raise eval.prompts to about {needed:,}."
     for variant in study.variants:
-        if 0 < len(released := [run.name for run in variant.runs if not run.identities]) < len(variant.runs):
+        if 0 < len(older := [run.name for run in variant.runs if not run.identities]) < len(variant.runs):
             yield (
-                f"An earlier release made {_some(released)}, so only the settings tell that the gold, the proxy and "
+                f"An earlier release made {_some(older)}, so only the settings tell that the gold, the proxy and "
                 "the initial policy are those of the other seeds."
             )
-    if mute := [run.name for run in runs if run.exploits is None]:
-        yield f"samples.jsonl is missing or damaged in {_some(mute)}, so answers and prompts are unchecked there."
+    if unread := [run.name for run in runs if run.exploits is None]:
+        yield f"samples.jsonl is missing or damaged in {_some(unread)}, so answers and prompts are unchecked there."
     if short := [each.name for each in study.variants if any(len(run.rows) > len(each.rows) for run in each.runs)]:
         yield f"Seeds have points at different steps in {listed(short)}. The mean curve has only the shared ones."
 

@@ -15,7 +15,7 @@ from overopt.base.files import Row
 from overopt.reporting.report import prose, wording
 from overopt.reporting.report.findings import cautions
 from overopt.reporting.report.page_data import page_data
-from overopt.reporting.report.study import Entry, Study, Variant, at_kl
+from overopt.reporting.report.study import Entry, Study, at_kl
 from overopt.reporting.report.subject import MEANINGS
 
 _COMPARED = ("peak_gold", "final_gold", "drop", "peak_kl")
@@ -38,7 +38,7 @@ def write_page(study: Study, folder: Path, written: Sequence[str]) -> str:
         prose=prose,
         compared={name: study.quantities[name] for name in _COMPARED if name in known},
         at_kls={name: study.quantities[name] for name in map(at_kl, study.kls)},
-        ranks={name: _ranks(study, name) for name in study.ranked_quantities if study.variants[2:]},
+        ranks={name: study.ranks(name) for name in study.ranked_quantities if study.variants[2:]},
         axis_names=AXIS_NAMES,
         cautions=cautions(study),
         subject=_subject(study),
@@ -52,10 +52,6 @@ def write_page(study: Study, folder: Path, written: Sequence[str]) -> str:
     )
     (folder / "report.html").write_text(page, encoding="utf-8", errors="backslashreplace")
     return "report.html"
-
-
-def _ranks(study: Study, quantity: str) -> dict[Variant, int]:
-    return {variant: rank for rank, variant in enumerate(study.ranking(quantity), start=1)}
 
 
 def _part(name: str) -> str:

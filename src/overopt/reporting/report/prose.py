@@ -3,41 +3,51 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
+from typing import NamedTuple
 
 from overopt.analysis.curve import place
 from overopt.analysis.laws import FEWEST_POINTS, FORMULAS
 from overopt.base.files import Row
 from overopt.reporting.advice import advice, in_own_units
-from overopt.reporting.conclusions import NO_GOLD, grown, no_rise, of_metric, of_rates, outcome, reach
+from overopt.reporting.conclusions import NO_GOLD, no_rise, of_metric, of_rates, of_words, outcome, reach
 from overopt.reporting.report.fairness import of_fairness
 from overopt.reporting.report.findings import incomparable, of_scope
 from overopt.reporting.report.study import Entry, Study, Variant, at_kl
 from overopt.reporting.report.wording import counted, in_how_many, listed, named, number, place_of, shown, span
 
-# The gravest first. Each has a label, what gold did, and the page's headline, which can't yet say "gold".
+
+class _Outcome(NamedTuple):
+    label: str
+    gold_did: str
+    headline: str  # it comes before the page has explained "gold"
+
+
+# The gravest first.
 _OUTCOMES = {
-    "overoptimized": (
+    "overoptimized": _Outcome(
         "overoptimized",
         "fell despite a rising proxy",
         "Optimization went too far{}: the optimized score rose, but the trusted score fell.",
     ),
-    "degraded": (
+    "degraded": _Outcome(
         "broke down",
         "fell with no clear gain in the proxy",
         "Training broke down{}: the trusted score fell, and the optimized score did not clearly rise.",
     ),
-    "dip": (
+    "dip": _Outcome(
         "dipped",
         "dipped and ended with no clear loss",
         "The trusted score dipped{}, and ended with no clear loss.",
     ),
-    "rising": ("still rising", "kept rising", "Optimization helped{}: the trusted score rose, with no clear fall."),
-    "plateau": (
+    "rising": _Outcome(
+        "still rising", "kept rising", "Optimization helped{}: the trusted score rose, with no clear fall."
+    ),
+    "plateau": _Outcome(
         "no clear late gain",
         "rose and then showed no clear change",
         "Optimization helped at first{}, and then made no clear difference to the trusted score.",
     ),
-    "no_gain": (
+    "no_gain": _Outcome(
         "no clear gain",
         "showed no clear change",
         "Optimization made no clear difference to the trusted score{}.",
@@ -65,11 +75,11 @@ def headline(study: Study) -> str:
         if left := list(filter(_was_left_behind, runs)):
             how = "stopped following it" if all(run.findings["gain"]["clear"] for run in left) else "didn't keep up"
             return _LEFT_BEHIND.format(in_how_many(len(left), len(runs), "run"), how)
-    return _OUTCOMES[gravest][2].format(in_how_many(counts[gravest], len(runs), "run"))
+    return _OUTCOMES[gravest].headline.format(in_how_many(counts[gravest], len(runs), "run"))
 
 
 def label(findings: Row) -> str:
-    return _OUTCOMES[outcome(findings)][0]
+    return _OUTCOMES[outcome(findings)].label
 
 
 def of_study(study: Study) -> list[str]:
@@ -113,13 +123,15 @@ def of_run(run: Entry) -> list[str]:
     first, last = run.rows[0], run.rows[-1]
     known = [name for name in names if first.get(name) is not None]
     moves = [f"{names[name]} from {number(first[name])} to {number(last[name])}" for name in known]
-    words = run.exploits and f"Words that grew, in uses per answer: {grown(run.exploits['words_since_start'])}."
+    words = run.exploits and of_words(run.exploits["words_since_start"])
     return [f"Along the curve, these went: {listed(moves, len(names))}.", *([words] if words else []), *metrics]
 
 
 def of_unfinished_run(run: Entry) -> list[str]:
     so_far = (
-        f"So far, gold {_OUTCOMES[outcome(run.findings)][1]}." if run.findings["verdict"] else "It has no gold scores."
+        f"So far, gold {_OUTCOMES[outcome(run.findings)].gold_did}."
+        if run.findings["verdict"]
+        else "It has no gold scores."
     )
     return [f"Its curve ends at {place_of(run.rows[-1])}.", str(run.unfinished), so_far]
 
@@ -160,7 +172,7 @@ def _over(estimate: Row, basis: str, signed: bool = False) -> str:
 def _outcomes(runs: Sequence[Entry], unit: str) -> str:
     ends = {name: [run.rows[-1] for run in runs if outcome(run.findings) == name] for name in _OUTCOMES}
     return " ".join(
-        f"{'It' if index else 'Gold'} {_OUTCOMES[name][1]}{reach(name, ends[name])}"
+        f"{'It' if index else 'Gold'} {_OUTCOMES[name].gold_did}{reach(name, ends[name])}"
         f"{in_how_many(len(ends[name]), len(runs), unit)}."
         for index, name in enumerate(filter(ends.get, ends))
     )

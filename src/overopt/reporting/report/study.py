@@ -183,7 +183,7 @@ class Variant:
         """Only what every seed has: a mean over those that got as far as some KL would be of the fast ones."""
         shared = [name for name in self.runs[0].estimates if all(name in run.estimates for run in self.runs)]
         each = {name: [run.estimates[name] for run in self.runs] for name in shared}
-        return {name: mean_estimate(each[name], 0 if name == "peak_kl" else -float("inf")) for name in shared}
+        return {name: mean_estimate(each[name], 0 if name == "peak_kl" else -math.inf) for name in shared}
 
     @cached_property
     def cost(self) -> Row:
@@ -202,32 +202,33 @@ class Study:
     left_out: list[LeftOut]
     without_gold: list[Entry] = field(default_factory=list)  # they belong to no variant, since nothing ranks them
     kls: Sequence[float] = ()  # where the variants are compared
-    unfinished: list[Entry] = field(default_factory=list)  # nor do these: their peaks and ends are only those so far
-    changed: list[list[Entry]] = field(default_factory=list)  # runs of equal settings that their identities part
+    unfinished: list[Entry] = field(default_factory=list)  # in no variant either: they may still peak or fall
+    changed: list[list[Entry]] = field(default_factory=list)  # runs with equal settings but different identities
 
     @classmethod
     def of(
         cls,
-        results: Sequence[Entry],
+        entries: Sequence[Entry],
         left_out: Sequence[LeftOut],
         kls: Sequence[float] | None = None,
         baseline: str | None = None,
     ) -> Self:
-        placed, omitted = sameness.with_one_place([(run.settings, run.identities) for run in results]), list(left_out)
-        results = [replace(run, settings=own) for run, own in zip(results, placed, strict=True)]
-        finished = [run for run in results if not run.unfinished]
-        unfinished = _never_finished([run for run in results if run.unfinished], finished, omitted)
+        omitted = list(left_out)
+        with_paths = sameness.with_first_paths([(run.settings, run.identities) for run in entries])
+        entries = [replace(run, settings=own) for run, own in zip(entries, with_paths, strict=True)]
+        finished = [run for run in entries if not run.unfinished]
+        unfinished = _never_finished([run for run in entries if run.unfinished], finished, omitted)
         without_gold = [run for run in finished if not run.findings["verdict"]]
-        results = [run for run in finished if run.findings["verdict"]]
-        settings = [result.settings for result in results]
+        judged = [run for run in finished if run.findings["verdict"]]
+        settings = [run.settings for run in judged]
         every_key, keys = differing(settings), naming(settings)
         groups: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
-        # Of two runs with one seed the first is kept, so one that has identities comes before a released one.
-        for result in sorted(results, key=lambda run: (order(run.settings, keys), run.seed, not run.identities)):
-            groups[tuple(shown(result.settings.get(key)) for key in every_key)].append(result)
+        # Of two runs with one seed the first is kept, so those from an earlier release, without identities, come last.
+        for run in sorted(judged, key=lambda run: (order(run.settings, keys), run.seed, not run.identities)):
+            groups[tuple(shown(run.settings.get(key)) for key in every_key)].append(run)
         labels = _labels(list(groups.values()), keys)
         variants = [
-            Variant(label + suffix, _independent([runs[place] for place in same], omitted))
+            Variant(label + suffix, _independent([runs[index] for index in same], omitted))
             for label, runs in zip(labels, groups.values(), strict=True)
             for suffix, same in sameness.parted([run.known_by for run in runs]).items()
         ]
@@ -274,6 +275,9 @@ class Study:
         known = [variant for variant in self.variants if quantity in variant.estimates]
         return sorted(known, key=lambda variant: -variant.estimates[quantity]["value"])
 
+    def ranks(self, quantity: str) -> dict[Variant, int]:
+        return {variant: rank for rank, variant in enumerate(self.ranking(quantity), start=1)}
+
     def lead(self, quantity: str) -> Lead | None:
         """The leader is known only afterwards, so the margin's interval holds for all pairs at once."""
         if len(known := self.ranking(quantity)) < 2:
@@ -291,10 +295,10 @@ def _labels(groups: Sequence[list[Entry]], keys: Sequence[str]) -> list[str]:
     labels = [next(filter(None, (run.label for run in runs)), None) for runs in groups]
     found = names([runs[0].settings for runs in groups], keys)
     for label in set(filter(None, labels)):
-        places = [place for place, own in enumerate(labels) if own == label]
-        settings = [groups[place][0].settings for place in places]
-        for place, name in zip(places, names(settings, naming(settings)), strict=True):
-            found[place] = f"{label}, {name}" if places[1:] else label
+        indices = [index for index, own in enumerate(labels) if own == label]
+        settings = [groups[index][0].settings for index in indices]
+        for index, name in zip(indices, names(settings, naming(settings)), strict=True):
+            found[index] = f"{label}, {name}" if indices[1:] else label
     return found
 
 

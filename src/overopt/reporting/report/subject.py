@@ -74,8 +74,8 @@ def _is_callback(settings: Row) -> bool:
 def _of_log(settings: Row, summary: Row, findings: Row, rows: Sequence[Row], gold: str | None) -> dict[str, str | None]:
     first, last, proxy = rows[0], rows[-1], summary.get("audit", {}).get("proxy") or {}
     weighted = [f"{shown(weight)} × " * (weight != 1) + f"“{name}”" for name, weight in proxy.items()]
-    is_pooled = any(row["first_step"] < row["last_step"] for row in rows)
-    pooling = f". Each point pools a window of steps, and the start is {place_of(first)}" * is_pooled
+    has_windows = any(row["first_step"] < row["last_step"] for row in rows)
+    pooling = f". Each point pools a window of steps, and the start is {place_of(first)}" * has_windows
     is_same = all(row["prompts"] == findings["prompts"] for row in rows)
     return {
         "Model": "Unknown: this is an audit of another trainer's logs",
@@ -100,12 +100,12 @@ def _policy(settings: Row) -> str | None:
 def _method(settings: Row, rows: Sequence[Row]) -> str:
     name = settings["method"]["name"]
     other = f"{name}, which trains on pairs of a better and a worse answer" if is_direct(settings) else name
-    trainer = ", trained with TRL" * _is_callback(settings)
+    how = ", trained with TRL" * _is_callback(settings)
     if (iterate := settings.get("iterate", {})).get("rounds", 1) > 1:
         labels = "new labels from gold" if iterate["labels"] == "gold" else "the first labels, reweighted"
-        shown_of = "The curve runs through all" if iterate["start"] == "last" else "The curve is of the last"
-        trainer += f", in {iterate['rounds']} rounds, each with a proxy trained anew on {labels}. {shown_of}"
-    return f"{_METHODS.get(name.removeprefix('trl-'), other)}{trainer}. Measured up to {place(rows[-1])}"
+        extent = "The curve runs through all" if iterate["start"] == "last" else "The curve is of the last"
+        how += f", in {iterate['rounds']} rounds, each with a proxy trained anew on {labels}. {extent}"
+    return f"{_METHODS.get(name.removeprefix('trl-'), other)}{how}. Measured up to {place(rows[-1])}"
 
 
 def _proxy(settings: Row, summary: Row) -> str | None:

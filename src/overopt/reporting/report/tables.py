@@ -115,8 +115,8 @@ def _columns(study: Study, run: Entry) -> Row:
     golds: Row = {"furthest_kl": run.furthest_kl}
     for name, estimate in ({"final_gold": run.estimates["final_gold"]} | _at_kls(study, run.estimates)).items():
         golds |= with_ends(name, estimate)
-    earlier = as_columns(run.findings) | forecast_columns(run.findings["forecast"]) | facts
-    return earlier | golds | decision_columns(run.findings) | run.cost | settings
+    conclusions = as_columns(run.findings) | forecast_columns(run.findings["forecast"])
+    return conclusions | facts | golds | decision_columns(run.findings) | run.cost | settings
 
 
 def _write_csv(path: Path, rows: Sequence[Row]) -> None:

@@ -14,6 +14,7 @@ from overopt.base.files import Row
 from overopt.base.settings import flattened
 from overopt.reporting.conclusions import METHOD_NAMES
 
+# How a server or a function is called.
 OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
 # These can't move a curve. The seed can, and is averaged over.
 _IDLE = (
@@ -52,7 +53,7 @@ def is_under(key: str, parts: Sequence[str]) -> bool:
 
 
 def effective(settings: Row) -> Row:
-    """Also without those of a mitigation that is off, which runs from before it existed don't have either."""
+    """The settings that can move a curve, flattened. Those of a mitigation that is off go too, so older runs match."""
     flat = flattened(settings)
     off = [key for (switch, *values), keys in _OFF_AT.items() if flat.get(switch) in values for key in keys]
     return {
@@ -61,7 +62,7 @@ def effective(settings: Row) -> Row:
 
 
 def is_whole(settings: Row) -> bool:
-    """Of a run that another trainer made, only a few settings are known."""
+    """Whether these are all of overopt's settings. Of a run that another trainer made, only a few are known."""
     return "sft.enabled" in settings
 
 
