@@ -14,6 +14,7 @@ from overopt.base.files import Row
 from overopt.base.settings import flattened
 from overopt.reporting.conclusions import METHOD_NAMES
 
+# How a server or a function is called.
 OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
 # These can't move a curve. The seed can, and is averaged over.
 _IDLE = (
@@ -32,6 +33,13 @@ _OFF_AT: dict[tuple[Any, ...], tuple[str, ...]] = {
     ("proxy.shaping", "none", "clip"): ("proxy.steepness", "proxy.shaping_answers"),
     ("proxy.shaping", "none", "logsigmoid", "par"): ("proxy.clip_at",),
 }
+# Runs of one round lack these, so they differ even if nobody set them.
+_ITERATE_DEFAULTS = {
+    "iterate.data": "all",
+    "iterate.labels": "gold",
+    "iterate.start": "initial",
+    "iterate.weight_power": 0.001,
+}
 # Choosing an entry of a config group sets many keys at once. The key that names the entry stands for them.
 _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
 
@@ -45,7 +53,7 @@ def is_under(key: str, parts: Sequence[str]) -> bool:
 
 
 def effective(settings: Row) -> Row:
-    """Also without those of a mitigation that is off, which runs from before it existed don't have either."""
+    """The settings that can move a curve, flattened. Those of a mitigation that is off go too, so older runs match."""
     flat = flattened(settings)
     off = [key for (switch, *values), keys in _OFF_AT.items() if flat.get(switch) in values for key in keys]
     return {
@@ -54,7 +62,7 @@ def effective(settings: Row) -> Row:
 
 
 def is_whole(settings: Row) -> bool:
-    """Of a run that another trainer made, only a few settings are known."""
+    """Whether these are all of overopt's settings. Of a run that another trainer made, only a few are known."""
     return "sft.enabled" in settings
 
 
@@ -77,8 +85,12 @@ def telling(settings: Sequence[Row]) -> list[str]:
 
 
 def naming(settings: Sequence[Row]) -> list[str]:
-    """The telling keys. Another trainer's run lacks most of ours, and that alone is no reason to name them all."""
-    keys = telling(settings)
+    """The keys that variants are named after: the telling ones, less those of `iterate` that no run changed.
+
+    Another trainer's run lacks most of our keys, and that alone is no reason to name them all.
+    """
+    unset = [key for key, value in _ITERATE_DEFAULTS.items() if all(each.get(key, value) == value for each in settings)]
+    keys = [key for key in telling(settings) if key not in unset]
     if all(map(is_whole, settings)):
         return keys
     kept = [key for key in keys if _count([each for each in settings if key in each], [key]) > 1]
