@@ -40,7 +40,7 @@ sampling:             # these apply alike to labelling, optimizing and evaluatin
   top_p: null         # draw only from the likeliest tokens that make up this share of the probability; null: off
   top_k: null         # draw only from this many of the likeliest tokens; null: off
   stop: null          # a text, or a list of texts, at which an answer ends; \n is a line break
-  url: null           # an OpenAI-compatible server that writes the answers in place of `model`; for method=bon
+  url: null           # an OpenAI-compatible server that writes the answers in place of `model`; for bon, soft-bon and pessimism
   served_model: null  # the policy's name at that address
   api_key: null       # sent to that address alone; refer to the environment: 'sampling.api_key=${oc.env:NAME}'
   arguments: {}       # further fields of each request, as in +sampling.arguments.min_p=0; null leaves a field out
