@@ -25,7 +25,7 @@ defaults:
   - task: curve
   - experiment: default
   # tuned/ holds an experiment's settings for each method, so that any experiment can run with any method.
-  # The direct methods share tuned/direct/EXPERIMENT.yaml.
+  # The direct methods share tuned/direct/EXPERIMENT.yaml, and those that pick from a pool share tuned/pooled/.
   - optional tuned@method: ${experiment}-${method}
 
 seed: 0               # decides every random draw; the held-out prompts are the same for all seeds
@@ -56,9 +56,9 @@ labels:
 
 iterate:               # iterated RLHF: retrain the proxy for what the policy has become, and optimize again
   rounds: 1            # how many times to train a proxy and optimize against it
-  labels: gold         # gold: it labels as many new pairs, of the last policy's answers; reweighted: no new labels
-  data: all            # train each new proxy on the pairs of all rounds, or of the last one
-  start: initial       # each round optimizes the initial policy anew, or goes on from the last one
+  labels: gold         # gold: label new pairs of the last policy's answers; reweighted: reweight the first pairs
+  data: all            # train each new proxy on the pairs of `all` rounds, or of the `last` one
+  start: initial       # each round optimizes the `initial` policy anew, or goes on from the `last` round's
   weight_power: 0.001  # labels=reweighted: the power of the importance weights; 1 corrects in full, and is very noisy
 
 eval:

@@ -1,4 +1,4 @@
-# What the methods that train on the labelled pairs have.
+# Settings shared by the direct methods, which train on the labelled pairs.
 defaults:
   - trained@_here_
   - _self_

@@ -1,3 +1,3 @@
-# What the methods that pick from a pool of answers have.
+# Settings shared by the methods that pick from a pool of answers.
 pool: 64       # answers sampled per held-out prompt
 samples: null  # a file of candidates made elsewhere, in place of the sampled pool

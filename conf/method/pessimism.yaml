@@ -3,5 +3,5 @@ defaults:
   - optional /tuned/pooled@_here_: ${experiment}
   - _self_
 
-name: pessimism  # pick by the most proxy reward less beta times the χ² distance from the initial policy
+name: pessimism  # maximize the proxy's reward minus beta times the χ² divergence from the initial policy
 betas: [4, 2, 1, 0.5, 0.2, 0.1, 0.05, 0.02, 0.005]  # one for each point, in standard deviations of the proxy

@@ -1,3 +1,3 @@
 # @package _global_
-# Change one thing in real answers, and show what the proxy pays for it.
+# Change one thing in real answers, and show how the proxy's score moves.
 task: probe
