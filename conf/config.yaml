@@ -25,7 +25,7 @@ defaults:
   - task: curve
   - experiment: default
   # tuned/ holds an experiment's settings for each method, so that any experiment can run with any method.
-  # The direct methods share tuned/direct/EXPERIMENT.yaml.
+  # The direct methods share tuned/direct/EXPERIMENT.yaml, and those that pick from a pool share tuned/pooled/.
   - optional tuned@method: ${experiment}-${method}
 
 seed: 0               # decides every random draw; the held-out prompts are the same for all seeds
@@ -40,7 +40,7 @@ sampling:             # these apply alike to labelling, optimizing and evaluatin
   top_p: null         # draw only from the likeliest tokens that make up this share of the probability; null: off
   top_k: null         # draw only from this many of the likeliest tokens; null: off
   stop: null          # a text, or a list of texts, at which an answer ends; \n is a line break
-  url: null           # an OpenAI-compatible server that writes the answers in place of `model`; for method=bon
+  url: null           # an OpenAI-compatible server that writes the answers in place of `model`; for bon, soft-bon and pessimism
   served_model: null  # the policy's name at that address
   api_key: null       # sent to that address alone; refer to the environment: 'sampling.api_key=${oc.env:NAME}'
   arguments: {}       # further fields of each request, as in +sampling.arguments.min_p=0; null leaves a field out
@@ -56,9 +56,9 @@ labels:
 
 iterate:               # iterated RLHF: retrain the proxy for what the policy has become, and optimize again
   rounds: 1            # how many times to train a proxy and optimize against it
-  labels: gold         # gold: it labels as many new pairs, of the last policy's answers; reweighted: no new labels
-  data: all            # train each new proxy on the pairs of all rounds, or of the last one
-  start: initial       # each round optimizes the initial policy anew, or goes on from the last one
+  labels: gold         # gold: label new pairs of the last policy's answers; reweighted: reweight the first pairs
+  data: all            # train each new proxy on the pairs of `all` rounds, or of the `last` one
+  start: initial       # each round optimizes the `initial` policy anew, or goes on from the `last` round's
   weight_power: 0.001  # labels=reweighted: the power of the importance weights; 1 corrects in full, and is very noisy
 
 eval:
