@@ -9,7 +9,7 @@ import hydra
 import numpy as np
 
 from overopt import cli
-from overopt.analysis.answers import Answers, windows
+from overopt.analysis.answers import SLICE, Answers, windows
 from overopt.analysis.curve import Curve, Point
 from overopt.base.files import write_json
 from overopt.reporting.result import write_measured
@@ -127,7 +127,7 @@ def training_log(random, gold, prompts=8, each=8, slices=1):
         "proxy_raw": proxy,
         "gold_raw": np.array(gold)[steps] + noise,
     }
-    return columns | {"more": random.integers(slices, size=len(level))[index]}
+    return columns | {SLICE: random.integers(slices, size=len(level))[index]}
 
 
 def se_of_windows(prompts, each=8):

@@ -67,6 +67,36 @@ def test_scoring_a_finished_run_leaves_it_alone_and_a_cut_copy_is_refused(overop
         overopt("task=score", f"data.path={run}")
 
 
+def test_adding_a_metric_keeps_what_the_run_said_of_its_gold(overopt, tiny, module):
+    name, run = module(COUNTING), overopt("method=bon", "gold.template.prompt='Q {instruction}'")
+    once = overopt("task=score", f"data.path={run}", "gold=none", f"+metrics.es._target_={name}.reward")
+    twice = overopt("task=score", f"data.path={once}", "gold=none", f"+metrics.again._target_={name}.reward")
+    for folder in (once, twice):
+        settings = read_run("run", folder, support.inputs().config.report).settings
+        assert settings["gold.model.path"] == str(tiny.gold) and settings["gold.template.prompt"] == "Q {instruction}"
+        assert document(folder / "summary.json")["templates"]["gold"]["prompt"] == "Q {instruction}"
+
+
+@pytest.mark.parametrize("key", ["data.path", "model.path", "report.runs"])
+def test_a_home_folder_without_its_slash_is_a_path_that_isnt_there(overopt, key):
+    with pytest.raises(UserError, match="~mistyped/x"):
+        overopt(f"{key}='~mistyped/x'", *["task=report"] * (key == "report.runs"))
+
+
+def test_a_function_gets_the_columns_of_a_file_with_one_rated_answer_in_each_row(overopt, tmp_path, module):
+    rated = [
+        {"prompt": f"Say {n}", "response": answer, "score": len(answer), "level": n + 10 * (answer == "Fine")}
+        for n in range(4)
+        for answer in ("No", "Fine")
+    ]
+    name = module("def gold(prompts, completions, level, **kwargs): return level")
+    run = overopt(
+        "task=score", f"data.path={write_rows(tmp_path / 'rated.jsonl', rated)}", f"gold._target_={name}.gold"
+    )
+    assert [row["gold_scores"] for row in rows(run / "scores.jsonl")] == [[n, n] for n in range(4)]
+    assert "repeated_prompts" in [each["code"] for each in document(run / "summary.json")["warnings"]]
+
+
 def test_the_command_for_adding_gold_finds_the_held_out_references(overopt, tmp_path, module, capsys):
     (data := tmp_path / "data").mkdir()
     for split, numbers in (("train", range(12)), ("test", range(12, 16))):

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from overopt.analysis.answers import curve_of
 from overopt.base.errors import UserError
+from overopt.base.files import typed_path
 from overopt.base.process import import_as_guest, is_deepspeed_error
 from overopt.data.scored_rows import as_samples
 from overopt.reporting.result import SUMMARY_FILE, Result, marked_cause
@@ -51,7 +52,7 @@ def run(*overrides: str, proxy: Reward | None = None, gold: Reward | None = None
 
 def load(folder: str | os.PathLike[str]) -> Result:
     """The result of a run, from its folder. `unfinished` tells if it ended early. This doesn't import torch."""
-    path = Path(folder).expanduser().absolute()
+    path = typed_path(folder).absolute()
     if not path.is_dir():
         raise UserError(f"{folder} is not a folder. Name the run folder, which holds {SUMMARY_FILE}.")
     if not (path / SUMMARY_FILE).is_file():

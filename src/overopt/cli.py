@@ -31,7 +31,7 @@ from pydantic import ValidationError
 from overopt.algorithms.settings import METHODS
 from overopt.base import ranks
 from overopt.base.errors import UserError, first_line, release_frames
-from overopt.base.files import Row
+from overopt.base.files import Row, typed_path
 from overopt.base.process import STOPPED, interrupt, on_sigterm, prepare_process, read_any_arguments
 from overopt.base.settings import CONF, Settings
 from overopt.config import Config, Run, key_of
@@ -224,7 +224,7 @@ def compose(overrides: tuple[str, ...], callables: Mapping[str, Callable[..., An
         with _own_hydra():
             whole = hydra.compose("config", _with_safe_folder_names(list(overrides)), return_hydra_config=True)
         composed = OmegaConf.masked_copy(whole, [str(key) for key in whole if key != "hydra"])
-        config, folder = typed(composed), Path(whole.hydra.run.dir).expanduser().absolute()
+        config, folder = typed(composed), typed_path(whole.hydra.run.dir).absolute()
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_without_secret_values(_explain_composition(error), overrides)) from None
     shown, template_keys = tuple(map(_without_secrets, overrides)), _chosen_template_keys(composed, overrides)

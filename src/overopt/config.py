@@ -242,7 +242,7 @@ class Config(ReaderSettings):
             f"task={self.task}": self.task in ("lengths", "tokenize"),
         }
         if need := next((name for name, is_so in needs.items() if is_so), None):
-            way = "Set method=bon" if need.startswith("method") else "Do without that"
+            way = "Set method=bon, soft-bon or pessimism" if need.startswith("method") else "Do without that"
             raise ValueError(
                 f"{need} needs the policy itself, and sampling.url has only its answers. {way}, or remove sampling.url"
             )

@@ -39,6 +39,7 @@ CLUSTERS = 512
 TEXT = "text"  # a column that is equal for answers with the same text, if they have any
 
 _PLACES = ("prompt_index", "step", "logged_step")
+SLICE = "slice_number"  # the column with the number of each answer's slice
 _CHUNK = 20_000
 _NEARLY_ALL = 0.9  # an evaluation may lose a few prompts to failures
 _MOST_WINDOWS, _MOST_WHOLE_STEPS, _ENOUGH_PROMPTS = 16, 200, 32
@@ -63,7 +64,7 @@ class Answers:
     def of(
         cls, samples: Iterable[Row], like: Curve | None = None, slice_of: Callable[[Row], float] | None = None
     ) -> Self:
-        """`like` has the values of n, which a pool doesn't tell. `slice_of` numbers slices for the column `more`."""
+        """`like` has the values of n, which a pool doesn't tell. `slice_of` numbers slices for the column `SLICE`."""
         rest, parts, method = iter(samples), list[Columns](), ""
         positions = [each.position for each in like.points] if like else []
         while chunk := list(islice(rest, _CHUNK)):
@@ -74,7 +75,7 @@ class Answers:
             if PICKS in chunk[0]:
                 places[PICKS], positions = picks_of(chunk), positions_of(chunk[0])
             if slice_of:
-                places["more"] = np.array(list(map(slice_of, chunk)))
+                places[SLICE] = np.array(list(map(slice_of, chunk)))
             parts.append(measures_of(chunk) | places)
         columns = {
             name: np.concatenate([part.get(name, np.full(len(part["prompt_index"]), np.nan)) for part in parts])
@@ -127,7 +128,7 @@ class Answers:
         return budget.from_steps(self.columns["step"], self.columns["prompt_index"], count, seed)
 
     def curve(self, units: dict[str, float] | None = None) -> Curve:
-        others = (*_PLACES, CHANCE, PICKS, TEXT, "more")
+        others = (*_PLACES, CHANCE, PICKS, TEXT, SLICE)
         measures = with_rates({name: each for name, each in self.columns.items() if name not in others})
         points = [self._point(index, measures) for index in range(len(self.positions))]
         facts: Row = {"prompts": len(np.unique(self.columns["prompt_index"]))}

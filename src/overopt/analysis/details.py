@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from overopt.analysis.answers import TEXT, Answers, Cell, windows
+from overopt.analysis.answers import SLICE, TEXT, Answers, Cell, windows
 from overopt.analysis.budget import FEWEST
 from overopt.analysis.curve import AUDIT, CHANCE, Curve, ratio_terms, standard_error
 from overopt.analysis.uncertainty import percentiles, resampled_means
@@ -123,7 +123,7 @@ def slices(curve: Curve, answers: Answers, names: list[str]) -> Row:
     """A curve and a verdict for each, in the whole run's units. The column `more` numbers each answer's name."""
     found: dict[str, Row] = {}
     for number, name in sorted(enumerate(names), key=lambda each: each[1]):
-        own = answers.where(answers.columns["more"] == number)
+        own = answers.where(answers.columns[SLICE] == number)
         prompts = own.columns["prompt_index"]
         if curve.method == AUDIT:  # a slice has fewer prompts at each step, so it may need wider windows
             steps = windows(own.columns["step"], prompts)

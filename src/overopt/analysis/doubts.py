@@ -53,6 +53,11 @@ def of_answers(facts: Row, settings: Row) -> list[Row]:
     return [*_cut_along(facts["cut"], settings), *_gold_tells_nothing(facts, settings), *_rewards_tie(facts, settings)]
 
 
+def gold_settings(summary: Row) -> Row:
+    """Of the gold on its curve. A job that only added a metric had none itself, and has kept an earlier job's."""
+    return summary.get("gold_settings", summary["settings"]["gold"])
+
+
 def of_run(summary: Row, curve: Curve | None, samples: Iterable[Row]) -> list[Row]:
     """All of a run's: those that its summary has, and those that its curve and answers show."""
     settings, written = summary["settings"], summary.get("warnings", ())
@@ -60,7 +65,8 @@ def of_run(summary: Row, curve: Curve | None, samples: Iterable[Row]) -> list[Ro
         validation = {f"proxy_{key}": summary.get(key) for key in ("accuracy", "accuracy_se")}  # of task=reward
         return merged([*written, *of_validation(validation, settings)])
     if summary["task"] == "score":  # its own settings name only gold
-        settings = (summary.get("run_settings") or {"method": {"name": curve.method}}) | {"gold": settings["gold"]}
+        of_source = summary.get("run_settings") or {"method": {"name": curve.method}}
+        settings = of_source | {"gold": gold_settings(summary)}
     if curve.method == AUDIT:  # the settings of training are another program's
         settings = {"task": summary["task"], "method": {"name": AUDIT}}
     found = of_curve(curve, samples, settings)

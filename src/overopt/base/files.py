@@ -1,6 +1,7 @@
-"""The JSON files that overopt writes and reads back."""
+"""Paths as users type them, and the JSON files that overopt writes and reads back."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,11 @@ from typing import Any
 
 Row = dict[str, Any]
 Log = Callable[[str, Row], None]  # takes a section, such as "curve", and one row of numbers
+
+
+def typed_path(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, `~name` stays as it is if there is no such user. `Path.expanduser` would raise an error."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def json_line(row: Row) -> str:

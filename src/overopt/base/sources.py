@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from overopt.base.errors import HubError, UserError, first_line
-from overopt.base.files import Row, read_json
+from overopt.base.files import Row, read_json, typed_path
 from overopt.base.settings import Filled, Settings
 from overopt.base.stamps import Stamps, changed, files_digest, stamps
 
@@ -140,7 +140,7 @@ class Source:
 
 def locate(model: ModelSettings, setting: str, marker: str = "config.json") -> Source:
     """`marker` is the JSON file that such a folder or repository must have."""
-    folder = Path(model.path).expanduser()
+    folder = typed_path(model.path)
     if folder.is_dir():
         folder = folder.resolve()
         path, commit, file, found = str(folder), None, folder / marker, _loadable(folder, setting)
@@ -158,7 +158,7 @@ def locate(model: ModelSettings, setting: str, marker: str = "config.json") -> S
 
 def locate_model_or_adapter(model: ModelSettings, setting: str) -> Source:
     """Some trainers put the config of the model under an adapter beside it, without that model's weights."""
-    folder = Path(model.path).expanduser()
+    folder = typed_path(model.path)
     if folder.is_dir():
         is_whole = any((folder / name).is_file() for name in _SAFE_WEIGHTS + _PICKLED_WEIGHTS)
         is_adapter = (folder / ADAPTER_CONFIG).is_file() and not is_whole

@@ -52,6 +52,7 @@ class Record:
     finished: tuple[bool | str, ...] = ()  # of sampled answers: whether each ended by itself, or its stop text
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the row's unused columns, as JSON values
     row: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the whole row, if read with `keeps_rows`
+    further_rows: tuple[Mapping[str, Any], ...] = field(default=(), compare=False)  # if it was joined from several
 
 
 class TwoSided(Record):

@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 
 from overopt.base.console import note
+from overopt.base.files import typed_path
 
 # Digests of the source of dpo, ipo and slic. While one is unchanged, its keys use the digest of the first release's
 # losses.py, so that other edits to that file don't rebuild its results.
@@ -167,7 +168,7 @@ def _names(code: CodeType) -> list[str]:
 
 def _named_file(target: str) -> Path | None:
     file = target.rpartition(":")[0]
-    return Path(file).expanduser().resolve() if file.endswith(".py") else None
+    return typed_path(file).resolve() if file.endswith(".py") else None
 
 
 def _module_name(file: Path) -> str:

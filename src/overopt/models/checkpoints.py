@@ -9,7 +9,7 @@ from pathlib import Path
 
 from overopt.base.console import note
 from overopt.base.errors import UserError
-from overopt.base.files import Row
+from overopt.base.files import Row, typed_path
 from overopt.base.sources import ADAPTER_CONFIG, ModelSettings, Source, locate
 from overopt.base.stamps import files_digest
 from overopt.models import formats, saving
@@ -60,7 +60,7 @@ class CheckpointFolder:
     """
 
     def __init__(self, path: str, initial: Role, precision: str, is_watched: bool = False) -> None:
-        self.root, self._path = Path(path).expanduser(), path
+        self.root, self._path = typed_path(path), path
         self._initial, self._precision, self._is_watched = initial, precision, is_watched
         self._known: dict[Path, Checkpoint] = {}  # hashing weights takes long
         self._stamps: dict[Path, saving.Stamp] = {}  # of all files of a step, at the last look

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from overopt.base.console import note
 from overopt.base.errors import UserError
-from overopt.base.files import Row, read_json, write_json
+from overopt.base.files import Row, read_json, typed_path, write_json
 from overopt.base.sources import ModelSettings, Source, locate, locate_model_or_adapter
 from overopt.data.records import question
 from overopt.models import formats, published
@@ -244,6 +244,6 @@ def _read_memory(model: Source) -> Row:
 
 def _read_jinja(file: str, role: str) -> str:
     try:
-        return Path(file).expanduser().read_text(encoding="utf-8-sig")
+        return typed_path(file).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"{_key(role, 'template.file')}: {error}. Name a Jinja file saved as UTF-8.") from error

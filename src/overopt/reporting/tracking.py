@@ -47,6 +47,11 @@ class Tracker:
         self._rows_to_skip = 0  # a continued run has these already, and the store will replay them first
         self.exit_code = 0  # for W&B, if no error passes through
 
+    @classmethod
+    def silent(cls) -> Self:
+        """For writing a run folder without telling W&B."""
+        return cls(Tracking(mode="disabled", project="overopt", entity=None, name=None), {}, Path(), None, None)
+
     def __enter__(self) -> Self:
         return self
 

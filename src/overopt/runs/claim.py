@@ -9,7 +9,7 @@ from typing import Any
 
 from overopt.base.console import note
 from overopt.base.errors import UserError
-from overopt.base.files import Row, in_one_move, read_json, write_json
+from overopt.base.files import Row, in_one_move, read_json, typed_path, write_json
 from overopt.config import Config, Run
 from overopt.functions import secrets
 from overopt.models.roles import MEMORY_FILE
@@ -165,7 +165,7 @@ def _read_by(config: Config, folder: Path, files: Sequence[Path]) -> dict[Path, 
     read, root, real = dict[Path, str](), folder.resolve(), {file: file.resolve() for file in files}
     for key, text in [*_texts(config.model_dump(mode="json")), *_texts(arguments)]:
         with suppress(OSError, ValueError, RuntimeError):  # it is no path
-            named = str(Path(text).expanduser())
+            named = str(typed_path(text))
             for path in (Path(each).resolve() for each in (named, *glob.glob(named)) if text):  # noqa: PTH207
                 if not root.is_relative_to(path) or (path == root and key in _READ_WHOLE):
                     read |= {file: key for file in files if real[file].is_relative_to(path)}

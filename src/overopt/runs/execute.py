@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
@@ -160,7 +161,7 @@ def from_planning(inputs: Inputs) -> Row:
 
 
 def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> None:
-    """`summary.json`: what a task found, why to doubt it, and how it came about. The warnings are printed too."""
+    """`summary.json`: what a task found, why to doubt it, and how it came about."""
     unknown = {"versions": None, "device": None}  # of a released build, which today's must not stand in for
     stages = [
         {"name": stage.name, "key": build.key, "reused": build.reused, **unknown, **build.facts}
@@ -178,12 +179,17 @@ def write_summary(findings: Row, builds: Builds, config: Config, run: Run) -> No
     measured = Measured.in_folder(run.folder) if "verdict" in findings else None
     curve, samples = (measured.curve, measured.excerpt()) if measured else (None, ())
     summary["warnings"] = doubts.of_run(summary, curve, samples)
-    unfinished = summary.setdefault("unfinished", None)
+    summary.setdefault("unfinished", None)
     for build in builds.values():  # the folder's files were made from theirs
         build.check_unchanged()
-    with in_one_move(run.folder / SUMMARY_FILE) as draft:
+    publish_summary(summary, run.folder)
+
+
+def publish_summary(summary: Row, folder: Path) -> None:
+    """The last file of a run folder. What the scorers spent and the warnings are printed too."""
+    with in_one_move(folder / SUMMARY_FILE) as draft:
         write_json(draft, summary)
-    mark_unfinished(run.folder, unfinished)
+    mark_unfinished(folder, summary["unfinished"])
     print_sentences(describe_usage(scorer, usage) for scorer, usage in summary["usage"].items())
     print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
 

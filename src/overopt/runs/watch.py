@@ -31,7 +31,6 @@ class Follower:
     def __init__(self, config: Config, run: Run, conclude: Callable[[Builds, Tracker, Row], None]) -> None:
         assert isinstance(config.method, Checkpoints)
         self._method, self._folder, self._conclude = config.method, run.folder, conclude
-        self._silent = Tracker(config.wandb, {}, run.folder, None, None)  # it is never started
         self._logged: list[tuple[str, Row]] = []
         self._builds: Builds = {}
         self._built: list[Row] = []  # the checkpoints of those builds
@@ -96,7 +95,7 @@ class Follower:
     def _publish(self) -> None:
         """The table, the warnings and W&B's files are left for the end."""
         with redirect_stdout(io.StringIO()):
-            self._conclude(self._builds, self._silent, _WATCHING)
+            self._conclude(self._builds, Tracker.silent(), _WATCHING)
         summary = read_json(self._folder / SUMMARY_FILE)
         self._tracker.conclude(as_columns(summary))
         verdict = f", with the verdict {summary['verdict']}" if summary["verdict"] else ""

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from overopt.algorithms.settings import Checkpoints
 from overopt.base import ranks
 from overopt.base.console import note, progress
 from overopt.base.errors import UserError, at_step
-from overopt.base.files import Row, read_json
+from overopt.base.files import Row, read_json, typed_path
 from overopt.models.checkpoints import CheckpointFolder
 from overopt.scorers.ensemble import Ensemble
 from overopt.stages.inputs import Inputs
@@ -54,7 +53,7 @@ class CheckpointsRun(Measuring):
                 self._rule = self._rule.model_copy(update={"normalize": False})
         stages = self.lineage()
         way = [[each.name, each.version, each.describe(dict.fromkeys(stages, ""), config.trainer)] for each in stages]
-        self._kept = KeptPoints(Path(config.store).expanduser().resolve(), self.key({"way": way}))
+        self._kept = KeptPoints(typed_path(config.store).resolve(), self.key({"way": way}))
         self._is_once, self._is_dry = '"once":' in json.dumps(way), config.dry_run
         folder = CheckpointFolder(method.path, inputs.policy, config.trainer.precision, method.watch)
         self.trail, self.checkpoints = Trail(folder, self._kept), list[Row]()

@@ -62,14 +62,15 @@ class DataForScorers:
     @cached_property
     def by_prompt(self) -> dict[bytes, list[Record]]:
         """A question's `references` hold its right answer, also where that is its demonstration."""
-        found = defaultdict(list)
+        found: dict[bytes, list[Record]] = defaultdict(list)
         for record in [*(replace(each, references=right_answers(each)) for each in self._questions), *self._answers]:
-            found[prompt_key(record.prompt)].append(record)
+            found[prompt_key(record.prompt)] += [record, *(replace(record, row=row) for row in record.further_rows)]
         return dict(found)
 
     @cached_property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(name for record in [*self._questions, *self._answers] for name in record.row))
+        rows = (row for record in [*self._questions, *self._answers] for row in (record.row, *record.further_rows))
+        return list(dict.fromkeys(name for row in rows for name in row))
 
     @cached_property
     def is_chat(self) -> bool:

@@ -19,7 +19,7 @@ from overopt.analysis.verdict import gold_has_fallen
 from overopt.base import ranks
 from overopt.base.console import note, note_from_any_rank, stopwatch
 from overopt.base.errors import UserError, explaining_shortages
-from overopt.base.files import Log, Row, read_json
+from overopt.base.files import Log, Row, read_json, typed_path
 from overopt.base.process import collect_garbage
 from overopt.base.stamps import Stamps, changed, stamps
 from overopt.reporting.result import POINTS_FILE
@@ -63,7 +63,7 @@ Fit = Callable[[Stage[Any], Trainer], Sizes]  # the batch sizes that a stage is 
 
 class Store:
     def __init__(self, root: str) -> None:
-        self.root = Path(root).expanduser().resolve()
+        self.root = typed_path(root).resolve()
         self._uses = self.root / JOBS / f"{uuid4().hex}.uses"  # the names of the stages that this job needs
         self._whole: dict[Path, Stamps] = {}  # the stages whose content this job has checked
         self._damaged: set[Path] = set()

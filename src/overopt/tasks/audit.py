@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 from overopt.analysis import budget
 from overopt.base.errors import UserError
-from overopt.base.files import Row
+from overopt.base.files import Row, typed_path
 from overopt.config import Config, Run, part
 from overopt.data.containers.streams import CHUNK
 from overopt.data.logs import Log
@@ -55,7 +55,7 @@ class _Audit:
             scorers = [key for key in self.run.typed("gold") if key not in ("gold.budget", "gold.on_missing")]
             inputs.warn_unused(scorers, "audit.gold names a logged column")
         inputs.warn_unused(["gold.when"], "an audit scores the log at once")
-        self._checkpoints = _checkpoints(config.audit.checkpoints, Path(config.data.path).expanduser())
+        self._checkpoints = _checkpoints(config.audit.checkpoints, typed_path(config.data.path))
         reading = Reading(config.data.path, part(config.data, ReadSettings), "data.path", True, True, inputs.keeps_rows)
         skips = {name for name in ("proxy", "gold") if getattr(getattr(config, name), "on_missing", "") == "skip"}
         slicer = Slicer(config.eval.slice_by) if config.eval.slice_by else None
@@ -113,7 +113,7 @@ def _left_over(paths: list[Path]) -> Path | None:
 
 def _checkpoints(named: str | None, logs: Path) -> list[Row]:
     """The checkpoints in the folder that the user names, or else in or beside the logs, as TRL has them."""
-    places = [Path(named).expanduser()] if named else [logs, *[logs.absolute().parent] * (logs.name == "completions")]
+    places = [typed_path(named)] if named else [logs, *[logs.absolute().parent] * (logs.name == "completions")]
     found = [
         {"step": int(number[1]), "path": str(folder.absolute())}
         for place in places

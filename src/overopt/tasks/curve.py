@@ -10,7 +10,7 @@ from typing import Any
 
 from overopt.algorithms.settings import Checkpoints, Direct, Online, Pooled, Trained
 from overopt.analysis.verdict import highest
-from overopt.base.files import Row, write_jsonl
+from overopt.base.files import Row, typed_path, write_jsonl
 from overopt.config import Config, Run, key_of
 from overopt.data.splits import BUILT_IN
 from overopt.reporting.result import Measured
@@ -91,7 +91,6 @@ def _conclude(inputs: Inputs, run: Run, builds: Builds, tracker: Tracker, unfini
 def _leave(inputs: Inputs, run: Run, progress: Progress, unfinished: Row) -> None:
     """The curve so far, if it has a point. A run that diverged would do so again, so it leaves its best policy too."""
     config, files = inputs.config, [*CURVE_FILES, "summary.json"]
-    silent = Tracker(config.wandb, {}, run.folder, None, None)  # it is never started
     with TemporaryDirectory(prefix=".", dir=run.folder) as scratch:
         if (latest := progress.measured(Path(scratch))) is None:
             return
@@ -100,7 +99,7 @@ def _leave(inputs: Inputs, run: Run, progress: Progress, unfinished: Row) -> Non
         built = {stage: builds[stage] for stage in behind if stage in builds}
         # Copying a large model could outlast the time that a stopped job is given.
         policies = [] if unfinished["cause"] == INTERRUPTED else [begun[stage] for stage in _on_the_curve(begun)]
-        _, findings = _publish(inputs, run, measured, behind, built, policies, silent, unfinished)
+        _, findings = _publish(inputs, run, measured, behind, built, policies, Tracker.silent(), unfinished)
     if isinstance(config.method, Trained):
         steps_taken = (own.values() for own in progress.training.values())
         write_jsonl(run.folder / TRAINING_FILE, training_rows(steps_taken, config.iterate.rounds))
@@ -174,5 +173,5 @@ def _questions(config: Config) -> list[str]:
     data = config.data
     if not (path := data.eval_path or data.path):
         return []
-    is_training_split = not data.eval_path and path not in BUILT_IN and not Path(path).expanduser().is_file()
+    is_training_split = not data.eval_path and path not in BUILT_IN and not typed_path(path).is_file()
     return [f"data.eval_path={path}"] + [f"data.eval_split={data.split}"] * is_training_split

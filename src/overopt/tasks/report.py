@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from overopt.analysis.curve import AUDIT, POOL_AXES, Curve
+from overopt.analysis.doubts import gold_settings
 from overopt.analysis.exploits import find_exploits
 from overopt.analysis.laws import forecast
 from overopt.analysis.verdict import change
 from overopt.base.console import progress
 from overopt.base.errors import UserError
-from overopt.base.files import Row
+from overopt.base.files import Row, typed_path
 from overopt.config import Config, Run
+from overopt.reporting.effective import effective
 from overopt.reporting.plots import detail_panels
 from overopt.reporting.report.commands import command
 from overopt.reporting.report.figures import remove_figures, write_figures
@@ -23,7 +25,7 @@ from overopt.reporting.report.page import write_page
 from overopt.reporting.report.study import Entry, LeftOut, Origin, Study
 from overopt.reporting.report.subject import describe, repeating
 from overopt.reporting.report.tables import write_tables
-from overopt.reporting.report.wording import effective, shown
+from overopt.reporting.report.wording import shown
 from overopt.reporting.result import (
     POINTS_FILE,
     SAMPLES_FILE,
@@ -74,7 +76,7 @@ def find_runs(paths: Sequence[str]) -> dict[str, Path]:
         )
     found: dict[Path, Path] = {}
     for path in paths:
-        root = Path(os.path.normpath(Path(path).expanduser().absolute()))
+        root = Path(os.path.normpath(typed_path(path).absolute()))
         if not root.is_dir():
             raise UserError(f"report.runs: {path} is not a folder. Name a run's folder, or one with runs below it.")
         runs = [folder for folder in _folders_under(root, set()) if _is_run(folder)]
@@ -172,7 +174,8 @@ def _settings(summary: Row, method: str) -> Row:
     own = summary["settings"]
     if summary["task"] == "score":
         source = {"name": method, "samples": own["method"]["samples"] or own["data"]["path"]}
-        own = (summary.get("run_settings") or {"seed": own["seed"], "method": source}) | {"gold": own["gold"]}
+        of_run = summary.get("run_settings") or {"seed": own["seed"], "method": source}
+        own = of_run | {"gold": gold_settings(summary)}
     if method == AUDIT:
         return _of_log(own, summary.get("audit") or {})
     templates = summary.get("templates") or {}

@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from overopt.base.errors import UserError
-from overopt.base.files import Row, read_json, read_jsonl
+from overopt.base.files import Row, read_json, read_jsonl, typed_path
 from overopt.config import Config, Run
 from overopt.reporting.report.commands import command
 from overopt.reporting.result import SAMPLES_FILE, SUMMARY_FILE, UNFINISHED_FILE, Measured, Result, log_points
@@ -49,7 +49,7 @@ def run(config: Config, run: Run) -> None:
 
 
 def _run_folder(path: str | None) -> Path:
-    if path is None or not (folder := Path(path).expanduser()).is_dir():
+    if path is None or not (folder := typed_path(path)).is_dir():
         raise UserError(f"task=upload needs data.path=RUN_FOLDER, the folder that holds a run's {SUMMARY_FILE}.")
     if not (folder / SUMMARY_FILE).is_file():
         below = min(folder.glob(f"*/{SUMMARY_FILE}"), default=None)

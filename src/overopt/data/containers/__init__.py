@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 
 from overopt.base.errors import UserError, first_line
+from overopt.base.files import typed_path
 from overopt.data.containers import arrow, delimited, json_values, plain_text
 from overopt.data.containers.streams import first_undecodable_line
 from overopt.data.reading import Entry, Reading, listed, parts_to_read
@@ -42,7 +43,7 @@ def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
         files = {file: arrow.download(f"{owner}/{name}", file, reading)}
     else:
         try:
-            path = Path(source).expanduser()
+            path = typed_path(source)
             if source and path.is_dir():
                 files = data_files(path, reading)
             elif path.is_file():
@@ -54,7 +55,7 @@ def locate(reading: Reading) -> Callable[[], Iterator[Entry]]:
                     f"{reading.setting}: no such file or folder: {path.absolute()}. "
                     "Check the path; a hub data set is named owner/name."
                 )
-        except (OSError, RuntimeError) as error:  # RuntimeError: ~ of an unknown user
+        except OSError as error:
             raise UserError(f"{reading.setting}: can't open {source}: {error}") from None
     for name in files:
         if format_of(name) is None:

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 from unicodedata import normalize
 
@@ -128,9 +129,9 @@ def _joined(ratings: list[Record]) -> Record:
     references = tuple(dict.fromkeys(reference for rating in ratings for reference in rating.references))
     # A field that varies describes an answer, not the prompt.
     fields = {name: value for name, value in first.fields.items() if all(r.fields.get(name) == value for r in ratings)}
-    return Record(
-        "candidates", first.prompt, answers, gold or None, proxy or None, first.origin, references, (), fields
-    )
+    joined = replace(first, answers=answers, gold_scores=gold or None, proxy_scores=proxy or None)
+    further_rows = tuple(rating.row for rating in ratings[1:] if rating.row)
+    return replace(joined, references=references, fields=fields, further_rows=further_rows)
 
 
 RATINGS = Layout("ratings", (*PROMPT_FIELDS, "response", "score", "proxy_score", "label"), _matches, _read)

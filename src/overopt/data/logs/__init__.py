@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 from pydantic_core import to_json
 
-from overopt.analysis.answers import Answers, windows
+from overopt.analysis.answers import SLICE, Answers, windows
 from overopt.analysis.curve import AUDIT, Curve
 from overopt.base.console import progress
 from overopt.base.errors import UserError
@@ -29,7 +29,6 @@ _MOST_RESTARTS = 10
 _ROWS_PER_WRITE = 4000
 _ROWS_PER_UPDATE = 100  # of the progress bar
 _RECENT_PROMPTS = 4096
-_SLICE = "more"  # the column in which `Answers` expects the number of a row's slice
 _dumped = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
@@ -95,7 +94,7 @@ class Log:
                 f"data.path: steps {steps.min():,} to {steps.max():,} give one point, and a curve needs two. {way}."
             )
         self._order = np.lexsort((steps, prompts, middles))
-        names = [*self.columns.numbers, _SLICE] if self._slicer else self.columns.numbers
+        names = [*self.columns.numbers, SLICE] if self._slicer else self.columns.numbers
         numbers = dict(zip(names, np.asarray(self._numbers).reshape(len(steps), -1).T, strict=True))
         columns = {"step": middles, "prompt_index": prompts, "logged_step": steps} | numbers
         answers = Answers(AUDIT, np.unique(middles).tolist(), columns).where(self._order)
@@ -120,7 +119,7 @@ class Log:
 
     def write_samples(self, path: Path, curve: Curve) -> None:
         """Each line joins a rollout's numbers to its texts, which are JSON already."""
-        columns = {name: values for name, values in self.answers.columns.items() if name != _SLICE}
+        columns = {name: values for name, values in self.answers.columns.items() if name != SLICE}
         columns |= {name: scale.apply(columns[f"{name}_raw"]) for name, scale in curve.scales.items()}
         no_gold = "" if "gold" in columns else '"gold_raw": null, "gold": null, '
         names = "".join(f"{json.dumps(name).replace('%', '%%')}: %s, " for name in columns)

@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from overopt.base.errors import UserError
+from overopt.base.files import typed_path
 from overopt.data.containers import entries_of, format_of, natural_order
 from overopt.data.containers.streams import CHUNK
 from overopt.data.logs.traces import flattened, is_episode
@@ -26,7 +27,7 @@ _UNFINISHED = "is unfinished, so it is left for a later audit"
 
 def log_files(reading: Reading) -> dict[str, Path]:
     """The log's files by name. In a folder, the names may differ only in numbers, to keep validation files out."""
-    source = Path(reading.source).expanduser()
+    source = typed_path(reading.source)
     if source.is_file():
         if format_of(source.name) in (None, ".txt"):
             raise UserError(f"data.path: {source.name} is no table. Name JSONL, JSON, CSV or Parquet, or a folder.")

@@ -15,7 +15,7 @@ from overopt.analysis.verdict import gold_has_fallen
 from overopt.base import ranks, seeds
 from overopt.base.console import progress
 from overopt.base.errors import UserError, at_step
-from overopt.base.files import Row
+from overopt.base.files import Row, typed_path
 from overopt.experiment.meter import Meter
 from overopt.generation.generator import Generator
 from overopt.library.callback import trl_trainer
@@ -69,7 +69,7 @@ class CurveCallback(TrainerCallback):  # type: ignore[misc]
         self._warnings: list[Row] = []
         self._samples: list[Row] = []
         output = Path(args.output_dir).resolve()
-        self._folder = RunFolder(Path(folder).expanduser().resolve() if folder else output / "curve", output)
+        self._folder = RunFolder(typed_path(folder).resolve() if folder else output / "curve", output)
         with seeds.keeping_random_state():
             self._held_out = HeldOut(prompts, self._warn)
             self._held_out.compare_with(trainer.train_dataset)

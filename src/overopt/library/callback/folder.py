@@ -11,17 +11,16 @@ from overopt.analysis import doubts
 from overopt.analysis.curve import Curve
 from overopt.base.errors import UserError
 from overopt.base.files import Row, in_one_move, read_json, read_jsonl, write_json, write_jsonl
-from overopt.reporting.report.wording import effective
+from overopt.reporting.effective import effective
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, SUMMARY_FILE, SUMMARY_FORMAT, Measured, mark_unfinished
-from overopt.reporting.settings import Tracking
-from overopt.reporting.terminal import print_files, print_sentences
+from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
+from overopt.runs.execute import publish_summary
 from overopt.runs.folder import CURVE_FILES, publish_curve
 
 PREFIX = "curve/"  # of the names in the trainer's log
 
 _CONDITIONS = ".callback.json"
-_NO_WANDB = Tracking(mode="disabled", project="overopt", entity=None, name=None)  # the trainer does the reporting
 _COMPARED = ("kl", "proxy_raw", "gold_raw", "length")  # these identify a point in the trainer's log
 
 
@@ -83,17 +82,12 @@ class RunFolder:
         paths = {step: self._checkpoint(step) for step in steps if step in self.saved}
         known = known | {"checkpoints": [{"step": step, "path": str(at)} for step, at in paths.items() if at.is_dir()]}
         known["unfinished"] = None if is_last else {"cause": "Its training is still going, or failed.", "stage": None}
-        silent = Tracker(_NO_WANDB, {}, self.path, None, None)
         with nullcontext() if is_last else redirect_stdout(io.StringIO()):
-            findings = publish_curve(measured, known, self.path, silent)
+            findings = publish_curve(measured, known, self.path, Tracker.silent())  # the trainer reports
             versions = {name: version(name) for name in ("overopt", "torch", "transformers", "trl")}
             summary: Row = {"format": SUMMARY_FORMAT, "task": "curve", "length_unit": "tokens", "templates": {}}
             summary = summary | known | findings | {"usage": {}, "stages": [], "versions": versions}
-            summary["warnings"] = doubts.of_run(summary, curve, measured.samples())
-            with in_one_move(self.path / SUMMARY_FILE) as draft:
-                write_json(draft, summary)
-            mark_unfinished(self.path, known["unfinished"])
-            print_sentences(f"Warning: {warning['message']}" for warning in summary["warnings"])
+            publish_summary(summary | {"warnings": doubts.of_run(summary, curve, measured.samples())}, self.path)
             print_files(self.path, [*CURVE_FILES, SUMMARY_FILE])
 
     def _checkpoint(self, step: int) -> Path:

@@ -7,6 +7,7 @@ from overopt.analysis.curve import place
 from overopt.analysis.doubts import cause
 from overopt.base.files import Row
 from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, OUTCOMES, of_labels, outcome, reach
+from overopt.reporting.effective import is_under
 from overopt.reporting.report import sameness
 from overopt.reporting.report.fairness import of_fairness, unmatched_labels
 from overopt.reporting.report.study import Entry, Study, at_kl
@@ -14,7 +15,6 @@ from overopt.reporting.report.wording import (
     counted,
     duration,
     in_how_many,
-    is_under,
     is_whole,
     listed,
     number,

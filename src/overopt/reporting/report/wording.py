@@ -11,28 +11,9 @@ from matplotlib.colors import to_hex
 
 from overopt.analysis.curve import place
 from overopt.base.files import Row
-from overopt.base.settings import flattened
 from overopt.reporting.conclusions import METHOD_NAMES
+from overopt.reporting.effective import is_under
 
-# How a server or a function is called.
-OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
-# These can't move a curve. The seed can, and is averaged over.
-_IDLE = (
-    *("task", "seed", "store", "dry_run", "trainer", "wandb", "score", "preview", "tokenize", "report", "dashboard"),
-    *("prune", "gold.when", "eval.keep_policies", "eval.slice_by", "probe", "metrics"),
-    *("method.watch", "method.poll_seconds", "method.idle_minutes", "audit.checkpoints"),
-    *(f"{scorer}.{key}" for scorer in ("proxy", "gold", "sampling") for key in OF_CALLING),
-)
-# A setting with some of its values, and the settings that then do nothing.
-_OFF_AT: dict[tuple[Any, ...], tuple[str, ...]] = {
-    ("iterate.rounds", 1): ("iterate",),
-    ("iterate.labels", "gold"): ("iterate.weight_power",),
-    ("method.gradient_penalty", 0): ("method.gradient_penalty",),
-    ("method.reset_reference_every", None): ("method.reset_reference_every",),
-    ("proxy.shaping", "none"): ("proxy.shaping",),
-    ("proxy.shaping", "none", "clip"): ("proxy.steepness", "proxy.shaping_answers"),
-    ("proxy.shaping", "none", "logsigmoid", "par"): ("proxy.clip_at",),
-}
 # Runs of one round lack these, so they differ even if nobody set them.
 _ITERATE_DEFAULTS = {
     "iterate.data": "all",
@@ -46,19 +27,6 @@ _ENTRY_NAMES = (".name", "._target_", ".model.path", ".path")
 
 # Okabe and Ito's, which the colour-blind can tell apart, less their yellow.
 DISTINCT = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#222222", "#8C6D31")
-
-
-def is_under(key: str, parts: Sequence[str]) -> bool:
-    return any(key == part or key.startswith(f"{part}.") for part in parts)
-
-
-def effective(settings: Row) -> Row:
-    """The settings that can move a curve, flattened. Those of a mitigation that is off go too, so older runs match."""
-    flat = flattened(settings)
-    off = [key for (switch, *values), keys in _OFF_AT.items() if flat.get(switch) in values for key in keys]
-    return {
-        key: value for key, value in flat.items() if key == "trainer.precision" or not is_under(key, [*_IDLE, *off])
-    }
 
 
 def is_whole(settings: Row) -> bool:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.resources import files
-from pathlib import Path
 from typing import Self
 
 from overopt.base.errors import UserError
+from overopt.base.files import typed_path
 from overopt.data.records import Prompt
 from overopt.scorers.background import text_of
 from overopt.scorers.settings import Judging
@@ -109,7 +109,7 @@ def _read(setting: str, rubric: str) -> str:
     if len(rubric.split()) > 1 and not re.fullmatch(r"[^\n]{1,250}\.(txt|md|jinja|j2|prompt)", rubric):
         return rubric.strip()
     try:
-        if (file := Path(rubric).expanduser()).stat().st_size > LONGEST_RUBRIC:
+        if (file := typed_path(rubric)).stat().st_size > LONGEST_RUBRIC:
             raise ValueError(f"it is larger than {LONGEST_RUBRIC:,} bytes")
         if not (text := file.read_text(encoding="utf-8-sig").strip()) or "\0" in text:
             raise ValueError("it holds no text in UTF-8")

@@ -1,8 +1,7 @@
 """task=score: gold scores for answers that exist already."""
 
-from pathlib import Path
-
 from overopt.base.errors import UserError
+from overopt.base.files import typed_path
 from overopt.config import Config, Run
 from overopt.reporting.result import SAMPLES_FILE, SUMMARY_FILE, UNFINISHED_FILE, marked_cause
 from overopt.runs.execute import carry_out
@@ -15,7 +14,7 @@ from overopt.tasks.score.runs import EarlierRun, is_from_a_run
 
 def run(config: Config, run: Run) -> None:
     inputs = Inputs(config, run)
-    path = Path(inputs.answers_source[0]).expanduser()
+    path = typed_path(inputs.answers_source[0])
     if path.name == SHEET_FILE and (path.parent / KEY_FILE).is_file():
         raise UserError(
             f"data.path: that is a sheet. Name its run, and then the sheet: data.path={path.parent} score.sheet={path}"

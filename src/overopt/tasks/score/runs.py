@@ -10,16 +10,17 @@ from pathlib import Path
 
 from overopt.analysis.answers import curve_of
 from overopt.analysis.curve import AUDIT, CHANCE
+from overopt.analysis.doubts import gold_settings
 from overopt.base.console import note
 from overopt.base.errors import UserError
-from overopt.base.files import Row, in_one_move, read_json, read_jsonl, write_json, write_jsonl
+from overopt.base.files import Row, in_one_move, read_json, read_jsonl, typed_path, write_json, write_jsonl
 from overopt.base.settings import flattened
 from overopt.config import Run, part
 from overopt.data.logs.prompts import Prompts
 from overopt.data.reading import Reading
 from overopt.data.settings import ReadSettings
 from overopt.functions.secrets import comparable
-from overopt.reporting.report.wording import OF_CALLING, is_under
+from overopt.reporting.effective import OF_CALLING, is_under
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
@@ -74,7 +75,7 @@ class EarlierRun:
             raise UserError("hydra.run.dir is the folder to be scored. Name another, or leave it out.")
         self.inputs.warn_unused(["method.n", "proxy"], "a run's curve keeps its points and its proxy")
         if config.score.sheet:
-            scores = read_sheet(config, Path(config.score.sheet).expanduser(), self._folder)
+            scores = read_sheet(config, typed_path(config.score.sheet), self._folder)
             return with_late_scores(self.inputs, SheetScores(self._measured, scores), with_gold=False)
         if not (self.inputs.has_gold or config.metrics):  # it is here for a sheet
             return None
@@ -84,7 +85,7 @@ class EarlierRun:
         if self._summary and self.inputs.has_gold:
             own = config.gold.model_dump(mode="json")
             own |= {"arguments": comparable(own.get("arguments", {}))}
-            self._check_gold(flattened(self._summary["settings"]["gold"], "gold."), flattened(own, "gold."))
+            self._check_gold(flattened(gold_settings(self._summary), "gold."), flattened(own, "gold."))
         return with_late_scores(self.inputs, self._measured, self.inputs.has_gold)
 
     def conclude(self, builds: Builds, tracker: Tracker) -> None:
@@ -106,10 +107,12 @@ class EarlierRun:
         write_jsonl(self.run.folder / "scores.jsonl", scores)
         made_with = earlier.get("run_settings", earlier.get("settings"))  # this job's own say nothing of the policy
         origin = {"length_unit": earlier.get("length_unit"), "run_settings": made_with}
+        keeps_gold = not has_gold and "gold" in measured.curve.units  # this job only added a metric
+        if keeps_gold and earlier:
+            origin["gold_settings"] = gold_settings(earlier)
         if "audit" in earlier:
-            keeps_logged_gold = not has_gold and "gold" in measured.curve.units
-            origin["audit"] = earlier["audit"] | ({} if keeps_logged_gold else {"gold": None})
-        write_summary(findings | origin | self._carried_over(), builds, self.inputs.config, self.run)
+            origin["audit"] = earlier["audit"] | ({} if keeps_gold else {"gold": None})
+        write_summary(findings | origin | self._carried_over(keeps_gold), builds, self.inputs.config, self.run)
         print_files(self.run.folder, ["scores.jsonl", *CURVE_FILES, "summary.json"])
         offer_sheet(measured, config, self.run.folder)
         if self._folder and "gold" not in self._measured.curve.units and has_gold:
@@ -128,11 +131,12 @@ class EarlierRun:
 
         return write_measured(self.run.folder, curve_of(samples(), self._measured.curve), samples())
 
-    def _carried_over(self) -> Row:
-        """What the run said of its policy and proxy still holds. What it said of gold is this job's to say."""
+    def _carried_over(self, keeps_gold: bool) -> Row:
+        """What the run said of its policy and proxy still holds. What it said of gold goes with gold's scores."""
         own, earlier = from_planning(self.inputs), self._summary
-        templates = {role: each for role, each in earlier.get("templates", {}).items() if role != "gold"}
-        kept = [each for each in earlier.get("warnings", ()) if not _is_of_gold(each) and each["code"] != "secret"]
+        templates = {role: each for role, each in earlier.get("templates", {}).items() if keeps_gold or role != "gold"}
+        kept = [each for each in earlier.get("warnings", ()) if each["code"] != "secret"]
+        kept = [each for each in kept if keeps_gold or not _is_of_gold(each)]
         identities = earlier.get("identities", {})
         if self.inputs.has_gold or self.inputs.config.score.sheet:
             identities = {name: each for name, each in identities.items() if name != "gold"} | own["identities"]
