@@ -9,7 +9,7 @@ hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      +mitigation: ppo,bon,soft-bon,regularized-bon,pessimism,clip,logsigmoid,par,gradient-penalty,reset,chipo,reweighted,iterated,more-labels
+      +mitigation: ppo,bon,soft-bon,regularized-bon,pessimism,clip,logsigmoid,par,gradient-penalty,kl-penalty,reset,dpo,chipo,reweighted,iterated,more-labels
       seed: 11,12,13,14,15
 report:
   baseline: PPO
