@@ -166,6 +166,7 @@ def test_the_study_of_mitigations_ends_with_its_report(tiny, tmp_path):
     assert [each["name"] for each in fits["variants"]] == ["PPO", "χ² pessimism"]
     assert [each["cost"]["gold_labels"] for each in fits["variants"]] == [47] * 2 and fits["at_kl"] == [2, 5, 10, 20]
     assert "Wrote report.html" in done.stdout and (tmp_path / "sweep/report/figures/ranking.pdf").exists()
+    assert "Glyph" not in done.stdout + done.stderr  # the font library's notes on writing a PDF
 
 
 def test_a_study_is_one_line(tmp_path):

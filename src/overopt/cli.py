@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import re
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
@@ -177,6 +178,8 @@ class ReportAfterSweep(Callback):
         given: Any = OmegaConf.to_container(config.report, resolve=True)
         report = Report.model_validate(given | {"runs": [*Report.model_validate(given).runs, str(sweep)]})
         (sweep / "report").mkdir(exist_ok=True)
+        logging.root.setLevel(logging.WARNING)  # outside a job, Hydra prints every library's notes
+        logging.getLogger("overopt").setLevel(logging.INFO)
         try:
             run_task(settings.model_copy(update={"report": report}), replace(run, folder=sweep / "report"))
         except UserError as error:  # Hydra would turn it into a warning
