@@ -3,9 +3,9 @@
 import difflib
 import importlib
 import json
+import logging
 import os
 import re
-import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
