@@ -17,6 +17,7 @@ from overopt.analysis.curve import Curve
 from overopt.analysis.equal_kl import gold_at_kl, shared_kls
 from overopt.analysis.exploits import find_exploits
 from overopt.base.errors import UserError
+from overopt.reporting.effective import effective
 from overopt.reporting.report import figures, wording
 from overopt.reporting.report.commands import command
 from overopt.reporting.report.study import Study
@@ -191,7 +192,7 @@ def test_a_scored_run_keeps_its_settings_and_evaluations_need_no_kl(overopt, tmp
 @pytest.mark.slow
 def test_names_hold_what_was_chosen_and_not_what_follows_from_it():
     chosen = [["method=bon"], ["method=ppo"], ["method=ppo", "method.kl_coef=0.1", "proxy=pythia-70m"]]
-    settings = [wording.effective(support.inputs(*each).config.model_dump(mode="json")) for each in chosen]
+    settings = [effective(support.inputs(*each).config.model_dump(mode="json")) for each in chosen]
     for count, last in [(2, "ppo"), (3, "ppo, kl_coef=0.1, proxy=EleutherAI/pythia-70m")]:
         assert wording.names(settings[:count], wording.telling(settings[:count]))[-1] == last
 
