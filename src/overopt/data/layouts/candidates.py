@@ -129,9 +129,15 @@ def _joined(ratings: list[Record]) -> Record:
     references = tuple(dict.fromkeys(reference for rating in ratings for reference in rating.references))
     # A field that varies describes an answer, not the prompt.
     fields = {name: value for name, value in first.fields.items() if all(r.fields.get(name) == value for r in ratings)}
-    joined = replace(first, answers=answers, gold_scores=gold or None, proxy_scores=proxy or None)
-    further_rows = tuple(rating.row for rating in ratings[1:] if rating.row)
-    return replace(joined, references=references, fields=fields, further_rows=further_rows)
+    return replace(
+        first,
+        answers=answers,
+        gold_scores=gold or None,
+        proxy_scores=proxy or None,
+        references=references,
+        fields=fields,
+        further_rows=tuple(rating.row for rating in ratings[1:] if rating.row),
+    )
 
 
 RATINGS = Layout("ratings", (*PROMPT_FIELDS, "response", "score", "proxy_score", "label"), _matches, _read)
