@@ -28,7 +28,7 @@ from overopt.algorithms.settings import (
     Share,
 )
 from overopt.base.files import Row
-from overopt.base.settings import Filled, Settings
+from overopt.base.settings import Filled, Settings, is_under
 from overopt.data.settings import Audit, Cleaning, ReadSettings
 from overopt.models.settings import ReaderSettings, Sampling
 from overopt.reporting.settings import Dashboard, Report, Tracking
@@ -333,7 +333,7 @@ class Run:
     def typed(self, *groups: str) -> list[str]:
         """The keys on the command line that are one of these, or lie under one."""
         keys = map(key_of, self.overrides)
-        return [key for key in keys if any(key == group or key.startswith(f"{group}.") for group in groups)]
+        return [key for key in keys if is_under(key, groups)]
 
 
 def key_of(override: str) -> str:

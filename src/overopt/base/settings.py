@@ -5,6 +5,7 @@ answered at once. `conf/` explains each setting and has its default. The core's 
 Python, and a test keeps the two equal.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -46,6 +47,10 @@ class Settings(BaseModel):
         if isinstance(value, bool) and "bool" not in str(field.annotation):
             raise ValueError("true and false are not values of this setting")
         return value
+
+
+def is_under(key: str, parts: Sequence[str]) -> bool:
+    return any(key == part or key.startswith(f"{part}.") for part in parts)
 
 
 def flattened(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

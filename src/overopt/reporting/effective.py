@@ -1,10 +1,9 @@
 """Which settings can move a curve. Two runs that agree in these and in their seed are the same experiment."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from overopt.base.files import Row
-from overopt.base.settings import flattened
+from overopt.base.settings import flattened, is_under
 
 # How a server or a function is called.
 OF_CALLING = ("api_key", "keep_scores", "on_missing", "answers_per_call", "concurrency", "timeout", "retries")
@@ -25,10 +24,6 @@ _OFF_AT: dict[tuple[Any, ...], tuple[str, ...]] = {
     ("proxy.shaping", "none", "clip"): ("proxy.steepness", "proxy.shaping_answers"),
     ("proxy.shaping", "none", "logsigmoid", "par"): ("proxy.clip_at",),
 }
-
-
-def is_under(key: str, parts: Sequence[str]) -> bool:
-    return any(key == part or key.startswith(f"{part}.") for part in parts)
 
 
 def effective(settings: Row) -> Row:

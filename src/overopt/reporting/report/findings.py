@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from overopt.analysis.curve import place
 from overopt.analysis.doubts import cause
 from overopt.base.files import Row
+from overopt.base.settings import is_under
 from overopt.reporting.conclusions import ADD_GOLD, NO_GOLD, OUTCOMES, of_labels, outcome, reach
-from overopt.reporting.effective import is_under
 from overopt.reporting.report import sameness
 from overopt.reporting.report.fairness import of_fairness, unmatched_labels
 from overopt.reporting.report.study import Entry, Study, at_kl

@@ -13,7 +13,7 @@ from overopt.analysis.equal_kl import gold_at_kl, shared_kls
 from overopt.analysis.uncertainty import difference, mean_estimate, mean_rows
 from overopt.base.errors import UserError
 from overopt.base.files import Row
-from overopt.reporting.effective import is_under
+from overopt.base.settings import is_under
 from overopt.reporting.report import sameness
 from overopt.reporting.report.sameness import Identities
 from overopt.reporting.report.wording import differing, names, naming, order, shown, spelled_out

@@ -11,8 +11,8 @@ from matplotlib.colors import to_hex
 
 from overopt.analysis.curve import place
 from overopt.base.files import Row
+from overopt.base.settings import is_under
 from overopt.reporting.conclusions import METHOD_NAMES
-from overopt.reporting.effective import is_under
 
 # Runs of one round lack these, so they differ even if nobody set them.
 _ITERATE_DEFAULTS = {

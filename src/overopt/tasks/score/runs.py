@@ -14,13 +14,13 @@ from overopt.analysis.doubts import gold_settings
 from overopt.base.console import note
 from overopt.base.errors import UserError
 from overopt.base.files import Row, in_one_move, read_json, read_jsonl, typed_path, write_json, write_jsonl
-from overopt.base.settings import flattened
+from overopt.base.settings import flattened, is_under
 from overopt.config import Run, part
 from overopt.data.logs.prompts import Prompts
 from overopt.data.reading import Reading
 from overopt.data.settings import ReadSettings
 from overopt.functions.secrets import comparable
-from overopt.reporting.effective import OF_CALLING, is_under
+from overopt.reporting.effective import OF_CALLING
 from overopt.reporting.result import POINTS_FILE, SAMPLES_FILE, Measured, write_measured
 from overopt.reporting.terminal import print_files
 from overopt.reporting.tracking import Tracker
